@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test test-unit test-install lint setup bench-demo requirements
+
+demo: $(INSTALLED)
+	$(BIN)/mayfly run demo
+
+setup: $(INSTALLED)
+	$(BIN)/mayfly setup
+
+test: setup
+	$(BIN)/pytest tests/unit tests/integration tests/e2e
+
+test-unit: $(INSTALLED)
+	$(BIN)/pytest tests/unit
+
+# Builds the package, installs it outside the checkout and runs the demo there. Needs a package registry.
+test-install: setup
+	$(BIN)/pytest tests/install
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench-demo: setup
+	$(BIN)/python benchmarks/demo.py
+
+$(INSTALLED): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Mayfly needs Python 3.11 or newer. Name one with: make PYTHON=python3.12" >&2; exit 1; }
+	@$(PYTHON) -m venv .venv || \
+		{ echo "This Python cannot make a virtual environment. On Debian and Ubuntu, install python3-venv." >&2; exit 1; }
+	@echo "Installing the Python packages into .venv (a minute or two, once)"
+	$(BIN)/python -m pip install --quiet --compile --requirement requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	$(BIN)/python -m compileall -q plugins
+	@touch $@
+
+# Pins the newest versions that pyproject.toml allows. Needs uv.
+requirements:
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make requirements" --output-file requirements.txt --quiet

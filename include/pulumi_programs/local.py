@@ -1,0 +1,21 @@
+"""An upstream Kubernetes on this machine. The resource is served by `pulumi-resource-mayfly`."""
+
+import pulumi
+
+
+def program(
+    *, name: str, folder: str, nodes: int, gpus_per_node: int, shared_folders: list[str], writable_layers: list[str]
+) -> None:
+    cluster = pulumi.CustomResource(
+        "mayfly:local:Cluster",
+        name,
+        {
+            "folder": folder,
+            "nodes": nodes,
+            "gpusPerNode": gpus_per_node,
+            "sharedFolders": shared_folders,
+            "writableLayers": writable_layers,
+            "kubeconfigPath": None,
+        },
+    )
+    pulumi.export("kubeconfig_path", vars(cluster)["kubeconfigPath"])

@@ -1,0 +1,49 @@
+"""Mayfly's errors, named by cause. A message says what went wrong and what to do next."""
+
+
+class MayflyError(Exception):
+    """A failure that Mayfly can explain without a traceback."""
+
+
+class BadInputError(MayflyError):
+    """A job file, parameter or argument was refused. Nothing has been created."""
+
+
+class MachineError(MayflyError):
+    """This machine lacks a program or a kernel feature."""
+
+
+class RecordError(MayflyError):
+    """A stored record is missing, damaged, or from a newer Mayfly."""
+
+
+class StackError(MayflyError):
+    """A Pulumi operation failed."""
+
+
+class StackLockedError(StackError):
+    """Another Pulumi operation holds the stack's lock, or died holding it."""
+
+
+class ProvisionError(MayflyError):
+    """A placement gave no usable cluster."""
+
+
+class TrainingError(MayflyError):
+    """At least one rank did not succeed."""
+
+
+class StorageError(MayflyError):
+    """Files did not reach storage, or are not what was sent."""
+
+
+class LeakError(MayflyError):
+    """A cluster is still there after its destroy."""
+
+
+class StoppedError(MayflyError):
+    """The work was told to stop before it ended."""
+
+
+class AirflowUnavailableError(MayflyError):
+    """The Airflow that the command line runs did not start, or stopped answering."""

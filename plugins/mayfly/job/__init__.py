@@ -1,0 +1,6 @@
+"""The job file: its model, and reading it with errors that name the line."""
+
+from mayfly.job.file import JobFile, job_files_in, nearest
+from mayfly.job.model import Accelerators, Job, Placement
+
+__all__ = ["Accelerators", "Job", "JobFile", "Placement", "job_files_in", "nearest"]

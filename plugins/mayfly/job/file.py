@@ -1,0 +1,148 @@
+"""A job file with its overrides, checked against a model. Every refusal names the file and the line."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from mayfly.errors import BadInputError
+from mayfly.job.document import Document, DocumentError, Location, Null
+from mayfly.job.model import Job
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs"}
+_STRUCTURED_KEYS = {"envs", "secrets", "placements"}
+_EXAMPLES = {
+    "envs": "envs: {LR: 3e-4}",
+    "secrets": "secrets: [HF_TOKEN]",
+    "placements": "placements: [{target: local}]",
+    "run": "run: torchrun train.py",
+    "target": "target: local",
+}
+
+
+def job_files_in(folder: Path) -> list[Path]:
+    found = (path for path in folder.glob("*") if path.suffix.lower() in {".yaml", ".yml"})
+    return sorted(path for path in found if not path.name.startswith(".") and not path.is_dir())
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[close[0]] if close else None
+
+
+class JobFile:
+    """`overrides` maps a top-level key, or `envs.NAME`, to the text that replaces its value."""
+
+    def __init__(self, path: Path, overrides: Mapping[str, str] | None = None) -> None:
+        self.path = path
+        self._overridden: dict[Location, str] = {}
+        try:
+            self._document = Document.parse(path.read_bytes())
+        except OSError as error:
+            raise BadInputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+        except DocumentError as error:
+            raise BadInputError(f"{path}:{error.line}: {error}") from error
+        if not isinstance(self._document.value, dict):
+            raise self.refusal((), f"a job is a mapping of keys, with at least `{_EXAMPLES['run']}`.")
+        name_from_file = re.sub(r"[^\w.-]+|\.\.+", "-", path.stem).strip("-.")[:100]
+        self._values = {"name": name_from_file} | _without_nulls(self._document.value)
+        for key, text in (overrides or {}).items():
+            self._override(key, text)
+
+    @property
+    def name(self) -> str:
+        """Known also when the rest of the file is wrong."""
+        return str(self._values["name"])
+
+    def job(self) -> Job:
+        job = self.check(Job, self._values)
+        if both := sorted(set(job.secrets) & set(job.envs)):
+            raise self.refusal(("envs", both[0]), f"{both[0]} is in `secrets` too. Keep it in one place.")
+        return job
+
+    def check(self, model: type[Model], values: Mapping[str, Any], at: Location = ()) -> Model:
+        try:
+            return model.model_validate(values, context={"folder": self.path.absolute().parent})
+        except ValidationError as error:
+            # A misspelt `run` is also a missing one. The misspelling is the news.
+            problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            lines = [self._explain(model, problem, at) for problem in problems]
+            raise BadInputError("\n".join(dict.fromkeys(lines))) from None
+
+    def refusal(self, location: Location, problem: str) -> BadInputError:
+        for prefix, key in self._overridden.items():
+            if location[: len(prefix)] == prefix:
+                return BadInputError(f"{self.path}: the value given for {key}: {problem}")
+        return BadInputError(f"{self.path}:{self._document.line_of(location)}: {problem}")
+
+    def _explain(self, model: type[BaseModel], problem: ErrorDetails, at: Location) -> str:
+        location = (*at, *(part for part in problem["loc"] if part != "[key]"))
+        key = ".".join(part for part in location if isinstance(part, str))
+        example = _EXAMPLES.get(str(location[-1])) or _EXAMPLES.get(str(location[0]))
+        match problem["type"]:
+            case "extra_forbidden":
+                text = _unknown_key(str(location[-1]), model.model_fields)
+            case "missing":
+                text = f"`{location[-1]}` is missing. Add it, as in `{example}`."
+            case "value_error":
+                text = f"{key}: {problem['ctx']['error']}"
+            case "string_type" | "path_type":
+                text = f"{key}: expected text, not a list or mapping. Put it in quotes, or several lines after `|`."
+            case "dict_type" | "list_type" | "model_type" | "too_short":
+                text = f"{key}: write it as in `{example}`."
+            case _:
+                text = f"{key}: {problem['msg'].partition(', unable')[0].lower()}, not {problem['input']!r}."
+        return str(self.refusal(location, text))
+
+    def _override(self, key: str, text: str) -> None:
+        section, _, variable = key.partition(".")
+        location = (section, variable) if section == "envs" and variable else (key,)
+        self._overridden[location] = key
+        if len(location) == 2:
+            self._override_variable(variable, text)
+        elif key not in Job.model_fields:
+            variables = [f"envs.{name}" for name in self._values.get("envs", {})]
+            raise self.refusal(location, _unknown_key(key, [*Job.model_fields, *variables]))
+        elif key in _KEYS_OF_THE_DAG:
+            raise self.refusal(location, f"`{key}` belongs to the job, not to one run. Change it in the file.")
+        elif not text:
+            self._values.pop(key, None)
+        elif key in _STRUCTURED_KEYS:
+            try:
+                self._values |= _without_nulls({key: Document.parse(text).value})
+            except DocumentError as error:
+                raise self.refusal(location, str(error)) from error
+        else:
+            self._values[key] = text
+
+    def _override_variable(self, name: str, text: str) -> None:
+        envs = self._values.get("envs", {})
+        if not isinstance(envs, dict):
+            return  # the model refuses that
+        if name not in envs and (meant := nearest(name, envs, cutoff=0.8)):
+            problem = f"the job has no {name}. Did you mean `envs.{meant}`? If not, add {name} to the file's `envs`."
+            raise self.refusal(("envs", name), problem)
+        self._values["envs"] = envs | {name: text}
+
+
+def _unknown_key(key: str, valid: Iterable[str]) -> str:
+    valid = sorted(valid)
+    if meant := nearest(key, valid) or next((name for name in valid if name.endswith(f".{key}")), None):
+        return f"unknown key `{key}`. Did you mean `{meant}`?"
+    return f"unknown key `{key}`. The nearest is `{nearest(key, valid, cutoff=0)}`; valid keys: {', '.join(valid)}."
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if isinstance(value, dict):
+        kept = {key: item for key, item in value.items() if not isinstance(item, Null)}
+        return {key: item if key == "envs" else _without_nulls(item) for key, item in kept.items()}
+    return value

@@ -1,0 +1,48 @@
+"""Cron schedules, worked out without Airflow."""
+
+import difflib
+import zoneinfo
+from datetime import UTC, datetime
+
+from croniter import CroniterError, croniter
+
+_PRESETS = {"@quarterly": "0 0 1 */3 *"}  # Airflow has this one, and croniter has not
+
+
+def check_cron(expression: str) -> str:
+    expression = _PRESETS.get(expression, " ".join(expression.split()))
+    advice = 'Give minute, hour, day, month and weekday, as in "0 2 * * *", or @daily.'
+    if not expression.startswith("@") and len(expression.split()) != 5:
+        raise ValueError(f"{expression!r} does not have five fields. {advice}")
+    try:
+        croniter(expression).get_next()
+    except (CroniterError, ValueError) as error:
+        raise ValueError(f"{expression!r} is no cron schedule, or names a day that never comes. {advice}") from error
+    return expression
+
+
+def check_timezone(name: str) -> str:
+    try:
+        zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError) as error:
+        zones = {zone.lower(): zone for zone in zoneinfo.available_timezones()}
+        close = difflib.get_close_matches(name.lower(), zones, n=1, cutoff=0.5)
+        example = zones[close[0]] if close else "Europe/Berlin"
+        raise ValueError(f"{name!r} is no time zone. Use an IANA name, such as {example}.") from error
+    return name
+
+
+def next_runs(expression: str, timezone: str, after: datetime, count: int) -> list[datetime]:
+    """As Airflow does it: a skipped 02:30 fires at 03:30, and a doubled one at its second time."""
+    zone = zoneinfo.ZoneInfo(timezone)
+    runs = []
+    for _ in range(count):
+        wall_clock = after.astimezone(zone).replace(tzinfo=None)
+        cron = croniter(expression, wall_clock)
+        tick = cron.get_next(datetime)
+        if cron.expanded[1] == ["*"]:  # hourly schedules keep their rhythm through a change of clocks
+            after = after.astimezone(UTC) + (tick - wall_clock)
+        else:
+            after = max(tick.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
+        runs.append(after.astimezone(zone))
+    return runs

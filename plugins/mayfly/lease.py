@@ -1,0 +1,147 @@
+"""The lease: a run's record, written before anything exists. Every later step works from it alone."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from mayfly import files, settings
+from mayfly.errors import RecordError
+from mayfly.job import Job, Placement
+from mayfly.records import Record
+
+log = logging.getLogger(__name__)
+
+
+class Owner(BaseModel):
+    user: str
+    host: str
+    dag_id: str
+    dag_run_id: str
+
+
+class Cluster(BaseModel):
+    """One placement's cluster. Its name also names its Pulumi stack."""
+
+    name: str
+    placement: Placement
+    state: Literal["planned", "creating", "ready", "gone"] = "planned"
+
+    @property
+    def may_exist(self) -> bool:
+        return self.state in {"creating", "ready"}
+
+
+class Phase(BaseModel):
+    started: datetime
+    ended: datetime | None = None
+    error: str | None = None
+
+
+class Lease(Record):
+    run: str
+    job: Job
+    owner: Owner
+    created: datetime
+    deadline: datetime
+    clusters: list[Cluster]
+    attempt: int = 1
+    phases: dict[str, Phase] = {}
+    workdir_sha256: str | None = None
+    manifest_sha256: str | None = None
+    cancelled: str | None = None  # why, when somebody asked the run to stop
+    ending: bool = False  # once set, nothing more may be created
+    outcome: Literal["success", "failed"] | None = None
+    cause: str | None = None
+
+    @property
+    def ready_cluster(self) -> Cluster | None:
+        return next((cluster for cluster in self.clusters if cluster.state == "ready"), None)
+
+    @property
+    def latest_cluster(self) -> Cluster | None:
+        return next((cluster for cluster in reversed(self.clusters) if cluster.state != "planned"), None)
+
+    @property
+    def holds_a_cluster(self) -> bool:
+        return any(cluster.may_exist for cluster in self.clusters)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.outcome is not None and not self.holds_a_cluster
+
+
+class LeaseStore:
+    """Open and closed leases lie apart, so that finding what is alive never reads the history."""
+
+    def __init__(self) -> None:
+        self._folder = settings.home() / "leases"
+
+    def add(self, lease: Lease) -> None:
+        settings.private_home()
+        with files.locked(self._folder / "edit.lock"):
+            self._write(lease)
+
+    def find(self, run: str) -> Lease | None:
+        with files.locked(self._folder / "edit.lock", shared=True):
+            return self._read(run)
+
+    def get(self, run: str) -> Lease:
+        return self._required(self.find(run), run)
+
+    @contextmanager
+    def edit(self, run: str) -> Iterator[Lease]:
+        """Yields the stored lease and saves it afterwards. Tasks of one run can overlap, so keep the block short."""
+        with files.locked(self._folder / "edit.lock"):
+            lease = self._required(self._read(run), run)
+            yield lease
+            self._write(lease)
+
+    def exclusive(self, run: str) -> AbstractContextManager[int]:
+        """Held by whoever creates or destroys the run's clusters."""
+        return files.locked(self._folder / "locks" / run)
+
+    def open(self) -> list[Lease]:
+        return self._read_all("open")
+
+    def closed(self) -> list[Lease]:
+        return self._read_all("closed")
+
+    def _path(self, shelf: str, run: str) -> Path:
+        return self._folder / shelf / f"{run}.json"
+
+    def _required(self, lease: Lease | None, run: str) -> Lease:
+        if lease is None:
+            raise RecordError(f"There is no lease for {run} in {self._folder}. Do all tasks share one MAYFLY_HOME?")
+        return lease
+
+    def _read(self, run: str) -> Lease | None:
+        for path in (self._path("open", run), self._path("closed", run)):
+            if path.exists():
+                return Lease.parse(path.read_bytes(), path)
+        return None
+
+    def _write(self, lease: Lease) -> None:
+        # Always through `open`, which readers try first: a crash in between leaves the newest text in front.
+        path, closed = self._path("open", lease.run), self._path("closed", lease.run)
+        files.write_atomically(path, lease.to_json())
+        if lease.is_closed:
+            closed.parent.mkdir(exist_ok=True)
+            path.replace(closed)
+        else:
+            closed.unlink(missing_ok=True)
+
+    def _read_all(self, shelf: str) -> list[Lease]:
+        leases = []
+        for path in (self._folder / shelf).glob("*.json"):
+            try:
+                leases.append(Lease.parse(path.read_bytes(), path))
+            except FileNotFoundError:
+                continue  # closed just now
+            except RecordError as error:
+                log.warning("%s", error)
+        return sorted(leases, key=lambda lease: lease.created)

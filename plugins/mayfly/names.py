@@ -1,0 +1,22 @@
+"""Names that a retry can work out again."""
+
+import hashlib
+import re
+from datetime import UTC, datetime
+
+
+def digest(*parts: object, length: int) -> str:
+    return hashlib.sha256(repr(tuple(map(str, parts))).encode()).hexdigest()[:length]
+
+
+def slug(text: str, length: int) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:length].strip("-") or "job"
+
+
+def run_name(dag_id: str, dag_run_id: str, due: datetime) -> str:
+    return f"{slug(dag_id, 30)}-{due.astimezone(UTC):%Y%m%d-%H%M%S}-{digest(dag_id, dag_run_id, length=6)}"
+
+
+def cluster_name(job: str, run: str, placement: int) -> str:
+    """At most 40 characters of [a-z0-9-], which every cloud takes."""
+    return f"mayfly-{slug(job, 19)}-{digest(run, placement, length=12)}"

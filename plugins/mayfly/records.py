@@ -1,0 +1,33 @@
+"""The base of everything that Mayfly stores as JSON: it carries a format version."""
+
+import json
+from datetime import UTC, datetime
+from typing import Self
+
+from pydantic import BaseModel
+
+from mayfly.errors import RecordError
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Record(BaseModel):
+    """A subclass whose format changes raises the default of `version`, and migrates older data in a validator."""
+
+    version: int = 1
+
+    @classmethod
+    def parse(cls, text: str | bytes, origin: object) -> Self:
+        try:
+            data = json.loads(text)
+            if data["version"] > cls.model_fields["version"].default:
+                raise RecordError(f"{origin} is in format {data['version']}, from a newer Mayfly. Upgrade to read it.")
+            return cls.model_validate(data)
+        except (ValueError, KeyError, TypeError) as error:
+            reason = " ".join(str(error).split())[:200]
+            raise RecordError(f"{origin} is damaged, and was left alone ({reason}).") from error
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"

@@ -1,0 +1,31 @@
+"""Where things live on this machine."""
+
+import os
+from pathlib import Path
+
+
+def home() -> Path:
+    """State: leases, Pulumi stacks, local clusters, Airflow's database and the default storage."""
+    return _folder("MAYFLY_HOME", Path.home() / ".mayfly")
+
+
+def private_home() -> Path:
+    """The home folder, made if need be. It holds keys, so a new one is closed to other users."""
+    folder = home()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def cache() -> Path:
+    """Downloaded and built programs. Safe to delete while nothing runs."""
+    return _folder("MAYFLY_CACHE", Path.home() / ".cache" / "mayfly")
+
+
+def bundled() -> Path:
+    """The folder with Mayfly's own dags/ and include/: inside an installed package, else the checkout."""
+    package = Path(__file__).resolve().parent
+    return package / "_bundled" if (package / "_bundled").is_dir() else package.parents[1]
+
+
+def _folder(variable: str, default: Path) -> Path:
+    return Path(os.environ.get(variable) or default).expanduser().resolve()

@@ -1,0 +1,6 @@
+"""The only user of Pulumi's Automation API."""
+
+from mayfly.stacks.engine import Engine
+from mayfly.stacks.spec import Backend, StackSpec
+
+__all__ = ["Backend", "Engine", "StackSpec"]

@@ -1,0 +1,135 @@
+"""Up, preview, refresh and destroy, for any Pulumi program."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pulumi import automation
+
+from mayfly.errors import StackError, StackLockedError
+from mayfly.stacks.command import StoppableCommand
+from mayfly.stacks.events import EventLog
+from mayfly.stacks.project import ScratchProject
+from mayfly.stacks.spec import Backend, StackSpec
+
+log = logging.getLogger(__name__)
+
+
+class _Stack(automation.Stack):
+    """Skips the three processes that the base class adds to an operation, two of which print secrets."""
+
+    def __init__(self, name: str, workspace: automation.Workspace) -> None:
+        self.name, self.workspace = name, workspace
+
+    def outputs(self) -> automation.OutputMap:
+        return {}
+
+    def info(self, show_secrets: bool = True) -> automation.UpdateSummary:
+        return automation.UpdateSummary("", datetime.now(UTC), "", {}, {}, "")
+
+
+@dataclass
+class _Session:
+    stack: _Stack
+    project: ScratchProject
+    events: EventLog
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"on_event": self.events, "config_file": str(self.project.config_file)}
+
+
+class Engine:
+    """Operations return plain data in which a secret reads `[secret]`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._command = StoppableCommand()
+
+    def stop(self) -> None:
+        """Lets the current steps end, then makes this and every later operation raise StoppedError."""
+        self._command.stop()
+
+    @contextmanager
+    def sharing_lock(self, descriptor: int) -> Iterator[None]:
+        """The CLI and its plugins inherit the lock, so it is free only once all of them have ended."""
+        self._command.inherited_descriptors = (descriptor,)
+        try:
+            yield
+        finally:
+            self._command.inherited_descriptors = ()
+
+    def up(self, spec: StackSpec, *, refresh: bool = False) -> dict[str, Any]:
+        """Creates the stack if need be, and returns its outputs."""
+        with self._session(spec, "up", create=True) as session:
+            session.stack.up(refresh=refresh or None, **session.arguments)
+            outputs = self._run(session.project, "stack", "output", "--json", "--stack", spec.name)
+        return dict(json.loads(outputs))
+
+    def preview(self, spec: StackSpec, *, refresh: bool = False) -> dict[str, int]:
+        """Returns the number of resources by operation, as `refresh` and `destroy` do."""
+        with self._session(spec, "preview", create=True) as session:
+            session.stack.preview(refresh=refresh or None, **session.arguments)
+        return session.events.changes
+
+    def refresh(self, spec: StackSpec) -> dict[str, int]:
+        with self._session(spec, "refresh") as session:
+            session.stack.refresh(**session.arguments)
+        return session.events.changes
+
+    def destroy(self, spec: StackSpec, *, refresh: bool = False, remove: bool = False) -> dict[str, int]:
+        """A stack that does not exist counts as destroyed."""
+        with self._session(spec, "destroy") as session:
+            try:
+                session.stack.destroy(refresh=refresh or None, **session.arguments)
+                if remove:
+                    self._run(session.project, "stack", "rm", "--yes", "--remove-backups", spec.name)
+            except automation.StackNotFoundError:
+                log.info("There is no stack %s, so Pulumi has nothing to destroy.", spec.name)
+        return session.events.changes
+
+    def unlock(self, spec: StackSpec) -> None:
+        """Only for a caller who has proof that the lock's holder is dead: this stops nothing."""
+        with self._session(spec, "cancel") as session:
+            session.stack.cancel()
+
+    @contextmanager
+    def _session(self, spec: StackSpec, verb: str, *, create: bool = False) -> Iterator[_Session]:
+        events = EventLog()
+        with tempfile.TemporaryDirectory(prefix="mayfly-pulumi-") as scratch:
+            project = ScratchProject(spec, Path(scratch))
+            env = self._backend.environment()
+            workspace = automation.LocalWorkspace(
+                work_dir=str(spec.work_dir or scratch),
+                program=spec.program or project.program_without_a_language_host(self._command.search_path(env)),
+                env_vars=env,
+                pulumi_command=self._command,
+            )
+            try:
+                if create:
+                    self._create_if_missing(spec, project)
+                    for key, secret in spec.secret_config.items():
+                        # By standard input: the Automation API's set_config would put the value in argv.
+                        self._run(project, "config", "set", "--secret", "--raw", "--stack", spec.name, key, stdin=secret)
+                yield _Session(_Stack(spec.name, workspace), project, events)
+            except automation.ConcurrentUpdateError as error:
+                raise StackLockedError(
+                    f"The stack {spec.name} is locked by another Pulumi operation. "
+                    "Wait for it, or run `pulumi cancel` if you are sure that it is dead."
+                ) from error
+            except automation.CommandError as error:
+                reasons = events.errors or [str(error).partition(" stderr: ")[2].strip() or "the CLI was killed"]
+                raise StackError(f"pulumi {verb} of {spec.name} failed: " + "\n".join(dict.fromkeys(reasons))) from None
+
+    def _create_if_missing(self, spec: StackSpec, project: ScratchProject) -> None:
+        provider = self._backend.secrets_provider
+        self._run(project, "stack", "select", "--create", *([f"--secrets-provider={provider}"] if provider else []), spec.name)
+
+    def _run(self, project: ScratchProject, *arguments: str, stdin: str = "") -> str:
+        return self._command.run(list(arguments), str(project.folder), self._backend.environment(), stdin=stdin).stdout

@@ -1,0 +1,42 @@
+"""Turns the engine's events into log lines. They name resources and never show a property, so no secret either."""
+
+import logging
+import re
+
+from pulumi.automation import EngineEvent, OpType, StepEventMetadata
+
+log = logging.getLogger(__name__)
+
+_LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "debug": logging.DEBUG}
+_COLOUR_CODES = re.compile(r"<\{%.*?%\}>|\x1b\[[0-9;]*m")
+
+
+class EventLog:
+    def __init__(self) -> None:
+        self.errors: list[str] = []
+        self.changes: dict[str, int] = {}
+
+    def __call__(self, event: EngineEvent) -> None:
+        if event.resource_pre_event:
+            self._step(event.resource_pre_event.metadata, "planned" if event.resource_pre_event.planning else "started")
+        elif event.res_outputs_event and not event.res_outputs_event.planning:
+            self._step(event.res_outputs_event.metadata, "done")
+        elif event.res_op_failed_event:
+            self._step(event.res_op_failed_event.metadata, "failed")
+        elif event.diagnostic_event:
+            self._diagnostic(event.diagnostic_event.severity, event.diagnostic_event.message)
+        elif event.summary_event:
+            counts = event.summary_event.resource_changes or {}
+            self.changes = {OpType(operation).value: count for operation, count in counts.items()}
+
+    def _step(self, step: StepEventMetadata, progress: str) -> None:
+        if step.op != OpType.SAME and not step.type.startswith("pulumi:"):
+            log.info("%s %s %s: %s", OpType(step.op).value, step.type, step.urn.rpartition("::")[2], progress)
+
+    def _diagnostic(self, severity: str, message: str) -> None:
+        message = _COLOUR_CODES.sub("", message).strip()
+        if severity == "error" and not re.fullmatch(r"(update|preview) failed", message):
+            self.errors.append(message)
+        # Mayfly's plugin is always found on PATH, so the engine's warning about that tells nobody anything.
+        if message and "using pulumi-resource-mayfly from $PATH" not in message:
+            log.log(_LEVELS.get(severity, logging.INFO), "%s", message)

@@ -1,0 +1,68 @@
+"""A scratch copy of a project's settings. Config and secrets go there, so the user's folder is never written to."""
+
+import runpy
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mayfly.errors import BadInputError
+from mayfly.stacks.spec import StackSpec
+
+
+class ScratchProject:
+    def __init__(self, spec: StackSpec, folder: Path) -> None:
+        self.folder = folder
+        self._source = spec.work_dir
+        self._settings = self._read_settings(spec)
+        self.config_file = folder / f"Pulumi.{spec.name.rpartition('/')[2]}.yaml"
+        own_paths = {"main", "stackConfigDir", "plugins", "packages"}
+        portable = {key: value for key, value in self._settings.items() if key not in own_paths}
+        (folder / "Pulumi.yaml").write_text(yaml.safe_dump(portable))
+        self.config_file.write_text(self._stack_settings(spec))
+
+    def program_without_a_language_host(self, search_path: str) -> Callable[[], None] | None:
+        """A CLI built from source has no language hosts. A Python project then runs in this process instead."""
+        runtime = self._settings.get("runtime")
+        runtime = runtime.get("name") if isinstance(runtime, dict) else runtime
+        if not self._source or runtime != "python" or shutil.which("pulumi-language-python", path=search_path):
+            return None
+        main = (self._source / self._settings.get("main", ".")).resolve()
+        folder = main if main.is_dir() else main.parent
+
+        def program() -> None:
+            sys.path.insert(0, str(folder))
+            try:
+                with chdir(folder):
+                    runpy.run_path(str(main / "__main__.py" if main.is_dir() else main), run_name="__main__")
+            finally:
+                sys.path.remove(str(folder))
+
+        return program
+
+    def _read_settings(self, spec: StackSpec) -> dict[str, Any]:
+        if self._source is None:
+            return {"name": spec.project, "runtime": "python"}
+        for path in (self._source / "Pulumi.yaml", self._source / "Pulumi.yml"):
+            if path.is_file():
+                return _read_mapping(path)
+        raise BadInputError(f"{self._source} has no Pulumi.yaml. Give a Pulumi project's folder as `work_dir`.")
+
+    def _stack_settings(self, spec: StackSpec) -> str:
+        stored = self._source and self._source / self._settings.get("stackConfigDir", ".") / self.config_file.name
+        stack_settings = _read_mapping(stored) if stored and stored.is_file() else {}
+        project = self._settings.get("name")
+        entries = [*stack_settings.get("config", {}).items(), *spec.config.items()]
+        config = {key if ":" in key else f"{project}:{key}": value for key, value in entries}
+        return yaml.safe_dump(stack_settings | {"config": config})
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    try:
+        return {key: value for key, value in (yaml.safe_load(path.read_bytes()) or {}).items() if value is not None}
+    except (yaml.YAMLError, AttributeError) as error:
+        raise BadInputError(f"{path} is not a YAML mapping: {error}") from error

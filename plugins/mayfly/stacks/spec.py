@@ -1,0 +1,42 @@
+"""Which stack, and where its state lives."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mayfly import files, settings
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What is left unset comes from the environment and from `pulumi login`, as on the command line."""
+
+    url: str | None = None
+    passphrase: str | None = field(default=None, repr=False)
+    secrets_provider: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of_mayfly(cls) -> "Backend":
+        """Holds the stacks of Mayfly's own runs."""
+        folder = settings.private_home() / "pulumi"
+        (folder / "state").mkdir(parents=True, exist_ok=True)
+        env = {"PULUMI_HOME": str(folder / "home"), "PULUMI_DISABLE_REGISTRY_RESOLVE": "true"}
+        return cls((folder / "state").as_uri(), files.lasting_secret(folder / "passphrase"), "passphrase", env)
+
+    def environment(self) -> dict[str, str]:
+        named = {"PULUMI_BACKEND_URL": self.url, "PULUMI_CONFIG_PASSPHRASE": self.passphrase}
+        return {**self.env, **{name: value for name, value in named.items() if value is not None}}
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    """A stack of an inline program (`project`, `program`) or of a project folder (`work_dir`)."""
+
+    name: str
+    project: str | None = None
+    program: Callable[[], None] | None = None
+    work_dir: Path | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+    secret_config: Mapping[str, str] = field(default_factory=dict, repr=False)

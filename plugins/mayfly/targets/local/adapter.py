@@ -1,0 +1,147 @@
+"""The `local` target: a Kubernetes on this machine, whose pods borrow the machine's programs instead of an image."""
+
+import json
+import os
+import shutil
+import ssl
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from mayfly import settings
+from mayfly.errors import ProvisionError
+from mayfly.gang.support import HostMount, PodSupport
+from mayfly.job import Job, Placement
+from mayfly.job.model import JobPath, Strict
+from mayfly.lease import Cluster, Lease
+from mayfly.targets.base import Target
+from mayfly.targets.local import machine
+from mayfly.targets.local.cluster import host
+from mayfly.targets.local.cluster.spec import IMAGE, MAX_NODES, layer_on_node
+from mayfly.targets.local.interpreter import Interpreter
+from mayfly.toolchain import BUSYBOX, CLUSTER_TOOLS, RCLONE, TRAINING_PYTHON, Tool
+
+_SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+_CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+
+
+def _check_python(python: Path) -> Path:
+    if not python.is_file() or not os.access(python, os.X_OK):
+        raise ValueError(f"{python} is no program. Give the path of an interpreter, such as ../../.venv/bin/python.")
+    return python
+
+
+class LocalOptions(Strict):
+    python: Annotated[JobPath, AfterValidator(_check_python)] | None = None
+    host_tools: bool = True
+
+
+class LocalTarget(Target):
+    options = LocalOptions
+
+    def objections(self, job: Job) -> dict[str, str]:
+        too_many = f"`local` runs at most {MAX_NODES} nodes, not {job.num_nodes}."
+        return {"num_nodes": too_many} if job.num_nodes > MAX_NODES else {}
+
+    def resources(self, job: Job, placement: Placement) -> list[str]:
+        nodes = f"{job.num_nodes} node{'s' if job.num_nodes > 1 else ''}"
+        return [f"mayfly:local:Cluster: Kubernetes on this machine, {nodes}"]
+
+    def notes(self, job: Job, placement: Placement) -> list[str]:
+        notes = ["Training is on CPU."]
+        if job.accelerators:
+            notes = [f"Training is on CPU: the nodes advertise {job.accelerators} only so that scheduling is real."]
+        if job.image:
+            python = _options(placement).python or "a Python with CPU PyTorch"
+            notes.append(f"`local` ignores the image {job.image}. The pods get {python} instead.")
+        return notes
+
+    def price_per_hour(self, job: Job, placement: Placement) -> float:
+        return 0.0
+
+    def check_machine(self) -> None:
+        machine.check()
+
+    def tools(self, placement: Placement) -> Sequence[Tool]:
+        return CLUSTER_TOOLS if _options(placement).python else (*CLUSTER_TOOLS, TRAINING_PYTHON)
+
+    def program_inputs(self, lease: Lease, cluster: Cluster) -> dict[str, Any]:
+        trainer, sidecar = _trainer(cluster.placement), _sidecar()
+        shared = [lease.job.storage, RCLONE.path(), *trainer.folders, *sidecar.folders]
+        return {
+            "name": cluster.name,
+            "folder": str(_folder(cluster)),
+            "nodes": lease.job.num_nodes,
+            "gpus_per_node": lease.job.gpus_per_node,
+            "shared_folders": [str(path) for path in shared],
+            "writable_layers": [str(trainer.prefix)] if trainer.prefix in trainer.folders else [],
+        }
+
+    def exists(self, cluster: Cluster) -> bool:
+        # The folder goes last, after every process.
+        return _folder(cluster).exists()
+
+    def remove_by_name(self, cluster: Cluster) -> None:
+        host.remove(_folder(cluster))
+
+    def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
+        if not host.is_running(_folder(cluster)):
+            raise ProvisionError(f"The local cluster {cluster.name} is not running. Start the job again.")
+        return dict(json.loads((_folder(cluster) / "kubeconfig").read_text()))
+
+    def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
+        trainer, sidecar = _trainer(cluster.placement), _sidecar()
+        system = [HostMount(path, path) for path in _SYSTEM_FOLDERS if Path(path).exists()]
+        search_path = [str(trainer.prefix / "bin")]
+        mounts = [
+            HostMount(layer_on_node(0), str(folder), writable=True) if folder == trainer.prefix else _as_is(folder)
+            for folder in trainer.folders
+        ]
+        if _options(cluster.placement).host_tools:
+            search_path += ["/usr/local/bin", "/usr/bin"]
+            mounts += [HostMount(bash, "/bin/bash")] if (bash := shutil.which("bash", path=os.defpath)) else []
+        env = {"PATH": ":".join([*search_path, "/bin"]), "HOME": "/root", "LANG": "C.UTF-8", "CUDA_VISIBLE_DEVICES": ""}
+        # The nodes share this machine's cores.
+        env["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // (lease.job.num_nodes * (lease.job.gpus_per_node or 1))))
+        if certificates := ssl.get_default_verify_paths().cafile or (Path(_CERTIFICATES).exists() and _CERTIFICATES):
+            mounts.append(HostMount(certificates, _CERTIFICATES))
+            env |= dict.fromkeys(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"], _CERTIFICATES)
+        return PodSupport(
+            namespace="default",
+            train_image=IMAGE,
+            train_env=env,
+            train_mounts=[*system, *mounts],
+            sidecar_image=IMAGE,
+            sidecar_python=str(sidecar.binary),
+            sidecar_mounts=[*system, *map(_as_is, sidecar.folders)],
+            shell_on_node=str(BUSYBOX.path()),
+            rclone_on_node=str(RCLONE.path()),
+            start_timeout_seconds=180,
+        )
+
+
+def _options(placement: Placement) -> LocalOptions:
+    """Unchecked, since they were checked on the way into the lease, and a destroy must never fail on them."""
+    return LocalOptions.model_construct(**placement.options)
+
+
+def _folder(cluster: Cluster) -> Path:
+    return settings.home() / "clusters" / cluster.name
+
+
+def _trainer(placement: Placement) -> Interpreter:
+    return Interpreter.at(Path(_options(placement).python or TRAINING_PYTHON.path()))
+
+
+def _sidecar() -> Interpreter:
+    return Interpreter.at(Path(sys.executable).resolve())
+
+
+def _as_is(folder: Path) -> HostMount:
+    return HostMount(str(folder), str(folder))
+
+
+TARGET = LocalTarget()

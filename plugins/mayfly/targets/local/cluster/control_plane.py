@@ -1,0 +1,119 @@
+"""The first process of a cluster: its network, etcd, the control plane, DNS, and a child for each node."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+from pyroute2 import IPRoute
+
+from mayfly.targets.local.cluster import spec as net
+from mayfly.targets.local.cluster.api import AdminApi
+from mayfly.targets.local.cluster.init import Init, give_the_go_ahead, has_entered_its_namespaces, wait_for_the_go_ahead
+from mayfly.targets.local.cluster.spec import ClusterSpec
+
+# Paths are relative to the cluster's folder: several flags split their value at commas.
+_ADMIN = "--kubeconfig=pki/admin.kubeconfig"
+_COREFILE = f""".:53 {{
+    bind {net.CONTROL_PLANE}
+    kubernetes cluster.local in-addr.arpa ip6.arpa {{
+        kubeconfig pki/admin.kubeconfig local
+    }}
+    forward . {net.HOST_RESOLVER}
+}}
+"""
+
+
+def main(spec: ClusterSpec) -> None:
+    wait_for_the_go_ahead()
+    init = Init(spec, spec.path("logs"))
+    with IPRoute() as ip:
+        _build_network(ip)
+        _start_api_server(init)
+        node_command = [*net.UNSHARE_NODE, sys.executable, "-P", "-m", "mayfly.targets.local.cluster.node", spec.folder]
+        nodes = [init.start(net.node_name(index), str(index), command=node_command) for index in range(spec.nodes)]
+        api = AdminApi(spec, 443)
+        init.wait_until(lambda: api.call("/readyz") is not None)
+        _start_controllers(init, spec)
+        # Only now: a kubelet that finds no API server backs off for seconds.
+        for index, node in enumerate(nodes):
+            init.wait_until(partial(has_entered_its_namespaces, node))
+            _plug_in(ip, index, node)
+    init.supervise()
+
+
+def _build_network(ip: IPRoute) -> None:
+    uplink = ip.link_lookup(ifname="tap0")[0]
+    ip.link("set", index=1, state="up")
+    ip.addr("add", index=uplink, address=net.UPLINK, prefixlen=24)
+    ip.link("set", index=uplink, mtu=65520, state="up")
+    ip.route("add", dst="default", gateway=net.HOST_LOOPBACK)
+    ip.link("add", ifname="nodes", kind="bridge")
+    bridge = ip.link_lookup(ifname="nodes")[0]
+    ip.addr("add", index=bridge, address=net.CONTROL_PLANE, prefixlen=24)
+    # There is no kube-proxy, so the API server holds the address of `kubernetes.default` itself.
+    ip.addr("add", index=bridge, address=net.API_SERVICE, prefixlen=32)
+    ip.link("set", index=bridge, state="up")
+    Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+    Path("/proc/sys/net/ipv4/conf/tap0/proxy_arp").write_text("1")  # lets pods reach the outside without NAT
+
+
+def _start_api_server(init: Init) -> None:
+    # Nodes and pods have network namespaces of their own, so this loopback is out of their reach.
+    etcd = "http://127.0.0.1:2379"
+    init.start(
+        "etcd",
+        "--data-dir=etcd",
+        f"--listen-client-urls={etcd}",
+        f"--advertise-client-urls={etcd}",
+        "--listen-peer-urls=http://127.0.0.1:2380",
+        "--heartbeat-interval=20",
+        "--election-timeout=100",
+    )
+    init.start(
+        "kube-apiserver",
+        f"--etcd-servers={etcd}",
+        f"--advertise-address={net.CONTROL_PLANE}",
+        "--secure-port=443",
+        "--tls-cert-file=pki/apiserver.crt",
+        "--tls-private-key-file=pki/apiserver.key",
+        "--client-ca-file=pki/ca.crt",
+        "--anonymous-auth=false",
+        "--authorization-mode=Node,RBAC",
+        "--enable-admission-plugins=NodeRestriction",
+        "--service-account-key-file=pki/service-accounts.key",
+        "--service-account-signing-key-file=pki/service-accounts.key",
+        "--service-account-issuer=https://kubernetes.default.svc",
+        f"--service-cluster-ip-range={net.SERVICES}",
+        "--kubelet-preferred-address-types=InternalIP",
+        "--kubelet-certificate-authority=pki/ca.crt",
+        "--kubelet-client-certificate=pki/admin.crt",
+        "--kubelet-client-key=pki/admin.key",
+    )
+
+
+def _start_controllers(init: Init, spec: ClusterSpec) -> None:
+    init.start(
+        "kube-controller-manager",
+        _ADMIN,
+        "--leader-elect=false",
+        "--secure-port=0",
+        "--root-ca-file=pki/ca.crt",
+        "--service-account-private-key-file=pki/service-accounts.key",
+        "--flex-volume-plugin-dir=flex",
+    )
+    init.start("kube-scheduler", _ADMIN, "--leader-elect=false", "--secure-port=0")
+    spec.path("Corefile").write_text(_COREFILE)
+    init.start("coredns", "-conf", "Corefile")
+
+
+def _plug_in(ip: IPRoute, index: int, node: subprocess.Popen[bytes]) -> None:
+    name = net.node_name(index)
+    ip.link("add", ifname=name, kind="veth", peer={"ifname": "eth0", "net_ns_pid": node.pid})
+    ip.link("set", index=ip.link_lookup(ifname=name)[0], master=ip.link_lookup(ifname="nodes")[0], state="up")
+    ip.route("add", dst=net.pod_network(index), gateway=net.node_address(index))
+    give_the_go_ahead(node)
+
+
+if __name__ == "__main__":
+    main(ClusterSpec.load(sys.argv[1]))

@@ -1,0 +1,57 @@
+"""What a local cluster is made of, and its addresses. Each has a private network, so all use the same ones."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+IMAGE = "localhost/thin:1"
+MAX_NODES = 32
+
+NETWORK = "10.213.0.0/16"
+HOST_LOOPBACK = "10.213.0.2"
+HOST_RESOLVER = "10.213.0.3"
+UPLINK = "10.213.0.100"
+CONTROL_PLANE = "10.213.1.1"
+SERVICES = "10.213.200.0/24"
+API_SERVICE = "10.213.200.1"
+
+# The new namespaces end with their first process, and that ends with `unshare`.
+UNSHARE_NODE = ("unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc")
+UNSHARE = (*UNSHARE_NODE, "--user", "--map-root-user")
+
+
+def node_name(index: int) -> str:
+    return f"node{index}"
+
+
+def node_address(index: int) -> str:
+    return f"10.213.1.{10 + index}"
+
+
+def pod_network(index: int) -> str:
+    return f"10.213.{10 + index}.0/24"
+
+
+def layer_on_node(index: int) -> str:
+    """Where each node has its own writable view of `writable_layers[index]`."""
+    return f"/run/mayfly/layer{index}"
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    folder: str
+    nodes: int
+    gpus_per_node: int
+    shared_folders: list[str]  # of the host, which pods will mount
+    writable_layers: list[str]
+    programs: dict[str, str]
+
+    @classmethod
+    def load(cls, folder: str) -> "ClusterSpec":
+        return cls(**json.loads(Path(folder, "cluster.json").read_text()))
+
+    def save(self) -> None:
+        self.path("cluster.json").write_text(json.dumps(asdict(self)))
+
+    def path(self, *parts: str) -> Path:
+        return Path(self.folder, *parts)

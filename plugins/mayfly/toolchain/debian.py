@@ -1,0 +1,43 @@
+"""Programs out of the machine's own apt sources, without root: apt checks the signatures, and nothing is installed."""
+
+import re
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from mayfly import settings
+from mayfly.errors import MachineError
+from mayfly.toolchain.tool import run_step
+
+
+@dataclass(frozen=True)
+class Debian:
+    package: str
+    programs: tuple[str, ...]
+    version_pattern: str = ""
+
+    def __call__(self, folder: Path) -> None:
+        what = f"apt ({self.package})"
+        if not shutil.which("apt-get"):
+            raise MachineError(f"{what}: this is no Debian or Ubuntu; install {self.package} from your distribution")
+        state = settings.cache() / "downloads" / "apt"
+        (state / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+        options = [f"-oDir::State::Lists={state}/lists", f"-oDir::Cache={state}"]
+        # An update fails when any source does, also one that we do not need.
+        try:
+            run_step(what, ["apt-get", *options, "update"], state)
+            trouble = ""
+        except MachineError as error:
+            trouble = f" ({error})"
+        offers = run_step(what, ["apt-cache", *options, "madison", self.package], state)
+        versions = [line.split("|")[1].strip() for line in offers.splitlines() if line.rstrip().endswith("Packages")]
+        fit = next((version for version in versions if re.match(self.version_pattern, version)), None)
+        if fit is None:
+            raise MachineError(f"{what}: no fit version is on offer{trouble}")
+        with tempfile.TemporaryDirectory(dir=state) as name:
+            scratch = Path(name)
+            run_step(what, ["apt-get", *options, "download", f"{self.package}={fit}"], scratch)
+            run_step(what, ["dpkg-deb", "--extract", next(scratch.glob("*.deb")), "root"], scratch)
+            for program in self.programs:
+                shutil.copy(next(scratch.glob(f"root/**/bin/{program}")), folder / "bin")
