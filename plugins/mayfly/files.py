@@ -30,10 +30,11 @@ def locked(path: Path, *, shared: bool = False) -> Iterator[int]:
         yield file.fileno()
 
 
-def is_locked(path: Path) -> bool:
+def is_locked(path: Path, *, shared: bool = False) -> bool:
+    """Whether taking the lock in this mode would have to wait."""
     try:
         with path.open() as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     except FileNotFoundError:
@@ -45,8 +46,8 @@ def lasting_secret(path: Path) -> str:
     """A random text, made on first use and the same ever after."""
     with locked(path.with_suffix(".lock")):
         if not path.exists():
-            write_atomically(path, secrets.token_hex(16))
-        return path.read_text()
+            write_atomically(path, secrets.token_hex(16) + "\n")
+        return path.read_text().strip()
 
 
 def sha256_of(path: Path) -> str:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from mayfly import files, settings
+from mayfly import files, names, settings
 from mayfly.errors import RecordError
 from mayfly.job import Job, Placement
 from mayfly.records import Record
@@ -30,6 +30,8 @@ class Cluster(BaseModel):
     name: str
     placement: Placement
     state: Literal["planned", "creating", "ready", "gone"] = "planned"
+    since: datetime | None = None
+    until: datetime | None = None
 
     @property
     def may_exist(self) -> bool:
@@ -40,6 +42,10 @@ class Phase(BaseModel):
     started: datetime
     ended: datetime | None = None
     error: str | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        return round((self.ended - self.started).total_seconds(), 1) if self.ended else None
 
 
 class Lease(Record):
@@ -55,8 +61,12 @@ class Lease(Record):
     manifest_sha256: str | None = None
     cancelled: str | None = None  # why, when somebody asked the run to stop
     ending: bool = False  # once set, nothing more may be created
+    ended: datetime | None = None
     outcome: Literal["success", "failed"] | None = None
     cause: str | None = None
+
+    def completed(self, phase: str) -> bool:
+        return phase in self.phases and self.phases[phase].ended is not None and self.phases[phase].error is None
 
     @property
     def ready_cluster(self) -> Cluster | None:
@@ -89,6 +99,18 @@ class LeaseStore:
     def find(self, run: str) -> Lease | None:
         with files.locked(self._folder / "edit.lock", shared=True):
             return self._read(run)
+
+    def rounds(self, dag_id: str, dag_run_id: str, due: datetime) -> tuple[Lease | None, str]:
+        """
+        The current lease of an Airflow run, and the name of its next. Clearing a run's lease task starts a new
+        round under a new name, so that it never overwrites what the last one stored.
+        """
+        first = names.run_name(dag_id, dag_run_id, due)
+        current, run, number = None, first, 1
+        while lease := self.find(run):
+            number += 1
+            current, run = lease, f"{first}-r{number}"
+        return current, run
 
     def get(self, run: str) -> Lease:
         return self._required(self.find(run), run)

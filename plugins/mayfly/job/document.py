@@ -74,7 +74,9 @@ def _entries(mapping: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.
             for part in dict.fromkeys(value.value if isinstance(value, yaml.SequenceNode) else [value]):
                 merged = _entries(part, depth + 1) | merged
         elif key.value in own:
-            raise DocumentError(_line(key), f"`{key.value}` is already set on line {_line(own[key.value][0])}. Keep one.")
+            raise DocumentError(
+                _line(key), f"`{key.value}` is already set on line {_line(own[key.value][0])}. Keep one."
+            )
         else:
             own[key.value] = (key, value)
     return merged | own
@@ -90,7 +92,9 @@ def _explain(error: yaml.MarkedYAMLError) -> DocumentError:
     if "'\\t'" in problem:
         problem = "YAML allows no tab here. Use spaces."
     elif "mapping values are not allowed" in problem:
-        problem = "a colon and a space stand inside a value. Check the indentation, or put the value in quotes or after `|`."
+        problem = (
+            "a colon and a space stand inside a value. Check the indentation, or put the value in quotes or after `|`."
+        )
     elif "another document" in problem:
         problem = "a second document starts here. Give each job a file of its own."
     elif error.context and error.context_mark:

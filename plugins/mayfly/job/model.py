@@ -9,12 +9,15 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from mayfly import settings
 from mayfly.job.schedule import check_cron, check_timezone
 
-NAME_PATTERN = r"\w[\w.-]{0,99}"
 _VARIABLES_OF_THE_GANG = {"NODE_RANK", "PET_NODE_RANK", "NNODES", "MASTER_ADDR", "JOB_COMPLETION_INDEX"}
 
 
+def is_valid_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]{0,99}", name)) and ".." not in name
+
+
 def _check_name(name: str) -> str:
-    if not re.fullmatch(NAME_PATTERN, name) or ".." in name:
+    if not is_valid_name(name):
         raise ValueError(f"{name!r} cannot name a DAG. Use up to 100 letters, digits, '-', '_' and single dots.")
     return name
 

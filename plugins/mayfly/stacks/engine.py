@@ -99,6 +99,10 @@ class Engine:
         with self._session(spec, "cancel") as session:
             session.stack.cancel()
 
+    def whoami(self) -> str:
+        with self._session(StackSpec("none", "none"), "whoami") as session:
+            return self._run(session.project, "whoami").strip()
+
     @contextmanager
     def _session(self, spec: StackSpec, verb: str, *, create: bool = False) -> Iterator[_Session]:
         events = EventLog()
@@ -116,7 +120,9 @@ class Engine:
                     self._create_if_missing(spec, project)
                     for key, secret in spec.secret_config.items():
                         # By standard input: the Automation API's set_config would put the value in argv.
-                        self._run(project, "config", "set", "--secret", "--raw", "--stack", spec.name, key, stdin=secret)
+                        self._run(
+                            project, "config", "set", "--secret", "--raw", "--stack", spec.name, key, stdin=secret
+                        )
                 yield _Session(_Stack(spec.name, workspace), project, events)
             except automation.ConcurrentUpdateError as error:
                 raise StackLockedError(
@@ -125,11 +131,13 @@ class Engine:
                 ) from error
             except automation.CommandError as error:
                 reasons = events.errors or [str(error).partition(" stderr: ")[2].strip() or "the CLI was killed"]
-                raise StackError(f"pulumi {verb} of {spec.name} failed: " + "\n".join(dict.fromkeys(reasons))) from None
+                raise StackError(f"pulumi {verb} failed: " + "\n".join(dict.fromkeys(reasons))) from None
 
     def _create_if_missing(self, spec: StackSpec, project: ScratchProject) -> None:
         provider = self._backend.secrets_provider
-        self._run(project, "stack", "select", "--create", *([f"--secrets-provider={provider}"] if provider else []), spec.name)
+        self._run(
+            project, "stack", "select", "--create", *([f"--secrets-provider={provider}"] if provider else []), spec.name
+        )
 
     def _run(self, project: ScratchProject, *arguments: str, stdin: str = "") -> str:
         return self._command.run(list(arguments), str(project.folder), self._backend.environment(), stdin=stdin).stdout

@@ -32,7 +32,9 @@ class Release:
         path = settings.cache() / "downloads" / self.archive
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with httpx.Client(base_url=self.base_url, follow_redirects=True, timeout=httpx.Timeout(60, connect=10)) as web:
+            with httpx.Client(
+                base_url=self.base_url, follow_redirects=True, timeout=httpx.Timeout(60, connect=10)
+            ) as web:
                 expected = self._checksum_in(web.get(self.checksums).raise_for_status().text)
                 fetched = path.stat().st_size if path.exists() else 0
                 with web.stream("GET", self.archive, headers={"Range": f"bytes={fetched}-"}) as reply:

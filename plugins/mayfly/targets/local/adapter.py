@@ -105,7 +105,9 @@ class LocalTarget(Target):
             mounts += [HostMount(bash, "/bin/bash")] if (bash := shutil.which("bash", path=os.defpath)) else []
         env = {"PATH": ":".join([*search_path, "/bin"]), "HOME": "/root", "LANG": "C.UTF-8", "CUDA_VISIBLE_DEVICES": ""}
         # The nodes share this machine's cores.
-        env["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // (lease.job.num_nodes * (lease.job.gpus_per_node or 1))))
+        env["OMP_NUM_THREADS"] = str(
+            max(1, (os.cpu_count() or 1) // (lease.job.num_nodes * (lease.job.gpus_per_node or 1)))
+        )
         if certificates := ssl.get_default_verify_paths().cafile or (Path(_CERTIFICATES).exists() and _CERTIFICATES):
             mounts.append(HostMount(certificates, _CERTIFICATES))
             env |= dict.fromkeys(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"], _CERTIFICATES)

@@ -19,10 +19,14 @@ class Interpreter:
     @classmethod
     def at(cls, python: Path) -> "Interpreter":
         try:
-            answer = subprocess.run([python, "-I", "-c", _ASK], stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
+            answer = subprocess.run(
+                [python, "-I", "-c", _ASK], stdin=subprocess.DEVNULL, capture_output=True, timeout=30
+            )
             return cls(*map(Path, json.loads(answer.stdout)))
         except (OSError, ValueError, TypeError, subprocess.TimeoutExpired) as error:
-            raise MachineError(f"{python} does not run as a Python 3. Name an interpreter, such as .venv/bin/python.") from error
+            raise MachineError(
+                f"{python} does not run as a Python 3. Name an interpreter, such as .venv/bin/python."
+            ) from error
 
     @property
     def folders(self) -> list[Path]:

@@ -39,7 +39,9 @@ def write_kubeconfig(spec: ClusterSpec, path: Path, server: str, user: str = "ad
         "apiVersion": "v1",
         "kind": "Config",
         "current-context": "local",
-        "clusters": [{"name": "local", "cluster": {"server": server, "certificate-authority-data": embedded("ca.crt")}}],
+        "clusters": [
+            {"name": "local", "cluster": {"server": server, "certificate-authority-data": embedded("ca.crt")}}
+        ],
         "users": [{"name": user, "user": identity}],
         "contexts": [{"name": "local", "context": {"cluster": "local", "user": user}}],
     }
@@ -81,9 +83,11 @@ class _Authority:
         self, file: str, subject: x509.Name, key: ec.EllipticCurvePrivateKey, extensions: list[x509.ExtensionType]
     ) -> None:
         now = datetime.now(UTC)
-        builder = x509.CertificateBuilder(
-            self._name, subject, key.public_key(), x509.random_serial_number()
-        ).not_valid_before(now - timedelta(hours=1)).not_valid_after(now + timedelta(days=365))
+        builder = (
+            x509.CertificateBuilder(self._name, subject, key.public_key(), x509.random_serial_number())
+            .not_valid_before(now - timedelta(hours=1))
+            .not_valid_after(now + timedelta(days=365))
+        )
         for extension in [*extensions, x509.SubjectKeyIdentifier.from_public_key(key.public_key())]:
             builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage))
         certificate = builder.sign(self._key, hashes.SHA256())

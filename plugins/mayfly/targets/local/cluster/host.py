@@ -80,7 +80,9 @@ class _Start:
         write_kubeconfig(spec, spec.path("kubeconfig"), f"https://127.0.0.1:{port}")
         api = AdminApi(spec, port)
         self._wait_for("its nodes", lambda: _ready_nodes(api) == spec.nodes)
-        self._wait_for("its controllers", lambda: bool(api.call("/api/v1/namespaces/default/configmaps/kube-root-ca.crt")))
+        self._wait_for(
+            "its controllers", lambda: bool(api.call("/api/v1/namespaces/default/configmaps/kube-root-ca.crt"))
+        )
         if spec.gpus_per_node:
             self._wait_for("its accelerators", lambda: self._advertise_gpus(api))
 
@@ -123,7 +125,13 @@ class _Start:
         def try_a_free_port() -> bool:
             nonlocal port
             port = processes.free_port()
-            rule = {"proto": "tcp", "host_addr": "127.0.0.1", "host_port": port, "guest_addr": net.UPLINK, "guest_port": 443}
+            rule = {
+                "proto": "tcp",
+                "host_addr": "127.0.0.1",
+                "host_port": port,
+                "guest_addr": net.UPLINK,
+                "guest_port": 443,
+            }
             return b"return" in self._tell_the_uplink({"execute": "add_hostfwd", "arguments": rule})
 
         self._wait_for("its network", try_a_free_port)

@@ -1,0 +1,82 @@
+"""One DAG a job file. The files in dags/ call this."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import DAG, TriggerRule, conf, get_parsing_context
+
+from mayfly.airflow.params import params_of
+from mayfly.airflow.tasks.cluster import DestroyOperator, ProvisionOperator
+from mayfly.airflow.tasks.results import CollectOperator, VerdictOperator
+from mayfly.airflow.tasks.start import LeaseOperator
+from mayfly.airflow.tasks.train import TrainOperator
+from mayfly.airflow.timetable import PunctualCron
+from mayfly.errors import BadInputError
+from mayfly.job import Job
+from mayfly.lease import LeaseStore
+from mayfly.lifecycle.job_index import JobIndex
+
+__all__ = ["job_dags", "raise_for_bad_job_files"]
+
+# A teardown must outlast an outage of Airflow's API server, or of a cloud.
+_PERSISTENT: dict[str, Any] = {
+    "retries": 8,
+    "retry_delay": timedelta(seconds=5),
+    "retry_exponential_backoff": 2.0,
+    "max_retry_delay": timedelta(minutes=5),
+}
+
+
+def job_dags(folder: Path) -> dict[str, DAG]:
+    """Never raises for a bad file: an import error would freeze every live run of this file before its destroy."""
+    index = JobIndex.of(_configured(folder))
+    if dag_id := get_parsing_context().dag_id:  # a task is about to run, and must find itself whatever has changed
+        dag_ids = {dag_id}
+    else:
+        dag_ids = {*index.paths, *(lease.owner.dag_id for lease in LeaseStore().open())}
+    return {dag_id: _build(dag_id, index.paths.get(dag_id), index.jobs.get(dag_id)) for dag_id in sorted(dag_ids)}
+
+
+def raise_for_bad_job_files(folder: Path) -> None:
+    if problems := JobIndex.of(_configured(folder)).problems:
+        raise BadInputError("\n" + "\n".join(problems))
+
+
+def _configured(folder: Path) -> Path:
+    return Path(conf.get("mayfly", "jobs_folder", fallback="") or folder)
+
+
+def _build(dag_id: str, path: Path | None, job: Job | None) -> DAG:
+    """Without a job, because its file is broken or gone, the DAG keeps its tasks so that live runs can end."""
+    with DAG(dag_id, catchup=False, tags={"mayfly"}, **_settings(job)) as dag:
+        lease = LeaseOperator(task_id="lease", job_file=str(path) if path else None, retries=0)
+        provision = ProvisionOperator(task_id="provision", retries=0)
+        train = TrainOperator(
+            task_id="train", deferrable=conf.getboolean("mayfly", "deferrable", fallback=True), retries=0
+        )
+        collect = CollectOperator(task_id="collect", **_PERSISTENT | {"retries": 3})
+        destroy = DestroyOperator(task_id="destroy", **_PERSISTENT)
+        verdict = VerdictOperator(task_id="verdict", **_PERSISTENT)
+
+        lease >> provision >> train >> collect >> destroy >> verdict
+        # Marking a run as failed skips every pending task that is no teardown.
+        collect.as_teardown(setups=provision)
+        destroy.as_teardown(setups=[lease, provision], on_failure_fail_dagrun=True)
+        verdict.as_teardown(setups=lease, on_failure_fail_dagrun=True)
+        # A teardown is skipped with its setup, and a run cancelled before its lease would then end green.
+        verdict.trigger_rule = TriggerRule.ALL_DONE
+    return dag
+
+
+def _settings(job: Job | None) -> dict[str, Any]:
+    if job is None:
+        return {"schedule": None, "max_active_runs": 1, "description": "The job's file is broken or gone."}
+    return {
+        "schedule": PunctualCron(job.schedule, timezone=job.timezone) if job.schedule else None,
+        "is_paused_upon_creation": None if job.schedule else False,
+        "max_active_runs": job.max_active_runs,
+        "max_consecutive_failed_dag_runs": 0,  # pausing a DAG would hold back the teardown of its live runs
+        "params": params_of(job),
+        "description": f"Trains on {', '.join(dict.fromkeys(placement.target for placement in job.placements))}.",
+    }

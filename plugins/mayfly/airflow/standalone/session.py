@@ -1,0 +1,87 @@
+"""A command's use of that Airflow: it starts one or joins the one that runs. The last to leave awaits its end."""
+
+import logging
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mayfly import files, processes, settings
+from mayfly.airflow.standalone import instance
+from mayfly.airflow.standalone.api import AirflowApi
+from mayfly.airflow.standalone.instance import Instance
+from mayfly.errors import AirflowUnavailableError
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Session:
+    instance: Instance
+    api: AirflowApi
+
+    def raise_if_gone(self) -> None:
+        if not processes.recorded(instance.pid_file()):
+            said = files.last_lines(instance.service_log("supervisor"), 15)
+            raise AirflowUnavailableError(
+                f"Airflow has ended. {said}\nIts logs are in {instance.folder() / 'logs'}. "
+                "`mayfly ls` shows what is still alive, and `mayfly ui` starts Airflow again to finish it."
+            )
+
+
+@contextmanager
+def airflow_session(wanted: Instance) -> Iterator[Session]:
+    """An Airflow that runs already keeps its own settings, so use the session's `instance`, not `wanted`."""
+    settings.private_home()
+    try:
+        with files.locked(instance.clients_lock(), shared=True):
+            with files.locked(instance.folder() / "start.lock"):
+                if not processes.recorded(instance.pid_file()):
+                    _start(wanted)
+            running = Instance.load()
+            session = Session(running, AirflowApi(running.url, instance.USER, instance.password()))
+            _wait_until_up(session)
+            yield session
+    finally:
+        _wait_until_stopped()
+
+
+def _start(wanted: Instance) -> None:
+    log.info("Starting Airflow")
+    env = wanted.model_copy(update={"port": processes.free_port(wanted.port)}).prepare()
+    instance.service_log("supervisor").parent.mkdir(exist_ok=True)
+    with instance.service_log("supervisor").open("wb") as output:
+        supervisor = subprocess.Popen(
+            [sys.executable, "-P", "-m", "mayfly.airflow.standalone.supervisor"],
+            cwd=instance.folder(),
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    processes.record(instance.pid_file(), supervisor.pid)
+
+
+def _wait_until_up(session: Session) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not session.api.is_up():
+        session.raise_if_gone()
+        if time.monotonic() > deadline:
+            raise AirflowUnavailableError(f"Airflow did not start. See {instance.service_log('api-server')}.")
+        time.sleep(0.2)
+
+
+def _wait_until_stopped() -> None:
+    supervisor = processes.recorded(instance.pid_file())
+    while supervisor and processes.is_alive(supervisor):
+        if instance.has_clients():
+            return
+        if live := instance.live_runs():
+            log.info("Airflow stays until its live runs (%d) have ended, and then stops by itself.", live)
+            return
+        time.sleep(0.1)

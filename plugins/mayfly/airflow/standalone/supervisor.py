@@ -1,0 +1,126 @@
+"""
+Runs Airflow's four services, detached from the terminal. It stops them once no command needs them and no run is
+live. So a closed terminal leaves neither a cluster nor an Airflow behind.
+"""
+
+import ctypes
+import fcntl
+import gc
+import logging
+import os
+import signal
+import sqlite3
+import sys
+import time
+import traceback
+from contextlib import closing, suppress
+from typing import NoReturn, TextIO
+
+import airflow
+import psutil
+from airflow.__main__ import main as airflow_main
+
+# Every service and task is a fork of this process, and so starts without the seconds that these imports take.
+import mayfly.airflow.dags  # noqa: F401
+from mayfly import files, processes
+from mayfly.airflow.standalone import instance
+
+SERVICES = {
+    "api-server": ["api-server"],
+    "scheduler": ["scheduler", "--skip-serve-logs"],  # the log servers would listen on every interface
+    "dag-processor": ["dag-processor"],
+    "triggerer": ["triggerer", "--skip-serve-logs"],
+}
+_RESTARTS = 5
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    _migrate()
+    gc.freeze()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Told to stop."))
+    running = {_fork(name, arguments): name for name, arguments in SERVICES.items()}
+    with instance.clients_lock().open("a") as clients:
+        try:
+            _supervise(running, clients)
+        finally:
+            _stop_services()
+            instance.pid_file().unlink(missing_ok=True)
+
+
+def _migrate() -> None:
+    stamp = instance.folder() / instance.MIGRATION_STAMP
+    if instance.database().exists() and stamp.exists() and stamp.read_text() == airflow.__version__:
+        return
+    if os.waitpid(_fork("migration", ["db", "migrate"]), 0)[1] != 0:
+        sys.exit(f"Its database could not be set up:\n{files.last_lines(instance.service_log('migration'))}")
+    with closing(sqlite3.connect(instance.database())) as database:
+        database.execute("PRAGMA journal_mode=WAL")  # readers then never wait for the writer
+    stamp.write_text(airflow.__version__)
+
+
+def _supervise(running: dict[int, str], clients: TextIO) -> None:
+    restarts = 0
+    while not _is_idle(clients):
+        time.sleep(0.2)
+        pid, _ = os.waitpid(-1, os.WNOHANG)
+        if name := running.pop(pid, None):
+            said = files.last_lines(instance.service_log(name))
+            if (restarts := restarts + 1) > _RESTARTS:
+                sys.exit(f"Its {name} keeps ending:\n{said}")
+            print(f"The {name} ended, and is restarted. It said:\n{said}", flush=True)
+            running[_fork(name, SERVICES[name])] = name
+
+
+def _is_idle(clients: TextIO) -> bool:
+    """If so, the lock is kept: a new command waits until this Airflow has gone, and starts another."""
+    try:
+        fcntl.flock(clients, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    with suppress(sqlite3.OperationalError):
+        if not instance.live_runs():
+            return True
+    fcntl.flock(clients, fcntl.LOCK_UN)
+    return False
+
+
+def _fork(name: str, arguments: list[str]) -> int:
+    return os.fork() or _become(name, arguments)
+
+
+def _become(name: str, arguments: list[str]) -> NoReturn:
+    code = 1
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if psutil.LINUX:
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        with instance.service_log(name).open("wb") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        sys.argv = ["airflow", *arguments]
+        airflow_main()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        logging.shutdown()
+        os._exit(code)
+
+
+def _stop_services() -> None:
+    us = psutil.Process()
+    family = us.children(recursive=True)
+    for service in us.children():
+        with suppress(psutil.NoSuchProcess):
+            service.terminate()
+    deadline = time.monotonic() + 10
+    while any(map(processes.is_alive, family)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""provision and destroy: Pulumi operators whose stack comes from the lease."""
+
+from typing import TYPE_CHECKING
+
+from airflow.sdk import Context
+
+from mayfly.airflow.stoppable import EngineOperator
+from mayfly.airflow.tasks.common import current_run, final_when_explained
+from mayfly.lifecycle import phases
+
+if TYPE_CHECKING:
+    from mayfly.stacks import Engine
+
+
+class ClusterOperator(EngineOperator):
+    """Pulumi is imported inside the methods, since parsing a DAG must not import it."""
+
+    def create_engine(self) -> "Engine":
+        from mayfly.stacks import Backend, Engine
+
+        return Engine(Backend.of_mayfly())
+
+    def destroy(self, run: str) -> None:
+        from mayfly.lifecycle import clusters
+
+        with phases.recorded(run, "destroy"):
+            clusters.destroy(run, self.engine)
+
+
+class ProvisionOperator(ClusterOperator):
+    def operate(self, context: Context) -> None:
+        from mayfly.lifecycle import clusters
+
+        run = current_run(context)
+        with final_when_explained(), phases.recorded(run, "provision"):
+            clusters.provision(run, self.engine)
+            self.raise_if_stopped()
+
+
+class DestroyOperator(ClusterOperator):
+    def operate(self, context: Context) -> None:
+        self.destroy(current_run(context))

@@ -1,0 +1,54 @@
+"""How a task finds its run, its secrets, and its way to fail."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from airflow.sdk import Context, Variable
+from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.log import mask_secret
+
+from mayfly.errors import BadInputError, MayflyError, StoppedError
+from mayfly.lease import Lease, LeaseStore
+from mayfly.lifecycle.handoff import Handoff
+
+
+def rounds(context: Context) -> tuple[Lease | None, str]:
+    dag_run = context["dag_run"]
+    return LeaseStore().rounds(dag_run.dag_id, dag_run.run_id, dag_run.run_after)
+
+
+def current_run(context: Context) -> str:
+    """From the lease store, never from an XCom: those are wiped when a task is cleared."""
+    if lease := rounds(context)[0]:
+        return lease.run
+    raise AirflowFailException("This run has no lease. Clear its lease task, or check that tasks share MAYFLY_HOME.")
+
+
+def handoff(context: Context) -> Handoff:
+    return Handoff(context["dag_run"].dag_id, context["dag_run"].run_id)
+
+
+def resolve_secrets(names: Iterable[str], context: Context) -> dict[str, str]:
+    environment = {**os.environ, **handoff(context).secrets()}
+    secrets = {}
+    for name in names:
+        if (value := Variable.get(name, default=environment.get(name))) is None:
+            raise BadInputError(f"The secret {name} is not set. Add an Airflow Variable of that name, or export it.")
+        secrets[name] = str(value)
+        mask_secret(secrets[name])
+    return secrets
+
+
+@contextmanager
+def final_when_explained() -> Iterator[None]:
+    """A failure with a known cause is not retried. A stop is: a worker may only have been restarted."""
+    try:
+        yield
+    except StoppedError:
+        raise
+    except MayflyError as error:
+        if isinstance(error, BadInputError):
+            logging.getLogger("mayfly.refusal").error("%s", error)  # `mayfly run` exits 2 on this
+        raise AirflowFailException(str(error)) from None

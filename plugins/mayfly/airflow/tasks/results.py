@@ -1,0 +1,37 @@
+"""collect and verdict."""
+
+import logging
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from mayfly.airflow.stoppable import StoppableOperator
+from mayfly.airflow.tasks.common import current_run, final_when_explained, handoff, rounds
+from mayfly.lifecycle import phases, verdict
+from mayfly.lifecycle.collecting import collect
+from mayfly.storage.run_files import layout_of
+
+log = logging.getLogger(__name__)
+
+
+class CollectOperator(StoppableOperator):
+    def operate(self, context: Context) -> None:
+        run = current_run(context)
+        with final_when_explained(), phases.recorded(run, "collect"):
+            collect(run, self.raise_if_stopped)
+
+
+class VerdictOperator(StoppableOperator):
+    def operate(self, context: Context) -> str:
+        handoff(context).forget_secrets()
+        ti = context["ti"]
+        states = ti.get_task_states(dag_id=ti.dag_id, run_ids=[ti.run_id])[ti.run_id]
+        lease = rounds(context)[0]
+        # An ended lease under a failed lease task is an earlier round's, and keeps its own outcome.
+        if lease is None or (lease.is_closed and states.get("lease") != "success"):
+            raise AirflowFailException("The run was refused or cancelled before anything was created: see `lease`.")
+        lease = verdict.decide(lease.run, states)
+        if lease.outcome != "success":
+            raise AirflowFailException(lease.cause)
+        log.info("Every rank succeeded, the artifacts are verified and the cluster is gone.")
+        return layout_of(lease).root

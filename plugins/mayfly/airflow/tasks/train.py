@@ -1,0 +1,131 @@
+"""train: a KubernetesPodOperator whose pod is rank 0, and which succeeds only on proof from every rank."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
+from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
+from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
+from airflow.sdk import Context
+from airflow.sdk.exceptions import TaskDeferred
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from mayfly.airflow.tasks.common import current_run, final_when_explained, resolve_secrets
+from mayfly.errors import MayflyError, StoppedError, TrainingError
+from mayfly.gang.client import API_ERRORS
+from mayfly.gang.manifests import TRAIN_CONTAINER
+from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
+from mayfly.gang.watch import POLL_SECONDS
+from mayfly.lifecycle import phases
+from mayfly.lifecycle.training import Training
+
+log = logging.getLogger(__name__)
+
+
+class GangTrigger(BaseTrigger):
+    """Airflow stores a trigger's arguments in clear, so it gets the run's name and finds the cluster itself."""
+
+    def __init__(self, run_name: str) -> None:
+        super().__init__()
+        self.run_name = run_name
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.GangTrigger", {"run_name": self.run_name}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            watch = await asyncio.to_thread(lambda: Training(self.run_name).watch())
+            while (ending := await asyncio.to_thread(watch.poll)) is None:
+                await asyncio.sleep(POLL_SECONDS)
+            cause = ending.cause
+        except Exception as error:
+            cause = phases.describe(error)
+        yield TriggerEvent({"run": self.run_name, "cause": cause})
+
+
+class TrainOperator(KubernetesPodOperator):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(
+            kubernetes_conn_id=None,
+            base_container_name=TRAIN_CONTAINER,
+            random_name_suffix=False,
+            # The pods hold the files until those are stored. They go with the cluster.
+            on_finish_action="keep_pod",
+            on_kill_action="keep_pod",
+            log_pod_spec_on_failure=False,
+            durable=False,  # names come from the lease, so a second try finds the gang without a search
+            **kwargs,
+        )
+        self._training: Training | None = None
+
+    @cached_property
+    def hook(self) -> KubernetesHook:
+        # Without a config the hook would fall back on whatever cluster ~/.kube/config names.
+        assert self._training is not None
+        return KubernetesHook(conn_id=None, config_dict=self._training.kubeconfig())
+
+    def execute(self, context: Context) -> None:
+        run = current_run(context)
+        phases.begin(run, "train")
+        with self._recording_the_end(run):
+            self._training = training = Training(run)
+            self._launch(training, context)
+            self._raise_if_killed()
+            if self.deferrable:
+                self.defer(trigger=GangTrigger(run), method_name="trigger_reentry")
+            watch = training.watch()
+            while (ending := watch.poll()) is None:
+                self._raise_if_killed()
+                time.sleep(POLL_SECONDS)
+            self._conclude(ending.cause)
+
+    def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
+        with self._recording_the_end(event["run"]):
+            self._conclude(event["cause"])
+
+    def on_kill(self) -> None:
+        self._killed = True
+
+    def _launch(self, training: Training, context: Context) -> None:
+        lease, manifests = training.lease, training.manifests
+        if lease.ending or lease.cancelled:
+            raise StoppedError("the run is ending. To train again, clear the whole run or start a new one.")
+        log.info("Starting the gang (ranks: %d)", lease.job.num_nodes)
+        training.gang.create(manifests.prerequisites(resolve_secrets(lease.job.secrets, context)))
+        # Set only now, after Airflow has rendered templates: a {{ in the user's text must stay as it is.
+        self.full_pod_spec = PodGenerator.deserialize_model_dict(manifests.leader())
+        self.pod_request_obj = self.build_pod_request_obj(context)
+        namespace = manifests.support.namespace
+        self.pod = self.find_pod(namespace, context) or self.pod_manager.create_pod(self.pod_request_obj)
+        assert self.pod.metadata is not None
+        training.gang.create(manifests.owned_by_leader(str(self.pod.metadata.uid)))
+
+    def _conclude(self, cause: str | None) -> None:
+        self._raise_if_killed()
+        if cause is not None:
+            raise TrainingError(cause)
+        log.info("Every rank has succeeded and stored its files.")
+
+    def _raise_if_killed(self) -> None:
+        if self._killed:
+            raise StoppedError("the task got SIGTERM, so the gang was stopped.")
+
+    @contextmanager
+    def _recording_the_end(self, run: str) -> Iterator[None]:
+        with final_when_explained():
+            try:
+                yield
+            except TaskDeferred:
+                raise
+            except BaseException as error:
+                phases.end(run, "train", error)
+                if self._training:
+                    with suppress(MayflyError, *API_ERRORS):  # `collect` asks again
+                        self._training.gang.request_stop(GRACE_WHEN_CANCELLED)
+                raise
+            phases.end(run, "train")

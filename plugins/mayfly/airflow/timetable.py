@@ -1,0 +1,34 @@
+"""A cron schedule that does not make up for lost time."""
+
+from datetime import timedelta
+
+from airflow.plugins_manager import AirflowPlugin
+from airflow.timetables.base import DagRunInfo, DataInterval, TimeRestriction
+from airflow.timetables.trigger import CronTriggerTimetable
+from pendulum import now
+
+# Airflow works out the next run again at every parse. With no margin, a parse just after a tick would skip it.
+_MARGIN_FOR_THE_FIRST_RUN = timedelta(seconds=30)
+_MARGIN = timedelta(minutes=5)
+
+
+class PunctualCron(CronTriggerTimetable):
+    """
+    Airflow's own cron runs the last missed tick as soon as a DAG is unpaused. Starting a paused job by hand unpauses
+    it, and would so rent two clusters. Here a missed tick is skipped, as by cron itself.
+    """
+
+    def next_dagrun_info(
+        self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
+    ) -> DagRunInfo | None:
+        if not restriction.catchup:  # a backfill asks for past ticks on purpose
+            cutoff = now("UTC") - (_MARGIN if last_automated_data_interval else _MARGIN_FOR_THE_FIRST_RUN)
+            restriction = restriction._replace(earliest=max(cutoff, restriction.earliest or cutoff))
+        return super().next_dagrun_info(
+            last_automated_data_interval=last_automated_data_interval, restriction=restriction
+        )
+
+
+class MayflyPlugin(AirflowPlugin):
+    name = "mayfly"
+    timetables = [PunctualCron]

@@ -1,0 +1,73 @@
+"""`ls` and `history`. Both read the leases, and need no Airflow."""
+
+from datetime import datetime
+
+from mayfly.cli.terminal import duration, print_json, print_table, say
+from mayfly.lease import LeaseStore
+from mayfly.records import now
+
+
+def show_alive(as_json: bool) -> None:
+    alive = [(lease, cluster) for lease in LeaseStore().open() for cluster in lease.clusters if cluster.may_exist]
+    if as_json:
+        print_json(
+            [
+                {
+                    "run": lease.run,
+                    "job": lease.job.name,
+                    "cluster": cluster.name,
+                    "target": cluster.placement.target,
+                    "state": cluster.state,
+                    "num_nodes": lease.job.num_nodes,
+                    "started": lease.created.isoformat(),
+                    "deadline": lease.deadline.isoformat(),
+                }
+                for lease, cluster in alive
+            ]
+        )
+    elif alive:
+        rows = [
+            (
+                lease.run,
+                cluster.placement.target,
+                f"{lease.job.num_nodes} x {lease.job.accelerators or 'CPU'}",
+                cluster.state,
+                _since(lease.created),
+                _local(lease.deadline),
+            )
+            for lease, cluster in alive
+        ]
+        print_table(("RUN", "TARGET", "SIZE", "CLUSTER", "AGE", "DEADLINE"), rows)
+    else:
+        say("Nothing is alive.")
+
+
+def show_history(job: str | None, limit: int, as_json: bool) -> None:
+    from mayfly.lifecycle.run_record import RunRecord
+
+    store = LeaseStore()
+    leases = {lease.run: lease for lease in (*store.closed(), *store.open()) if job in (None, lease.job.name)}
+    newest = sorted(leases.values(), key=lambda lease: lease.created, reverse=True)[:limit]
+    records = [RunRecord.of(lease) for lease in newest]
+    if as_json:
+        print_json([record.model_dump(mode="json") for record in records])
+    elif records:
+        rows = [
+            (each.run, _local(each.started), _since(each.started, each.ended), each.outcome, _headline(each.cause))
+            for each in records
+        ]
+        print_table(("RUN", "STARTED", "TOOK", "OUTCOME", "CAUSE"), rows)
+    else:
+        say(f"No job named {job} has run." if job else "Nothing has run yet.")
+
+
+def _since(start: datetime, end: datetime | None = None) -> str:
+    return duration(((end or now()) - start).total_seconds())
+
+
+def _local(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M}"
+
+
+def _headline(cause: str | None) -> str:
+    return (cause or "").partition("\n")[0].removesuffix(" Its last lines:")

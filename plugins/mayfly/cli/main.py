@@ -1,0 +1,119 @@
+"""The commands and their arguments."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mayfly import __version__
+from mayfly.errors import BadInputError, MayflyError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A name in include/jobs/, or the path of a job file.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Replace a top-level key (num_nodes=4) or a variable (envs.LR=1e-4)."
+    ),
+]
+TargetOption = Annotated[str | None, typer.Option(help="Use only this target, whatever the placements say.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def mayfly(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """GPUs that exist only while they train. Exit codes: 0 green, 1 failed, 2 bad input."""
+
+
+@app.command()
+def run(job: JobArgument, assignments: SetOption = None, target: TargetOption = None) -> None:
+    """Run a job in Airflow and show its progress. Ctrl-C cancels the run and cleans up."""
+    from mayfly.cli.run import run_job
+
+    raise typer.Exit(run_job(job, assignments or [], target))
+
+
+@app.command()
+def plan(
+    job: JobArgument, assignments: SetOption = None, target: TargetOption = None, as_json: JsonOption = False
+) -> None:
+    """Show the job as understood, its resources, price and next runs. Creates nothing."""
+    from mayfly.cli.plan import show_plan
+
+    show_plan(job, assignments or [], target, as_json)
+
+
+@app.command()
+def ls(as_json: JsonOption = False) -> None:
+    """List the clusters that are alive."""
+    from mayfly.cli.listing import show_alive
+
+    show_alive(as_json)
+
+
+@app.command()
+def history(
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job's runs.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many runs to show.")] = 20,
+    as_json: JsonOption = False,
+) -> None:
+    """List runs, newest first."""
+    from mayfly.cli.listing import show_history
+
+    show_history(job, limit, as_json)
+
+
+@app.command()
+def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port, if it is free.")] = 8080) -> None:
+    """Serve Airflow on loopback, and run the schedules of unpaused jobs, until Ctrl-C."""
+    from mayfly.cli.ui import serve
+
+    serve(port)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(help="Where to start the project.")] = Path()) -> None:
+    """Start a project with the demo job. Overwrites nothing."""
+    from mayfly.cli.project import create_project
+
+    create_project(folder)
+
+
+@app.command()
+def setup() -> None:
+    """Fetch the programs that Mayfly runs into MAYFLY_CACHE."""
+    from mayfly.cli.machine import set_up_everything
+
+    set_up_everything()
+
+
+@app.command()
+def doctor() -> None:
+    """Check this machine and the project's job files."""
+    from mayfly.cli.machine import examine
+
+    raise typer.Exit(0 if examine() else 1)
+
+
+def main() -> None:
+    from mayfly.cli.terminal import complain, show_log
+
+    show_log()
+    try:
+        app()
+    except MayflyError as error:
+        complain(str(error))
+        sys.exit(2 if isinstance(error, BadInputError) else 1)
+    except OSError as error:
+        complain(f"{error}. Check the permissions and the free space of MAYFLY_HOME, MAYFLY_CACHE and that path.")
+        sys.exit(1)

@@ -1,0 +1,60 @@
+"""A project is a folder with include/jobs/. The commands work in the one around the current folder."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from mayfly import settings
+from mayfly.cli.terminal import say
+from mayfly.errors import BadInputError
+from mayfly.job import job_files_in, nearest
+from mayfly.lifecycle.handoff import Request
+from mayfly.lifecycle.job_index import JobIndex
+
+JOBS = Path("include", "jobs")
+LOADER = Path("dags", "mayfly_jobs.py")
+_STARTER_FILES = (LOADER, "dags/mayfly_bad_job_files.py", JOBS / "demo.yaml", "include/training/digits/train.py")
+
+
+def current_project() -> Path | None:
+    return next((folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / JOBS).is_dir()), None)
+
+
+def find_job_file(job: str) -> Path:
+    path = Path(job).expanduser().absolute()
+    looks_like_a_path = "/" in job or path.suffix.lower() in {".yaml", ".yml"}
+    if looks_like_a_path and path.is_file():
+        return path.parent.resolve() / path.name
+    if project := current_project():
+        by_file = {name: file for file in job_files_in(project / JOBS) for name in (file.name, file.stem)}
+        by_name = JobIndex.of(project / JOBS).paths
+        if found := by_name.get(job) or by_file.get(job):
+            return found
+    if path.is_file():
+        return path.parent.resolve() / path.name
+    if looks_like_a_path:
+        raise BadInputError(f"There is no file {path}. Check the path.")
+    if project is None:
+        raise BadInputError(f"There is no {JOBS}/ here or above. Run `mayfly init`, or give the path of a job file.")
+    hint = f"Did you mean `{meant}`?" if (meant := nearest(job, by_name)) else f"Jobs: {', '.join(by_name) or 'none'}."
+    raise BadInputError(f"There is no job `{job}` in {project / JOBS}. {hint}")
+
+
+def request_from(assignments: Sequence[str], target: str | None) -> Request:
+    for assignment in assignments:
+        if "=" not in assignment:
+            raise BadInputError(f"--set {assignment}: write KEY=VALUE, as in num_nodes=4 or envs.LR=1e-4.")
+    return Request(overrides=dict(assignment.split("=", 1) for assignment in assignments), target=target)
+
+
+def create_project(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise BadInputError(f"{folder} is a file. Name a folder for the project.")
+    for name in _STARTER_FILES:
+        if (folder / name).exists():
+            say(f"kept     {folder / name}")
+        else:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(settings.bundled() / name, folder / name)
+            say(f"created  {folder / name}")
+    say(f"\nNext{'' if folder == Path() else f', in {folder}'}: mayfly run demo")

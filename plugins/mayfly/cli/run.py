@@ -1,0 +1,151 @@
+"""`run`: triggers the job's DAG, follows the run, and cancels it on Ctrl-C."""
+
+import os
+import secrets
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from mayfly.airflow.standalone import instance
+from mayfly.airflow.standalone.session import Session, airflow_session
+from mayfly.cli.machine import set_up
+from mayfly.cli.progress import Progress
+from mayfly.cli.project import JOBS, current_project, find_job_file, request_from
+from mayfly.cli.summary import show_summary
+from mayfly.cli.terminal import complain, say
+from mayfly.cli.ui import instance_for
+from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
+from mayfly.job import Job
+from mayfly.lease import Lease, LeaseStore
+from mayfly.lifecycle.admission import admit
+from mayfly.lifecycle.handoff import Handoff, Request
+from mayfly.lifecycle.job_index import dag_id_for
+from mayfly.records import now
+
+_PARSE_SECONDS = 120
+
+
+def run_job(name: str, assignments: Sequence[str], target: str | None) -> int:
+    path, request = find_job_file(name), request_from(assignments, target)
+    admit(path)  # the DAG is built from the file as it stands, so --set cannot mend it
+    job = admit(path, request.overrides, request.target)
+    project = path.parents[2] if path.parent.match(str(JOBS)) else current_project()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        set_up(job.placements)
+        with airflow_session(instance_for(project, port=0, runs_schedules=False)) as session:
+            dag = _current_dag(session, dag_id_for(path, job.name, session.instance.jobs_folder))
+            with _unpaused(session, dag):
+                return _Run(session, dag["dag_id"]).see_through(job, request)
+    except KeyboardInterrupt:
+        complain("Interrupted.")
+        return 1
+
+
+def _current_dag(session: Session, dag_id: str) -> dict[str, Any]:
+    """Waits until Airflow has read the file as it is now."""
+    asked, deadline = now(), time.monotonic() + _PARSE_SECONDS
+    session.api.parse_jobs_soon()
+    while time.monotonic() < deadline:
+        dag = session.api.get("dags", dag_id)
+        if dag and not dag["is_stale"] and datetime.fromisoformat(dag["last_parsed_time"]) > asked:
+            if "mayfly" not in {tag["name"] for tag in dag["tags"]}:
+                raise BadInputError(f"{dag['fileloc']} has a DAG named {dag_id} too. Give the job another `name`.")
+            return dict(dag)
+        session.raise_if_gone()
+        time.sleep(0.2)
+    errors = [each["stack_trace"] for each in session.api.get("importErrors")["import_errors"]]
+    raise AirflowUnavailableError(
+        "\n".join([f"Airflow has not loaded {dag_id}. See its dag-processor's log.", *errors])
+    )
+
+
+@contextmanager
+def _unpaused(session: Session, dag: dict[str, Any]) -> Iterator[None]:
+    """A paused DAG runs nothing. But running a job once by hand must not put it on its schedule for good."""
+    dag_id = dag["dag_id"]
+    if dag["is_paused"]:
+        session.api.set_paused(dag_id, False)
+    yield
+    if dag["is_paused"]:
+        if session.api.get("dags", dag_id, "dagRuns", state=["queued", "running"])["dag_runs"]:
+            say(f"{dag_id} stays unpaused, because pausing it would hold back a live run's clean-up.", "yellow")
+        else:
+            session.api.set_paused(dag_id, True)
+
+
+class _Run:
+    def __init__(self, session: Session, dag_id: str) -> None:
+        self._session, self._api, self._dag_id = session, session.api, dag_id
+        self._id = f"mayfly__{now():%Y-%m-%dT%H-%M-%S}_{secrets.token_hex(2)}"
+        self._progress = Progress(instance.task_logs(dag_id, self._id))
+        self._signals: list[int] = []
+
+    def see_through(self, job: Job, request: Request) -> int:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda received, _: self._signals.append(received))
+        from_shell = {name: os.environ[name] for name in job.secrets if name in os.environ}
+        Handoff(self._dag_id, self._id).leave(request, from_shell)
+        if self._api.get("dags", self._dag_id, "dagRuns", state="running")["total_entries"] >= job.max_active_runs:
+            say(f"{job.name} is running already. This run waits for its turn (max_active_runs: {job.max_active_runs}).")
+        self._due = datetime.fromisoformat(self._api.trigger(self._dag_id, self._id, {})["run_after"])
+        state = self._follow()
+        if state is None:
+            complain("Leaving. Airflow finishes the clean-up in the background; `mayfly ls` shows when it is done.")
+            return 1
+        if self._progress.refusal:
+            raise BadInputError(self._progress.refusal)
+        lease = self._lease()
+        if lease is None or lease.outcome is None:
+            what = (
+                "was cancelled before anything was created"
+                if self._signals and not lease
+                else "ended without a verdict"
+            )
+            raise MayflyError(f"The run {what}. Its task logs are in {instance.task_logs(self._dag_id, self._id)}.")
+        show_summary(lease, instance.task_logs(self._dag_id, self._id))
+        if lease.outcome == "success" and state != "success":
+            raise MayflyError("Yet Airflow has the run as failed. `mayfly ui` shows why.")
+        return 0 if lease.outcome == "success" else 1
+
+    def _follow(self) -> str | None:
+        """The run's final state, or None if the user would rather not wait for it."""
+        cancelled = False
+        while len(self._signals) < 2:
+            self._session.raise_if_gone()
+            dag_run = self._api.get("dags", self._dag_id, "dagRuns", self._id)
+            self._progress.show_news()
+            if dag_run is None or dag_run["state"] in {"success", "failed"}:
+                return str(dag_run["state"]) if dag_run else "deleted"
+            if self._signals and not cancelled:
+                cancelled = self._cancel(only_if_clean=True)
+            time.sleep(0.5)
+        if not cancelled:
+            self._cancel(only_if_clean=False)
+        return None
+
+    def _cancel(self, *, only_if_clean: bool) -> bool:
+        # The lease task takes seconds. Cut short, it could write its lease after the verdict had found none.
+        lease_task = self._api.get("dags", self._dag_id, "dagRuns", self._id, "taskInstances", "lease")
+        if only_if_clean and lease_task and lease_task["state"] in {"queued", "running"}:
+            return False
+        say(
+            "Cancelling: the work is saved, and then the cluster is destroyed. Ctrl-C again leaves that to Airflow.",
+            "yellow",
+        )
+        if lease := self._lease():
+            with LeaseStore().edit(lease.run) as stored:
+                if stored.completed("train") or stored.ending:
+                    return True  # only the clean-up is left
+                stored.cancelled = (
+                    f"cancelled with {'Ctrl-C' if self._signals[0] == signal.SIGINT else 'SIGTERM'} in `mayfly run`."
+                )
+        self._api.mark_failed(self._dag_id, self._id)
+        return True
+
+    def _lease(self) -> Lease | None:
+        return LeaseStore().rounds(self._dag_id, self._id, self._due)[0]

@@ -1,0 +1,29 @@
+"""What `run` prints at the end: the outcome, the phase times and where the files are."""
+
+from pathlib import Path
+
+from mayfly.cli.terminal import complain, duration, say
+from mayfly.lease import Lease
+from mayfly.lifecycle.run_record import RunRecord
+
+_FILES_SHOWN = 12
+
+
+def show_summary(lease: Lease, task_logs: Path) -> None:
+    record = RunRecord.of(lease)
+    assert record.ended is not None
+    took = duration((record.ended - record.started).total_seconds())
+    green = record.outcome == "success"
+    say(f"\n{record.run} {'succeeded' if green else 'failed'} after {took}", "bold green" if green else "bold red")
+    for name, phase in record.phases.items():
+        say(f"  {name:<10} {duration(phase.seconds) if phase.seconds is not None else 'cut short':>10}")
+    folder = Path(record.location)
+    if stored := sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file()):
+        say(f"\nFiles: {folder}")
+        for path in stored[:_FILES_SHOWN]:
+            say(f"  {path}")
+        if len(stored) > _FILES_SHOWN:
+            say(f"  and {len(stored) - _FILES_SHOWN} more")
+    say(f"Task logs: `mayfly ui`{'' if green else f', or {task_logs}'}")
+    if record.cause:
+        complain(f"\n{record.cause}")

@@ -1,0 +1,60 @@
+"""Printing. Users' text is never read as markup, and cannot move the cursor or recolour the terminal."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(_CONTROL.sub("", text), style=style)
+
+
+def say(text: str = "", style: str = "") -> None:
+    out.print(plain(text, style))
+
+
+def complain(text: str) -> None:
+    err.print(plain(text, "red"))
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Cuts nothing, whatever the width: a run's name and a path are there to be copied."""
+    lines = [list(header), *([plain(cell).plain for cell in row] for row in rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    for number, line in enumerate(lines):
+        say(
+            "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip(),
+            "" if number else "bold",
+        )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    hours, minutes = divmod(int(seconds) // 60, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {int(seconds) % 60} s"
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        err.print(plain(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else ""))
+
+
+def show_log() -> None:
+    logger = logging.getLogger("mayfly")
+    logger.addHandler(_ToStderr())
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,46 @@
+"""`ui`, and the Airflow that a project gets."""
+
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from mayfly import settings
+from mayfly.airflow.standalone import instance
+from mayfly.airflow.standalone.instance import Instance
+from mayfly.airflow.standalone.session import airflow_session
+from mayfly.cli.project import JOBS, LOADER, current_project
+from mayfly.cli.terminal import out, say
+
+
+def instance_for(project: Path | None, *, port: int, runs_schedules: bool) -> Instance:
+    root = project or instance.folder() / "no-project"
+    return Instance(
+        port=port,
+        dags_folder=(root if (root / LOADER).exists() else settings.bundled()) / LOADER.parent,
+        jobs_folder=root / JOBS,
+        plugins_folder=root / "plugins" if (root / LOADER).exists() else instance.folder() / "plugins",
+        runs_schedules=runs_schedules,
+    )
+
+
+def serve(port: int) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    wanted = instance_for(current_project(), port=port, runs_schedules=True)
+    with suppress(KeyboardInterrupt), airflow_session(wanted) as session:
+        say(f"Airflow is at {session.instance.url}", "bold")
+        # Output that is no terminal is somebody's log.
+        password = instance.password() if out.is_terminal else f"in {instance.password_file()}"
+        say(f"Log in as {instance.USER}, with the password {password}")
+        if session.instance.jobs_folder != wanted.jobs_folder:
+            say(f"It was running already, and serves the jobs in {session.instance.jobs_folder}.", "yellow")
+        if not session.instance.runs_schedules:
+            say(
+                "`mayfly run` started it, so schedules are off. For those, start `mayfly ui` again afterwards.",
+                "yellow",
+            )
+        say("Press Ctrl-C to stop.")
+        while True:
+            session.raise_if_gone()
+            time.sleep(1)

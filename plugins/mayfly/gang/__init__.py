@@ -1,0 +1,1 @@
+"""The gang: one pod a node, which start together and fail together."""

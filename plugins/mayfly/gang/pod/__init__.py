@@ -1,0 +1,1 @@
+"""What runs inside the pods. It travels by ConfigMap, so it may use the standard library only."""

@@ -1,0 +1,98 @@
+"""The script's output: masked, written to the log that is stored, and echoed for Airflow to follow."""
+
+import os
+import re
+import select
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+_LONGEST_ECHO = 4000
+_SHORTEST_SECRET_LINE = 8
+_PROGRESS_BAR_SECONDS = 10
+
+
+class Masker:
+    """Replaces secrets in a stream, also those that arrive in two pieces."""
+
+    def __init__(self, secrets: Iterable[bytes]) -> None:
+        forms = {form for secret in secrets for form in _forms(secret)}
+        self._forms = sorted(forms, key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, self._forms)) or b"(?!)")
+        self._held = b""
+
+    def feed(self, chunk: bytes) -> bytes:
+        text = self._held + chunk
+        longest = len(self._forms[0]) if self._forms else 0
+        starts = range(max(0, len(text) - longest), len(text))
+        cut = next((start for start in starts if self._may_continue(text[start:])), len(text))
+        cut = next((match.start() for match in self._pattern.finditer(text) if match.start() < cut < match.end()), cut)
+        self._held = text[cut:]
+        return self._pattern.sub(b"***", text[:cut])
+
+    def flush(self) -> bytes:
+        held, self._held = self._held, b""
+        return self._pattern.sub(b"***", held)
+
+    def _may_continue(self, tail: bytes) -> bool:
+        return any(form.startswith(tail) and form != tail for form in self._forms)
+
+
+def _forms(secret: bytes) -> set[bytes]:
+    """A secret of several lines, such as a key file, is also masked line by line."""
+    lines = {line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_SECRET_LINE}
+    return ({secret.strip()} | lines) - {b""}
+
+
+class Output:
+    """Reads the pipe that the script writes to, so that no unmasked byte ever reaches a disk or the kubelet."""
+
+    def __init__(self, pipe: Path, log: Path, masker: Masker) -> None:
+        self.last_lines: deque[str] = deque(maxlen=15)
+        self._pipe = os.open(pipe, os.O_RDWR)
+        self._log = log.open("ab", buffering=0)
+        self._masker = masker
+        self._unfinished_line = b""
+        self._echoed_at = time.time_ns()
+        self._finishing = threading.Event()
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Call once the script has ended. Returns when all that it wrote is in the log."""
+        self._finishing.set()
+        self._thread.join()
+        self._write(self._masker.flush())
+        if self._unfinished_line:
+            self._echo(self._unfinished_line)
+
+    def _pump(self) -> None:
+        while True:
+            finishing = self._finishing.is_set()
+            if select.select([self._pipe], [], [], 0 if finishing else 0.1)[0]:
+                self._write(self._masker.feed(os.read(self._pipe, 1 << 16)))
+            elif finishing:
+                return
+
+    def _write(self, text: bytes) -> None:
+        # On a full disk the pipe must still be drained, or the script would hang instead of failing.
+        with suppress(OSError):
+            self._log.write(text)
+        *lines, rest = (self._unfinished_line + text).split(b"\n")
+        for line in lines:
+            self._echo(line)
+        self._unfinished_line = rest[-_LONGEST_ECHO:]
+        if b"\r" in rest and time.time_ns() - self._echoed_at > _PROGRESS_BAR_SECONDS * 10**9:
+            self._echo(rest)
+
+    def _echo(self, line: bytes) -> None:
+        shown = line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST_ECHO].decode(errors="replace")
+        self.last_lines.append(shown[:200])
+        # The rising number lets a follower skip the lines that it has seen.
+        self._echoed_at = max(self._echoed_at + 1, time.time_ns())
+        sys.stdout.buffer.write(f"{self._echoed_at} {shown}\n".encode())
+        sys.stdout.buffer.flush()

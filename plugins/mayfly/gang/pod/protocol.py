@@ -1,0 +1,69 @@
+"""
+What the pods and Airflow agree on.
+
+The board is one ConfigMap. Each sidecar writes its rank's report there and reads the others', so the gang stops
+itself when a rank fails, also while Airflow is down. Airflow reads it, and may add a request to stop.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+CODE = Path("/mayfly/code")
+SCRIPTS = Path("/mayfly/scripts")
+SHELL = Path("/mayfly/tools/busybox")
+RCLONE = Path("/mayfly/tools/rclone")
+CONTROL = Path("/mayfly/control")  # files by which the sidecar and entrypoint.sh signal each other
+RESULTS = Path("/mayfly/results")
+WORKDIR = Path("/mayfly/workdir")
+STORAGE = Path("/mayfly/storage")
+SECRETS = Path("/mayfly/secrets")
+API_ACCESS = Path("/mayfly/api")
+
+STOP = "stop"  # the board's key; its value is the seconds between SIGTERM and SIGKILL
+GRACE_AFTER_A_FAILURE = 5
+GRACE_WHEN_CANCELLED = 30
+
+
+@dataclass
+class Report:
+    ended_at: float | None = None
+    exit_code: int | None = None
+    step: str = "run"
+    stopped: bool = False  # by Mayfly or Kubernetes, so the exit code says nothing about the script
+    error: str | None = None  # a failure that is not the script's
+    last_lines: list[str] = field(default_factory=list)
+    saved: bool = False
+    save_error: str | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
+
+    @property
+    def script_failed(self) -> bool:
+        return self.ended and (self.exit_code != 0 or self.stopped)
+
+    @property
+    def done_saving(self) -> bool:
+        return self.saved or self.save_error is not None
+
+    def to_board(self, rank: int) -> dict[str, str]:
+        return {f"rank-{rank}": json.dumps(asdict(self))}
+
+
+def reports_on(board: Mapping[str, str]) -> dict[int, Report]:
+    """A rank appears once it is ready to start."""
+    known = {each.name for each in fields(Report)}
+    texts = {int(key.removeprefix("rank-")): text for key, text in board.items() if key.startswith("rank-")}
+    return {
+        rank: Report(**{name: value for name, value in json.loads(text).items() if name in known})
+        for rank, text in texts.items()
+    }
+
+
+def grace_if_stopping(board: Mapping[str, str]) -> int | None:
+    if STOP in board:
+        return int(board[STOP])
+    return GRACE_AFTER_A_FAILURE if any(report.script_failed for report in reports_on(board).values()) else None

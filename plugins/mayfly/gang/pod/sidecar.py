@@ -1,0 +1,160 @@
+"""A rank's sidecar: fetches the workdir, starts the script with the gang, and stores what it leaves."""
+
+import hashlib
+import os
+import signal
+import socket
+import tarfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from mayfly.errors import StorageError
+from mayfly.gang.pod.board import Board
+from mayfly.gang.pod.output import Masker, Output
+from mayfly.gang.pod.protocol import (
+    CONTROL,
+    RCLONE,
+    RESULTS,
+    SECRETS,
+    STORAGE,
+    WORKDIR,
+    Report,
+    grace_if_stopping,
+    reports_on,
+)
+from mayfly.storage.layout import RunLayout
+from mayfly.storage.rclone import Rclone
+from mayfly.storage.upload import KINDS, LOG, save_rank
+
+_LOG_UPLOAD_SECONDS = 60
+
+
+class Sidecar:
+    """The kubelet restarts a sidecar that dies, so every step can be repeated: progress is kept in CONTROL."""
+
+    def __init__(self) -> None:
+        self.rank = int(os.environ.get("JOB_COMPLETION_INDEX", "-1")) + 1
+        self.attempt = int(os.environ["MAYFLY_ATTEMPT"])
+        self.rclone = Rclone(RCLONE)
+        self.layout = RunLayout(str(STORAGE))
+        self.report = Report()
+        self.board = Board(os.environ["MAYFLY_BOARD"], self.rank)
+        # Kubernetes sends this only once the main container has ended.
+        self.terminated = False
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        os.umask(0)  # the script may run as any user
+        for kind in KINDS:
+            (RESULTS / kind).mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            os.mkfifo(CONTROL / "output")
+        secrets = [path.read_bytes() for path in SECRETS.glob("[!.]*")]
+        self.output = Output(CONTROL / "output", RESULTS / LOG, Masker(secrets))
+        os.umask(0o022)
+
+    def run(self) -> None:
+        if not (CONTROL / "release").exists():
+            if (CONTROL / "go").exists() or self._start():
+                self._watch()
+            self.output.finish()
+            self.report.ended_at = self.report.ended_at or time.time()
+            self.report.last_lines = list(self.output.last_lines)
+            self.board.post(self.report)
+            self._save()
+        self._wait(lambda: self.terminated)
+
+    def _start(self) -> bool:
+        try:
+            # Proves that this pod can write to storage, before any training is at stake.
+            self.rclone.write(self.layout.log(self.attempt, self.rank), b"")
+            self._fetch_workdir()
+        except (StorageError, OSError, tarfile.TarError) as error:
+            self.report.error = f"could not start: {error}"
+            return False
+        self.board.post(self.report)
+        self._wait(lambda: self._must_stop() or self._gang_is_ready())
+        if self._must_stop():
+            self.report.stopped = True
+            return False
+        _signal("go")
+        return True
+
+    def _fetch_workdir(self) -> None:
+        if not (expected := os.environ["MAYFLY_WORKDIR_SHA256"]):
+            return
+        archive = CONTROL / "workdir.tar.gz"
+        self.rclone.copy_file(self.layout.workdir, archive)
+        with archive.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != expected:
+                raise StorageError("the workdir's archive changed in storage after the run froze it")
+        with tarfile.open(archive) as tar:
+            tar.extraction_filter = lambda member, _: member  # ours, by its checksum
+            tar.extractall(WORKDIR)
+        archive.unlink()
+
+    def _must_stop(self) -> bool:
+        return self.terminated or (CONTROL / "exit").exists() or grace_if_stopping(self.board.entries) is not None
+
+    def _gang_is_ready(self) -> bool:
+        if len(reports_on(self.board.entries)) < int(os.environ["NNODES"]):
+            return False
+        try:
+            return bool(socket.getaddrinfo(os.environ["MASTER_ADDR"], None, socket.AF_INET))
+        except OSError:
+            return False
+
+    def _watch(self) -> None:
+        ended = threading.Event()
+        uploader = threading.Thread(target=self._upload_log_until, args=(ended,))
+        uploader.start()
+        while not (CONTROL / "exit").exists() and not self.terminated:
+            if not (CONTROL / "stop").exists() and (grace := grace_if_stopping(self.board.entries)) is not None:
+                _signal("stop", str(grace))
+            time.sleep(0.1)
+        ended.set()
+        if (CONTROL / "exit").exists():
+            code, self.report.step, stopped = (CONTROL / "exit").read_text().split()
+            self.report.exit_code, self.report.stopped = int(code), stopped == "yes"
+            self.report.ended_at = (CONTROL / "exit").stat().st_mtime
+        else:
+            self.report.error = "was killed with its container, most often for lack of memory"
+            self.report.ended_at = time.time()
+        self.board.post(self.report)  # at once, so that the gang stops while this rank still uploads
+        uploader.join()
+
+    def _upload_log_until(self, ended: threading.Event) -> None:
+        """If the node is lost, its log up to the last minute is not."""
+        uploaded = 0
+        while not ended.wait(_LOG_UPLOAD_SECONDS):
+            if (size := (RESULTS / LOG).stat().st_size) > uploaded:
+                with suppress(StorageError):
+                    self.rclone.copy_file(RESULTS / LOG, self.layout.log(self.attempt, self.rank), still_growing=True)
+                    uploaded = size
+
+    def _save(self) -> None:
+        try:
+            save_rank(self.rclone, RESULTS, self.layout, self.attempt, self.rank)
+            self.report.saved = True
+        except (StorageError, OSError) as error:
+            self.report.save_error = str(error)[:1000]
+        self.board.post(self.report)
+        while not self.board.is_current:  # the proof must outlive the pod
+            time.sleep(0.05)
+        # A finished pod's files are gone. So with anything unsaved, the pod stays for `collect` to fetch it.
+        if self.report.saved:
+            _signal("release")
+
+    @staticmethod
+    def _wait(condition: Callable[[], bool]) -> None:
+        while not condition():
+            time.sleep(0.1)
+
+
+def _signal(name: str, content: str = "") -> None:
+    (CONTROL / f"{name}.draft").write_text(content)
+    (CONTROL / f"{name}.draft").replace(CONTROL / name)
+
+
+if __name__ == "__main__":
+    Sidecar().run()

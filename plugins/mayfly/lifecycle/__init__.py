@@ -1,0 +1,1 @@
+"""A run's steps, free of Airflow, so that the DAG and the command line share them."""

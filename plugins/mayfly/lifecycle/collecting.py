@@ -1,0 +1,121 @@
+"""Before the cluster goes: stop the gang, get every file into storage, check it, and write the manifest."""
+
+import hashlib
+import logging
+import os
+import shutil
+import tarfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from mayfly import files, settings
+from mayfly.errors import ProvisionError, StorageError, TrainingError
+from mayfly.gang.client import API_ERRORS
+from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
+from mayfly.gang.status import GangStatus, Rank
+from mayfly.lease import Lease, LeaseStore
+from mayfly.lifecycle.training import Training
+from mayfly.storage import manifest
+from mayfly.storage.run_files import RunFiles
+from mayfly.storage.upload import save_rank
+
+log = logging.getLogger(__name__)
+
+_SECONDS_FOR_UPLOADS = 3600
+
+
+def collect(run: str, raise_if_stopped: Callable[[], None]) -> None:
+    with LeaseStore().edit(run) as lease:
+        lease.ending = True
+    storage = RunFiles(lease)
+    if lease.outcome == "success":  # the task was cleared after the run had ended, and its receipts went with that
+        return
+    if "train" in lease.phases:
+        _empty_the_pods(lease, storage, raise_if_stopped)
+    receipts = manifest.read_receipts(storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)
+    missing = sorted(set(range(lease.job.num_nodes)) - set(receipts))
+    if missing and lease.completed("train"):
+        raise StorageError(
+            f"rank {missing[0]} stored its files, but its receipt is no longer in {storage.layout.root}."
+        )
+    if not receipts:
+        log.info("No rank has left anything.")
+        return
+    for rank, receipt in receipts.items():
+        for path in receipt.skipped:
+            log.warning("Rank %d: %s was not stored. It is a broken or circular link, a socket or a pipe.", rank, path)
+    verified = manifest.verify(storage.rclone, storage.layout, receipts)
+    text = verified.to_json().encode()
+    storage.rclone.write(storage.layout.manifest, text)
+    with LeaseStore().edit(run) as lease:
+        lease.manifest_sha256 = hashlib.sha256(text).hexdigest()
+    size = sum(entry.size for entry in verified.files)
+    log.info("Verified the artifacts (files: %d, size: %.1f MB)", len(verified.files), size / 1e6)
+
+
+def _empty_the_pods(lease: Lease, storage: RunFiles, raise_if_stopped: Callable[[], None]) -> None:
+    if lease.completed("train"):  # which takes proof that every rank has stored its files
+        return
+    try:
+        training = Training(lease.run)
+    except (TrainingError, ProvisionError):
+        log.warning("The cluster is gone, so only what the ranks had stored by then is kept.")
+        return
+    training.gang.request_stop(GRACE_WHEN_CANCELLED)
+    failures = []
+    for rank in _wait_for_uploads(training, raise_if_stopped).ranks:
+        if rank.report and not rank.report.saved and rank.has_a_live_sidecar:
+            try:
+                _rescue(training, rank, storage)
+            except StorageError as error:
+                failures.append(str(error))
+    if failures:
+        raise StorageError("\n".join(failures))
+
+
+def _wait_for_uploads(training: Training, raise_if_stopped: Callable[[], None]) -> GangStatus:
+    deadline = time.monotonic() + _SECONDS_FOR_UPLOADS
+    while True:
+        status = training.gang.status()
+        if not any(rank.is_saving_or_yet_to for rank in status.ranks) or time.monotonic() > deadline:
+            return status
+        raise_if_stopped()
+        time.sleep(0.5)
+
+
+def _rescue(training: Training, rank: Rank, storage: RunFiles) -> None:
+    """The only time that a run's bytes pass through Airflow."""
+    assert rank.pod is not None
+    lease = training.lease
+    folder = settings.home() / "rescue" / lease.run / f"rank-{rank.number}"
+    folder.mkdir(parents=True, exist_ok=True)
+    log.warning("Rank %d could not store its files. Fetching them from its pod.", rank.number)
+    archive = folder.with_suffix(".tar")
+    try:
+        training.gang.download_results(rank.pod["metadata"]["name"], archive)
+        _unpack(archive, folder)
+    except (*API_ERRORS, StorageError, tarfile.TarError) as error:
+        raise StorageError(f"The files of rank {rank.number} could not be rescued: {error}") from error
+    try:
+        save_rank(storage.rclone, folder, storage.layout, lease.attempt, rank.number)
+    except StorageError as error:
+        raise StorageError(f"The files and the log of rank {rank.number} are safe in {folder}") from error
+    log.info("The files of rank %d have now reached storage.", rank.number)
+    files.remove_tree(folder)
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Plain files below `folder` only: the archive comes from a pod that ran other people's code."""
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            path = Path(os.path.normpath(folder / member.name))
+            if (
+                path.is_relative_to(folder)
+                and (member.isfile() or member.islnk())
+                and (content := tar.extractfile(member))
+            ):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+    archive.unlink()

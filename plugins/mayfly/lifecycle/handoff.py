@@ -1,0 +1,39 @@
+"""
+What `mayfly run` adds to a run: its overrides, and secrets from its own environment.
+
+They go by file, not in the run's conf. A conf is shown in the UI, and whoever may trigger a DAG can write one;
+that must not be enough to change a job's commands or to name other secrets.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from mayfly import files, names, settings
+from mayfly.records import Record
+
+
+class Request(Record):
+    overrides: dict[str, str] = {}
+    target: str | None = None
+
+
+class Handoff:
+    def __init__(self, dag_id: str, dag_run_id: str) -> None:
+        stem: Path = settings.home() / "handoff" / names.digest(dag_id, dag_run_id, length=24)
+        self._request, self._secrets = stem.with_suffix(".json"), stem.with_suffix(".secrets")
+
+    def leave(self, request: Request, secrets: Mapping[str, str]) -> None:
+        if request != Request():
+            files.write_atomically(self._request, request.to_json())
+        if secrets:
+            files.write_atomically(self._secrets, json.dumps(secrets))
+
+    def request(self) -> Request:
+        return Request.parse(self._request.read_bytes(), self._request) if self._request.exists() else Request()
+
+    def secrets(self) -> dict[str, str]:
+        return dict(json.loads(self._secrets.read_text())) if self._secrets.exists() else {}
+
+    def forget_secrets(self) -> None:
+        self._secrets.unlink(missing_ok=True)

@@ -1,0 +1,76 @@
+"""Which job files an Airflow serves: those in its jobs folder, and those that `mayfly run` was given by path."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mayfly import files, names, settings
+from mayfly.errors import BadInputError
+from mayfly.job import Job, JobFile, job_files_in
+from mayfly.job.model import is_valid_name
+from mayfly.lifecycle.admission import admit
+
+
+@dataclass
+class JobIndex:
+    paths: dict[str, Path] = field(default_factory=dict)  # by DAG id, bad files too
+    jobs: dict[str, Job] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, folder: Path) -> "JobIndex":
+        """Never raises: one bad file must not touch another job."""
+        index = cls()
+        # Where two files claim a name, the one that is called so keeps it.
+        entries = sorted(map(_read, job_files_in(folder)), key=lambda entry: entry[1] != entry[0].stem)
+        for path, name, job in entries:
+            if name in index.paths:
+                index.problems.append(f"{path}: {index.paths[name]} has the name `{name}` already. Rename one.")
+            elif isinstance(job, Job):
+                index.paths[name], index.jobs[name] = path, job
+            else:
+                index.problems.append(job)
+                index.paths |= {name: path} if is_valid_name(name) else {}
+        for dag_id, path in _links().items():
+            if dag_id not in index.paths and path.is_file():
+                index.paths[dag_id] = path
+                # Running a file once by hand does not put it on its schedule.
+                if isinstance(job := _read(path)[2], Job):
+                    index.jobs[dag_id] = job.model_copy(update={"schedule": None})
+        return index
+
+
+def dag_id_for(path: Path, name: str, folder: Path) -> str:
+    """Makes the Airflow that serves `folder` serve this file too, without taking another job's place."""
+    with files.locked(_links_folder().with_suffix(".lock")):
+        served = JobIndex.of(folder).paths
+        for dag_id, other in served.items():
+            if other.resolve() == path.resolve() and dag_id.startswith(name):
+                return dag_id
+        dag_id = f"{name}-{names.digest(path, length=6)}" if name in served else name
+        files.write_atomically(_links_folder() / dag_id, str(path))
+        return dag_id
+
+
+def _read(path: Path) -> tuple[Path, str, Job | str]:
+    try:
+        job = admit(path)
+        return path, job.name, job
+    except BadInputError as error:
+        problem = str(error)
+    except Exception as error:
+        problem = f"{path}: Mayfly failed on this file, which is a bug in Mayfly: {error!r}"
+    try:
+        return path, JobFile(path).name, problem
+    except Exception:
+        return path, path.stem, problem
+
+
+def _links_folder() -> Path:
+    return settings.home() / "linked-jobs"
+
+
+def _links() -> dict[str, Path]:
+    try:
+        return {link.name: Path(link.read_text()) for link in sorted(_links_folder().glob("[!.]*"))}
+    except OSError:
+        return {}

@@ -1,0 +1,67 @@
+"""The first step: record the run and freeze its workdir."""
+
+import getpass
+import logging
+import os
+import socket
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+from mayfly import files, names, settings, workdir
+from mayfly.job import Job
+from mayfly.lease import Cluster, Lease, LeaseStore, Owner, Phase
+from mayfly.lifecycle import phases
+from mayfly.records import now
+from mayfly.storage.run_files import RunFiles
+
+log = logging.getLogger(__name__)
+
+MAX_DURATION = timedelta(hours=24)
+
+
+def new_lease(job: Job, run: str, dag_id: str, dag_run_id: str) -> Lease:
+    started = now()
+    return Lease(
+        run=run,
+        job=job,
+        owner=Owner(user=_user(), host=socket.gethostname(), dag_id=dag_id, dag_run_id=dag_run_id),
+        created=started,
+        deadline=started + MAX_DURATION,
+        clusters=[
+            Cluster(name=names.cluster_name(job.name, run, index), placement=placement)
+            for index, placement in enumerate(job.placements)
+        ],
+        phases={"lease": Phase(started=started)},
+    )
+
+
+def open_run(lease: Lease) -> None:
+    LeaseStore().add(lease)
+    log.info("Run %s", lease.run)
+    with phases.recorded(lease.run, "lease"):
+        storage = RunFiles(lease)
+        # Storage that cannot be written is found now, before a cluster is paid for.
+        storage.rclone.write(f"{storage.layout.transit}/probe", b"probe")
+        if lease.job.workdir:
+            checksum = _upload_workdir(lease.job.workdir, lease.job, storage)
+            with LeaseStore().edit(lease.run) as stored:
+                stored.workdir_sha256 = checksum
+
+
+def _upload_workdir(folder: Path, job: Job, storage: RunFiles) -> str:
+    # A job may live in the folder that holds its own results, or Mayfly's keys.
+    leave_out = {Path(job.storage), Path(job.storage, job.name), settings.home(), settings.cache()}
+    with tempfile.TemporaryDirectory(prefix="workdir-", dir=settings.home()) as scratch:
+        archive = Path(scratch, "workdir.tar.gz")
+        count = workdir.freeze(folder, archive, leave_out)
+        storage.rclone.copy_file(archive, storage.layout.workdir)
+        log.info("Froze %s (files: %d, packed: %.1f MB)", folder, count, archive.stat().st_size / 1e6)
+        return files.sha256_of(archive)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # containers run under ids that have no name
+        return str(os.getuid())

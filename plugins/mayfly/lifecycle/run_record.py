@@ -1,0 +1,69 @@
+"""run.json and latest.json: what a run says about itself. Both formats are public."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+from mayfly.job import Placement
+from mayfly.lease import Lease
+from mayfly.lifecycle.phases import PHASES
+from mayfly.records import Record, now
+from mayfly.storage.run_files import layout_of
+from mayfly.targets.registry import target_of
+
+
+class PhaseTime(BaseModel):
+    started: datetime
+    seconds: float | None  # None while it runs, or if it was killed
+
+
+class RunRecord(Record):
+    job: str
+    run: str
+    outcome: Literal["success", "failed", "running"]
+    cause: str | None
+    placement: Placement | None
+    attempts: int
+    started: datetime
+    ended: datetime | None
+    phases: dict[str, PhaseTime]
+    estimated_cost_usd: float
+    location: str
+    workdir_sha256: str | None
+    dag_id: str
+    dag_run_id: str
+
+    @classmethod
+    def of(cls, lease: Lease) -> "RunRecord":
+        phases = {name: lease.phases[name] for name in PHASES if name in lease.phases}
+        return cls(
+            job=lease.job.name,
+            run=lease.run,
+            outcome=lease.outcome or "running",
+            cause=lease.cause,
+            placement=lease.latest_cluster.placement if lease.latest_cluster else None,
+            attempts=lease.attempt if "train" in phases else 0,
+            started=lease.created,
+            ended=lease.ended,
+            phases={name: PhaseTime(started=phase.started, seconds=phase.seconds) for name, phase in phases.items()},
+            estimated_cost_usd=_estimated_cost(lease),
+            location=layout_of(lease).root,
+            workdir_sha256=lease.workdir_sha256,
+            dag_id=lease.owner.dag_id,
+            dag_run_id=lease.owner.dag_run_id,
+        )
+
+
+class Latest(Record):
+    run: str
+    ended: datetime
+
+
+def _estimated_cost(lease: Lease) -> float:
+    cost = 0.0
+    for cluster in lease.clusters:
+        if cluster.since:
+            hours = ((cluster.until or now()) - cluster.since).total_seconds() / 3600
+            cost += hours * target_of(cluster.placement).price_per_hour(lease.job, cluster.placement)
+    return round(cost, 2)

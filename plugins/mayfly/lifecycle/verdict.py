@@ -1,0 +1,87 @@
+"""The last step. Green takes evidence: every rank succeeded, the artifacts are verified and the cluster is gone."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+
+from mayfly.errors import MayflyError
+from mayfly.lease import Lease, LeaseStore
+from mayfly.lifecycle.phases import PHASES
+from mayfly.lifecycle.run_record import Latest, RunRecord
+from mayfly.records import now
+from mayfly.storage.run_files import RunFiles
+from mayfly.targets.registry import target_of
+
+log = logging.getLogger(__name__)
+
+
+def decide(run: str, task_states: Mapping[str, str | None]) -> Lease:
+    """Writes run.json, then latest.json for a green run, and returns the lease with its outcome."""
+    store = LeaseStore()
+    lease = store.get(run)
+    is_news = lease.outcome != "success"  # a cleared task of an old run must not move latest.json back
+    causes = faults(lease, task_states)
+    lease.ended = lease.ended or now()
+    try:
+        storage = RunFiles(lease)
+        causes = causes or _missing_evidence(lease, storage)
+        _publish(_with_outcome(lease, causes), storage, is_news)
+    except MayflyError as error:
+        if causes:
+            log.warning("run.json was not stored: %s", error)
+        else:
+            causes = [f"verdict: {error}"]
+            _retract(_with_outcome(lease, causes))
+    with store.edit(run) as stored:
+        stored.ended, stored.ending = lease.ended, True
+        return _with_outcome(stored, causes)
+
+
+def faults(lease: Lease, task_states: Mapping[str, str | None]) -> list[str]:
+    """A task's state can lie, and so can a missing note. A phase passes only when both agree."""
+    errors = {name: error for name in PHASES if name in lease.phases and (error := lease.phases[name].error)}
+    doubtful = next((name for name in PHASES if not lease.completed(name) or task_states.get(name) != "success"), None)
+    causes = [f"{name}: {error}" for name, error in errors.items()]
+    if lease.cancelled and doubtful:
+        causes = [lease.cancelled, *(f"{name}: {errors[name]}" for name in ("collect", "destroy") if name in errors)]
+    elif doubtful and doubtful not in errors:
+        state = task_states.get(doubtful) or "no state"
+        causes.insert(
+            0, f"{doubtful}: the task was killed, or marked by hand, before it could finish (Airflow: {state})."
+        )
+    alive = [cluster.name for cluster in lease.clusters if cluster.may_exist]
+    return causes + [f"{name} may still be running. Clear the destroy task in Airflow." for name in alive]
+
+
+def _missing_evidence(lease: Lease, storage: RunFiles) -> list[str]:
+    missing = [
+        f"verdict: {cluster.name} exists although it was destroyed."
+        for cluster in lease.clusters
+        if cluster.state != "planned" and target_of(cluster.placement).exists(cluster)
+    ]
+    manifest = storage.rclone.read(storage.layout.manifest)
+    if manifest is None or hashlib.sha256(manifest).hexdigest() != lease.manifest_sha256:
+        missing.append(f"verdict: {storage.layout.manifest} is missing, or is not the one that `collect` wrote.")
+    return missing
+
+
+def _with_outcome(lease: Lease, causes: list[str]) -> Lease:
+    lease.outcome, lease.cause = ("failed", "\n".join(causes)) if causes else ("success", None)
+    return lease
+
+
+def _publish(lease: Lease, storage: RunFiles, is_news: bool) -> None:
+    assert lease.ended is not None
+    storage.rclone.write(storage.layout.record, RunRecord.of(lease).to_json().encode())
+    if not lease.holds_a_cluster:
+        storage.rclone.purge(storage.layout.transit)
+    if lease.outcome == "success" and is_news:
+        storage.rclone.write(storage.layout.latest, Latest(run=lease.run, ended=lease.ended).to_json().encode())
+
+
+def _retract(lease: Lease) -> None:
+    """A run.json that says success may have been written just before the failure."""
+    try:
+        _publish(lease, RunFiles(lease), is_news=False)
+    except MayflyError as error:
+        log.warning("run.json was not stored: %s", error)

@@ -1,0 +1,70 @@
+"""The few things that Mayfly asks of rclone. It only ever copies: a sync from an empty pod would erase the run."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from mayfly.errors import StorageError
+
+_NOT_FOUND = (3, 4)
+# rclone shows a control character in a name as its picture, and takes names in that form too.
+_PICTURES = {code: 0x2400 + code for code in range(1, 32)} | {0x7F: 0x2421}
+
+
+class Rclone:
+    def __init__(self, program: str | Path) -> None:
+        self._program = str(program)
+
+    def read(self, remote: str) -> bytes | None:
+        """None if it is missing. Object stores answer that with success and no bytes."""
+        return self._run(f"read {remote}", ["cat", remote], missing_ok=True) or None
+
+    def write(self, remote: str, content: bytes) -> None:
+        """The file appears whole or not at all."""
+        with tempfile.NamedTemporaryFile() as draft:
+            draft.write(content)
+            draft.flush()
+            self.copy_file(draft.name, remote)
+
+    def copy_file(self, source: str | Path, destination: str | Path, *, still_growing: bool = False) -> None:
+        flags = ["--local-no-check-updated"] if still_growing else []
+        self._run(f"copy to {destination}", ["copyto", "--ignore-times", *flags, str(source), str(destination)])
+
+    def copy_files(self, folder: Path, paths: Iterable[str], remote: str) -> None:
+        """rclone compares each file's checksum after the transfer. Links are followed."""
+        flags = ["--checksum", "--copy-links", "--no-traverse", "--files-from-raw", "-"]
+        self._run(f"copy to {remote}", ["copy", *flags, str(folder), remote], _listing(paths))
+
+    def inspect(self, remote: str, paths: Iterable[str], *, md5: bool) -> dict[str, tuple[int, str | None]]:
+        """The size and MD5 of those files that exist."""
+        by_rclone_name = {path.translate(_PICTURES): path for path in paths}
+        flags = ["--recursive", "--files-only", "--no-mimetype", "--no-modtime", "--files-from-raw", "-"]
+        flags += ["--hash", "--hash-type", "md5"] if md5 else []
+        answer = self._run(f"list {remote}", ["lsjson", *flags, remote], _listing(by_rclone_name), missing_ok=True)
+        entries = [entry for entry in json.loads(answer or "[]") if entry["Path"] in by_rclone_name]
+        return {by_rclone_name[entry["Path"]]: (entry["Size"], entry.get("Hashes", {}).get("md5")) for entry in entries}
+
+    def purge(self, remote: str) -> None:
+        self._run(f"delete {remote}", ["purge", remote], missing_ok=True)
+
+    def _run(self, what: str, arguments: list[str], stdin: bytes = b"", *, missing_ok: bool = False) -> bytes:
+        # The user's own RCLONE_* settings, such as a filter or a dry run, must not reach these commands.
+        env = {name: value for name, value in os.environ.items() if not name.startswith("RCLONE_")}
+        command = [self._program, "--config=", "--retries-sleep=1s", *arguments]
+        if missing_ok:
+            command.append("--retries=1")
+        answer = subprocess.run(command, input=stdin, capture_output=True, env=env)
+        if answer.returncode == 0:
+            return answer.stdout
+        if missing_ok and answer.returncode in _NOT_FOUND:
+            return b""
+        said = (answer.stderr.decode(errors="replace").strip().splitlines() or [f"exit code {answer.returncode}"])[-1]
+        raise StorageError(f"could not {what}: {re.sub(r'^[0-9/: ]+[A-Z]+ ?: ', '', said)}")
+
+
+def _listing(paths: Iterable[str]) -> bytes:
+    return "".join(f"{path.translate(_PICTURES)}\n" for path in paths).encode()
