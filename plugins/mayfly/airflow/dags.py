@@ -20,8 +20,7 @@ from mayfly.lifecycle.job_index import JobIndex
 __all__ = ["job_dags", "raise_for_bad_job_files"]
 
 # A teardown must outlast an outage of Airflow's API server, or of a cloud.
-_PERSISTENT: dict[str, Any] = {
-    "retries": 8,
+_BACKING_OFF: dict[str, Any] = {
     "retry_delay": timedelta(seconds=5),
     "retry_exponential_backoff": 2.0,
     "max_retry_delay": timedelta(minutes=5),
@@ -55,9 +54,9 @@ def _build(dag_id: str, path: Path | None, job: Job | None) -> DAG:
         train = TrainOperator(
             task_id="train", deferrable=conf.getboolean("mayfly", "deferrable", fallback=True), retries=0
         )
-        collect = CollectOperator(task_id="collect", **_PERSISTENT | {"retries": 3})
-        destroy = DestroyOperator(task_id="destroy", **_PERSISTENT)
-        verdict = VerdictOperator(task_id="verdict", **_PERSISTENT)
+        collect = CollectOperator(task_id="collect", retries=3, **_BACKING_OFF)
+        destroy = DestroyOperator(task_id="destroy", retries=8, **_BACKING_OFF)
+        verdict = VerdictOperator(task_id="verdict", retries=8, **_BACKING_OFF)
 
         lease >> provision >> train >> collect >> destroy >> verdict
         # Marking a run as failed skips every pending task that is no teardown.

@@ -67,15 +67,25 @@ def _current_dag(session: Session, dag_id: str) -> dict[str, Any]:
 @contextmanager
 def _unpaused(session: Session, dag: dict[str, Any]) -> Iterator[None]:
     """A paused DAG runs nothing. But running a job once by hand must not put it on its schedule for good."""
-    dag_id = dag["dag_id"]
     if dag["is_paused"]:
-        session.api.set_paused(dag_id, False)
-    yield
-    if dag["is_paused"]:
-        if session.api.get("dags", dag_id, "dagRuns", state=["queued", "running"])["dag_runs"]:
-            say(f"{dag_id} stays unpaused, because pausing it would hold back a live run's clean-up.", "yellow")
-        else:
-            session.api.set_paused(dag_id, True)
+        session.api.set_paused(dag["dag_id"], False)
+    try:
+        yield
+    except AirflowUnavailableError:
+        raise
+    except MayflyError:
+        _restore_pause(session, dag)
+        raise
+    _restore_pause(session, dag)
+
+
+def _restore_pause(session: Session, dag: dict[str, Any]) -> None:
+    if not dag["is_paused"]:
+        return
+    if session.api.get("dags", dag["dag_id"], "dagRuns", state=["queued", "running"])["dag_runs"]:
+        say(f"{dag['dag_id']} stays unpaused, because pausing it would hold back a live run's clean-up.", "yellow")
+    else:
+        session.api.set_paused(dag["dag_id"], True)
 
 
 class _Run:

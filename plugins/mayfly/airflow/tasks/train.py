@@ -31,7 +31,7 @@ class GangTrigger(BaseTrigger):
     """Airflow stores a trigger's arguments in clear, so it gets the run's name and finds the cluster itself."""
 
     def __init__(self, run_name: str) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.run_name = run_name
 
     def serialize(self) -> tuple[str, dict[str, Any]]:

@@ -14,8 +14,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def arrange(spec: ClusterSpec, home: Path) -> None:
     """Gives the node the folders that Kubernetes insists on, on disk under `home`."""
     needed = [spec.folder, sys.prefix, sys.base_prefix, *spec.programs.values(), *spec.shared_folders]
-    for index, folder in enumerate(spec.writable_layers):
-        _mount_layer(folder, home / f"layer{index}")
+    for index, lower in enumerate(spec.writable_layers):
+        _mount_layer(Path(lower), home / f"layer{index}")
     for folder in (Path("/var/lib"), Path("/var/log"), Path("/run")):
         _replace(folder, home / folder.name, [Path(path).resolve() for path in needed])
     for index in range(len(spec.writable_layers)):
@@ -43,7 +43,7 @@ def _replace(folder: Path, replacement: Path, needed: list[Path]) -> None:
     _mount(replacement, folder, flags=_BIND | _REC)
 
 
-def _mount_layer(lower: str, scratch: Path) -> None:
+def _mount_layer(lower: Path, scratch: Path) -> None:
     scratch.mkdir()
     try:
         _mount_overlay(lower, scratch)
@@ -52,7 +52,7 @@ def _mount_layer(lower: str, scratch: Path) -> None:
         _mount_overlay(lower, scratch)
 
 
-def _mount_overlay(lower: str, scratch: Path) -> None:
+def _mount_overlay(lower: Path, scratch: Path) -> None:
     for name in ("upper", "work", "merged"):
         (scratch / name).mkdir()
     folders = {"lowerdir": lower, "upperdir": scratch / "upper", "workdir": scratch / "work"}

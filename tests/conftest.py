@@ -1,0 +1,55 @@
+import ipaddress
+import os
+import socket
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+# Importing Airflow writes to its home, so this comes before any test module is imported.
+_airflow_home = tempfile.TemporaryDirectory(prefix="mayfly-tests-airflow-")
+for _name in [name for name in os.environ if name.startswith(("AIRFLOW", "PULUMI_"))]:
+    del os.environ[_name]
+os.environ["AIRFLOW_HOME"] = _airflow_home.name
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("MAYFLY_HOME", str(folder))
+    monkeypatch.setenv("PULUMI_HOME", str(folder / "pulumi-home"))
+    monkeypatch.setenv("PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION", "true")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    connect = socket.socket.connect
+
+    def guarded(self, address):
+        if self.family in (socket.AF_INET, socket.AF_INET6):
+            assert ipaddress.ip_address(address[0]).is_loopback, f"a test tried to reach {address}"
+        return connect(self, address)
+
+    monkeypatch.setattr(socket.socket, "connect", guarded)
+
+
+def _skip_is_failure(report):
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"A skipped test is a failure in CI: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _skip_is_failure((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _skip_is_failure((yield))

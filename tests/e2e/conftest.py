@@ -1,0 +1,26 @@
+import pytest
+
+from mayfly import processes
+from tests.support import needs_local_clusters
+from tests.support.project import Project
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    """One project whose Airflow, served by `mayfly ui`, is shared by the tests."""
+    needs_local_clusters()
+    project = Project(tmp_path_factory.mktemp("served"))
+    try:
+        project.start("ui", "--port", str(processes.free_port())).wait_to_print("Airflow is at http://127.0.0.1:")
+        yield project
+    finally:
+        project.end_what_we_started()
+
+
+@pytest.fixture
+def idle_project(tmp_path):
+    """A project with no Airflow running."""
+    needs_local_clusters()
+    project = Project(tmp_path)
+    yield project
+    project.end_what_we_started()

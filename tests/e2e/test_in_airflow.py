@@ -1,0 +1,93 @@
+import json
+import signal
+from datetime import UTC, datetime, timedelta
+
+from tests.support import processes_of, wait_for
+from tests.support.project import WAIT_FOR_GATE
+
+
+def runs_of(project, dag_id):
+    return project.api.get("dags", dag_id, "dagRuns")["dag_runs"]
+
+
+def import_errors(project):
+    return " ".join(each["stack_trace"] for each in project.api.get("importErrors")["import_errors"])
+
+
+def test_a_live_run_survives_its_file_being_broken_and_then_deleted(project):
+    path = project.write_job("fragile", run=f"echo training; {WAIT_FOR_GATE}")
+    command = project.start("run", "fragile")
+    command.wait_to_print("| training")
+
+    path.write_text("run: true\nnum_node: 2\n")
+    wait_for(lambda: "fragile.yaml:2: unknown key `num_node`" in import_errors(project), "the import error")
+    assert not project.api.get("dags", "demo")["is_stale"]
+    path.unlink()
+    wait_for(lambda: "fragile" not in import_errors(project), "the import error to go")
+    project.open_gate(0)
+
+    command.finish(0)
+    project.assert_nothing_is_left()
+
+
+def test_params_reach_the_script_and_clearing_the_run_starts_a_new_round(project):
+    project.write_job("tuned", envs={"LR": "1"}, run='echo "$LR on $NNODES" > $MAYFLY_OUTPUT_DIR/rank-$NODE_RANK')
+    project.wait_for_dag("tuned")
+    project.api.trigger("tuned", "one", {"envs.LR": "{{ 1 + 1 }}", "num_nodes": 2, "accelerators": None})
+    project.api.trigger("tuned", "typo", {"envs.LRR": "5"})
+
+    assert project.wait_for_run("tuned", "one") == "success"
+    assert project.wait_for_run("tuned", "typo") == "failed"
+    first = project.run_folder("tuned")
+    assert (first / "artifacts/rank-1").read_text() == "{{ 1 + 1 }} on 2\n"
+    assert "Did you mean `envs.LR`?" in project.task_log("tuned", "typo", "lease")
+    runs = {run["dag_run_id"]: run for run in runs_of(project, "tuned")}
+    assert runs["typo"]["start_date"] >= runs["one"]["end_date"], "one run at a time"
+
+    project.api.call("POST", "dags", "tuned", "dagRuns", "one", "clear", body={"dry_run": False})
+
+    assert project.wait_for_run("tuned", "one") == "success"
+    assert [run["run"] for run in project.json("history", "tuned")] == [f"{first.name}-r2", first.name]
+    assert json.loads((first.parent / "latest.json").read_text())["run"] == f"{first.name}-r2"
+    project.assert_nothing_is_left()
+
+
+def test_starting_a_nightly_job_by_hand_starts_one_run(project):
+    # Airflow's own cron would catch up on this tick. The missing secret keeps the run short.
+    tick = datetime.now(UTC) - timedelta(minutes=3)
+    project.write_job("nightly", schedule=f"{tick.minute} {tick.hour} * * *", secrets=["UNSET_TOKEN"], run="true")
+
+    output = project.start("run", "nightly").finish(2)
+
+    assert "The secret UNSET_TOKEN is not set" in output
+    assert [run["run_type"] for run in runs_of(project, "nightly")] == ["manual"]
+    assert project.api.get("dags", "nightly")["is_paused"]
+    assert project.json("history", "nightly") == []
+
+
+def test_an_unpaused_job_runs_on_its_schedule(project):
+    path = project.write_job("often", schedule="* * * * *", secrets=["UNSET_TOKEN"], run="true")
+    assert project.wait_for_dag("often")["is_paused"]
+    project.api.set_paused("often", False)
+
+    run = wait_for(lambda: runs_of(project, "often"), "a scheduled run")[0]
+
+    assert run["run_type"] == "scheduled"
+    assert project.wait_for_run("often", run["dag_run_id"]) == "failed"
+    project.api.set_paused("often", True)
+    path.unlink()
+
+
+def test_a_closed_terminal_leaves_neither_a_cluster_nor_an_airflow(idle_project):
+    project = idle_project
+    project.write_job("orphan", run=f"echo training; {WAIT_FOR_GATE}")
+    command = project.start("run", "orphan")
+    command.wait_to_print("| training")
+    command.process.send_signal(signal.SIGHUP)
+    command.finish(-signal.SIGHUP)
+    project.open_gate(0)
+
+    wait_for(lambda: not processes_of(project.home), "the run and then Airflow to end")
+
+    assert project.record("orphan")["outcome"] == "success"
+    project.assert_nothing_is_left()

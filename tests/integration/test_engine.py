@@ -1,0 +1,105 @@
+"""The real Pulumi engine, with a provider whose resources are files."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pulumi
+import pytest
+
+from mayfly.errors import StackError, StackLockedError, StoppedError
+from mayfly.stacks import Backend, Engine, StackSpec
+from tests.support import notes_plugin, stacks_in, wait_for
+
+SECRET = "s3cret value\nwith a second line\n"
+
+
+@pytest.fixture
+def backend(tmp_path):
+    for name in ("state", "bin"):
+        (tmp_path / name).mkdir()
+    notes_plugin.install(tmp_path / "bin")
+    return Backend((tmp_path / "state").as_uri(), "passphrase", env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"})
+
+
+@pytest.fixture
+def two_notes(tmp_path):
+    def program():
+        first = pulumi.CustomResource("notes:index:Note", "first", {"path": str(tmp_path / "first"), "text": "1"})
+        after = pulumi.ResourceOptions(depends_on=[first])
+        pulumi.CustomResource("notes:index:Note", "second", {"path": str(tmp_path / "second"), "text": "2"}, after)
+
+    return StackSpec("test", "notes", program)
+
+
+def test_a_project_folder_with_config_and_secrets(backend, tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "Pulumi.yaml").write_text("name: folder\nruntime: python\n")
+    (project / "Pulumi.dev.yaml").write_text("config:\n  folder:stored: from the file\n  folder:path: replaced\n")
+    (project / "__main__.py").write_text(
+        "import pulumi\nconfig = pulumi.Config()\n"
+        "pulumi.CustomResource('notes:index:Note', 'note', {'path': config.require('path'), 'text': config.require_secret('token')})\n"
+        "pulumi.export('seen', [config.require('stored'), config.require_object('sizes')])\n"
+        "pulumi.export('nested', {'token': config.require_secret('token')})\n"
+    )
+    before = {path: path.read_text() for path in project.iterdir()}
+    config = {"path": str(tmp_path / "note"), "sizes": [1, 2]}
+    stack = StackSpec("dev", work_dir=project, config=config, secret_config={"token": SECRET})
+    commands, popen = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda command, **options: commands.append(command) or popen(command, **options)
+    )
+    engine = Engine(backend)
+
+    assert engine.preview(stack) == {"create": 2}
+    assert not (tmp_path / "note").exists()
+    outputs = engine.up(stack)
+    assert outputs["seen"] == ["from the file", [1, 2]]
+    assert "[secret]" in str(outputs["nested"])
+    assert (tmp_path / "note").read_text() == SECRET
+    assert engine.preview(stack) == {"same": 2}
+    (tmp_path / "note").unlink()
+    assert engine.refresh(stack) == {"same": 1, "delete": 1}
+    engine.destroy(stack, remove=True)
+
+    assert "s3cret" not in str(commands) + str(outputs)
+    assert "passphrase" not in str(commands).replace(str(tmp_path), "")
+    assert {path: path.read_text() for path in project.iterdir() if path.is_file()} == before
+    assert stacks_in(tmp_path / "state") == []
+
+
+def test_failures_name_their_cause(backend, two_notes):
+    def broken():
+        raise ValueError("no such machine type")
+
+    with pytest.raises(StackError, match="no such machine type"):
+        Engine(backend).up(StackSpec("test", "notes", broken))
+    with pytest.raises(StackError, match="incorrect passphrase"):
+        Engine(Backend(backend.url, "wrong", env=backend.env)).up(two_notes)
+    with pytest.raises(StackError, match="no stack named"):
+        Engine(backend).refresh(StackSpec("missing", "notes"))
+    assert Engine(backend).destroy(StackSpec("missing", "notes")) == {}
+
+
+def test_a_stopped_destroy_is_a_failure_although_pulumi_exits_0(backend, two_notes, tmp_path):
+    engine = Engine(backend)
+    engine.up(two_notes)
+    (tmp_path / "bin/interrupted").unlink(missing_ok=True)
+    (tmp_path / "second.hold").touch()
+
+    with ThreadPoolExecutor() as pool:
+        destroy = pool.submit(engine.destroy, two_notes, remove=True)
+        try:
+            wait_for((tmp_path / "second.busy").exists, "the first delete")
+            with pytest.raises(StackLockedError):
+                Engine(backend).destroy(two_notes)
+            engine.stop()
+            engine.stop()  # a second SIGINT would drop the step
+            wait_for((tmp_path / "bin/interrupted").exists, "the engine to hear of it")
+        finally:
+            (tmp_path / "second.hold").unlink()
+
+    assert isinstance(destroy.exception(), StoppedError)
+    assert ((tmp_path / "first").exists(), (tmp_path / "second").exists()) == (True, False)
+    assert Engine(backend).destroy(two_notes, remove=True) == {"delete": 2}

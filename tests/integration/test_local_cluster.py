@@ -1,0 +1,140 @@
+"""Real clusters, through the real Pulumi engine and Mayfly's plugin."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from kubernetes import client, config
+
+from mayfly.errors import StoppedError
+from mayfly.lease import LeaseStore
+from mayfly.lifecycle import clusters, phases
+from mayfly.lifecycle.opening import open_run
+from mayfly.lifecycle.training import Training
+from mayfly.stacks import Backend, Engine
+from mayfly.targets.local.cluster import host
+from tests.support import make_lease, needs_local_clusters, processes_of, stacks_in, wait_for
+
+PROVISION = """
+import sys
+from mayfly.lifecycle import clusters
+from mayfly.stacks import Backend, Engine
+clusters.provision(sys.argv[1], Engine(Backend.of_mayfly()))
+"""
+# These addresses are the cluster's own, inside its private network.
+KNOCK = """
+import http.client, json, ssl
+
+def knock(address, port, path):
+    connection = http.client.HTTPSConnection(address, port, timeout=20, context=ssl._create_unverified_context())
+    try:
+        connection.request("GET", path)
+        return connection.getresponse().status
+    except ConnectionRefusedError:
+        return "refused"
+
+print(json.dumps([knock("10.213.1.1", 2379, "/"), knock("10.213.1.10", 10250, "/pods"), knock("10.213.1.1", 443, "/api")]))
+"""
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(home):
+    needs_local_clusters()
+    yield
+    left = (processes_of(home), list(home.glob("clusters/*")), stacks_in(home / "pulumi/state"))
+    for folder in home.glob("clusters/*"):
+        host.remove(folder)
+    assert left == ([], [], [])
+
+
+def opened(name, **keys):
+    lease = make_lease(name, **keys)
+    open_run(lease)
+    return lease.run
+
+
+def start_provision(run):
+    return subprocess.Popen([sys.executable, "-c", PROVISION, run])
+
+
+def destroy(run):
+    clusters.destroy(run, Engine(Backend.of_mayfly()))
+
+
+def launch(run):
+    phases.begin(run, "train")
+    training = Training(run)
+    core = client.CoreV1Api(config.new_client_from_config_dict(training.kubeconfig()))
+    training.gang.create(training.manifests.prerequisites({}))
+    leader = core.create_namespaced_pod("default", training.manifests.leader())
+    training.gang.create(training.manifests.owned_by_leader(leader.metadata.uid))
+    return training, core
+
+
+def state_of_the_host():
+    mounts = [line.split()[:3] for line in Path("/proc/mounts").read_text().splitlines()]
+    settings = [
+        Path("/proc/sys", name).read_text() for name in ("vm/overcommit_memory", "kernel/panic", "net/ipv4/ip_forward")
+    ]
+    return sorted(psutil.net_if_addrs()), mounts, settings, list(Path("/sys/fs/cgroup").glob("**/k*pods*"))
+
+
+def test_two_clusters_at_once_keep_to_themselves(home):
+    before = state_of_the_host()
+    own_python = [{"target": "local", "python": sys.executable}]
+    guarded = opened("a", run=f"python - <<'END'\n{KNOCK}\nEND", placements=own_python)
+    lossy = opened("b", run="sleep 1000", num_nodes=2, accelerators="L4:2")
+    try:
+        assert [process.wait() for process in [start_provision(guarded), start_provision(lossy)]] == [0, 0]
+        assert state_of_the_host() == before
+        (first, _), (second, core) = launch(guarded), launch(lossy)
+
+        assert wait_for(first.watch().poll, "the probe").cause is None
+        assert json.loads((home / f"storage/job/{guarded}/logs/attempt-1/rank-0.log").read_text()) == [
+            "refused",
+            401,
+            401,
+        ]
+        destroy(guarded)
+
+        assert [node.status.allocatable["nvidia.com/gpu"] for node in core.list_node().items] == ["2", "2"]
+        wait_for(lambda: second.gang.status().started, "the gang")
+        core.delete_namespaced_pod(second.gang.status().ranks[1].pod["metadata"]["name"], "default")
+        assert wait_for(second.watch().poll, "the gang's end").cause.startswith("rank 1 was ")
+    finally:
+        destroy(guarded)
+        destroy(lossy)
+    assert state_of_the_host() == before
+
+
+@pytest.mark.parametrize("victim", ["the caller", "pulumi", "the plugin"])
+def test_destroy_finds_the_cluster_of_a_killed_create(home, victim):
+    run = opened("killed")
+    caller = start_provision(run)
+    wait_for(lambda: list(home.glob("clusters/*/logs/etcd.log")), "the control plane")
+    [engine] = psutil.Process(caller.pid).children()
+    [plugin] = engine.children()
+    {"the caller": caller, "pulumi": engine, "the plugin": plugin}[victim].kill()
+    caller.wait()
+
+    destroy(run)
+
+    assert LeaseStore().get(run).clusters[0].state == "gone"
+
+
+def test_destroy_waits_for_a_live_create_and_no_create_follows_it(home):
+    run = opened("raced")
+    caller = start_provision(run)
+    wait_for(lambda: list(home.glob("clusters/*/cluster.pid")), "the cluster's first process")
+
+    with ThreadPoolExecutor() as pool:
+        destroyed = pool.submit(destroy, run)
+        assert caller.wait() == 0
+        destroyed.result()
+
+    with pytest.raises(StoppedError, match="the run is ending"):
+        clusters.provision(run, Engine(Backend.of_mayfly()))

@@ -1,0 +1,169 @@
+"""Real rclone, from a rank's folder to the verdict."""
+
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from mayfly.errors import StorageError
+from mayfly.lease import LeaseStore
+from mayfly.lifecycle import phases, verdict
+from mayfly.lifecycle.collecting import collect
+from mayfly.lifecycle.opening import open_run
+from mayfly.storage.run_files import RunFiles
+from mayfly.storage.upload import LOG, save_rank
+from tests.support import make_lease
+
+ALL_GREEN = dict.fromkeys(phases.PHASES, "success")
+
+
+class Run:
+    """A run whose cluster is played by folders."""
+
+    def __init__(self, tmp_path, name="one"):
+        self.lease = make_lease(name, num_nodes=2, storage=str(tmp_path / "my: storage"))
+        open_run(self.lease)
+        self.storage = RunFiles(self.lease)
+        self.folder = Path(self.storage.layout.root)
+        self.ranks = [tmp_path / name / f"rank-{rank}" for rank in (0, 1)]
+        for rank in self.ranks:
+            (rank / "artifacts").mkdir(parents=True)
+            (rank / LOG).write_text("")
+        (self.ranks[0] / "artifacts/model.pt").write_bytes(b"weights")
+
+    def train(self):
+        for number, rank in enumerate(self.ranks):
+            save_rank(self.storage.rclone, rank, self.storage.layout, 1, number)
+        for name in ("provision", "train", "destroy"):
+            phases.end(self.lease.run, name)
+
+    def collect(self):
+        with phases.recorded(self.lease.run, "collect"):
+            collect(self.lease.run, lambda: None)
+
+    def decide(self, states=ALL_GREEN):
+        return verdict.decide(self.lease.run, states)
+
+    def read(self, name):
+        return json.loads((self.folder / name).read_text())
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(tmp_path)
+
+
+def test_any_name_arrives_and_what_cannot_is_reported(run, caplog, monkeypatch):
+    monkeypatch.setenv("RCLONE_DRY_RUN", "true")
+    artifacts = run.ranks[1] / "artifacts"
+    names = [
+        "empty",
+        "a b/é 模型.bin",
+        "#hash",
+        " lead",
+        "trail ",
+        "*[x]{y}?",
+        "back\\slash",
+        "new\nline",
+        "-r",
+        ".hidden",
+        "x.partial",
+    ]
+    for name in names:
+        (artifacts / name).parent.mkdir(exist_ok=True)
+        (artifacts / name).write_text(name * (name != "empty"))
+    (artifacts / "latest").symlink_to("a b")
+    (artifacts / "dangling").symlink_to("nowhere")
+    (artifacts / "loop").symlink_to(".")
+    os.mkfifo(artifacts / "pipe")
+
+    run.train()
+    run.collect()
+
+    manifest = {entry["path"]: entry["sha256"] for entry in run.read("manifest.json")["files"]}
+    assert sorted(manifest) == sorted([*names, "latest/é 模型.bin", "model.pt"])
+    for path, checksum in manifest.items():
+        assert hashlib.sha256((run.folder / "artifacts" / path).read_bytes()).hexdigest() == checksum
+    for skipped in ("dangling", "loop", "pipe"):
+        assert f"artifacts/{skipped} was not stored" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda folder: (folder / "artifacts/model.pt").write_bytes(b"weightz"), "differs from what the rank wrote"),
+        (lambda folder: (folder / "artifacts/model.pt").unlink(), "model.pt is missing"),
+        (lambda folder: shutil.rmtree(folder / "artifacts"), "model.pt is missing"),
+        (lambda folder: (folder / ".mayfly/attempt-1/rank-1.json").unlink(), "receipt is no longer"),
+    ],
+)
+def test_damage_in_storage_turns_the_run_red(run, damage, said):
+    run.train()
+    damage(run.folder)
+
+    with pytest.raises(StorageError, match=said):
+        run.collect()
+    assert run.decide().outcome == run.read("run.json")["outcome"] == "failed"
+    assert not (run.folder / "manifest.json").exists()
+
+
+def test_ranks_may_write_the_same_file_only_with_the_same_bytes(run, tmp_path):
+    (run.ranks[1] / "artifacts/model.pt").write_bytes(b"weights")
+    run.train()
+    run.collect()
+    assert run.decide().outcome == "success"
+
+    other = Run(tmp_path, "two")
+    (other.ranks[1] / "artifacts/model.pt").write_bytes(b"other weights")
+    other.train()
+    with pytest.raises(StorageError, match=r"Ranks 0 and 1 wrote different bytes to artifacts/model\.pt"):
+        other.collect()
+    other.decide()
+    assert run.read("../latest.json")["run"] == run.lease.run
+
+
+@pytest.mark.parametrize("task", phases.PHASES)
+def test_green_needs_both_the_tasks_state_and_its_note(run, task):
+    run.train()
+    run.collect()
+
+    assert run.decide(ALL_GREEN | {task: "failed"}).cause.startswith(f"{task}: ")
+    phases.begin(run.lease.run, task)
+    assert run.decide().cause.startswith(f"{task}: ")
+    assert not (run.folder.parent / "latest.json").exists()
+
+
+def test_green_needs_the_manifest_and_the_targets_word(run, home):
+    run.train()
+    run.collect()
+    with LeaseStore().edit(run.lease.run) as lease:
+        lease.clusters[0].state = "gone"
+    (home / "clusters" / lease.clusters[0].name).mkdir(parents=True)
+    (run.folder / "manifest.json").write_text('{"version": 1, "files": []}')
+
+    cause = run.decide().cause
+
+    assert "exists although it was destroyed" in cause
+    assert "is not the one that `collect` wrote" in cause
+
+
+def test_a_run_that_cannot_become_latest_is_red_in_its_record_too(run):
+    run.train()
+    run.collect()
+    (run.folder.parent / "latest.json/in the way").mkdir(parents=True)
+
+    assert run.decide().outcome == run.read("run.json")["outcome"] == "failed"
+
+
+def test_clearing_an_old_runs_last_tasks_changes_nothing(run, tmp_path):
+    newer = Run(tmp_path, "two")
+    for each in (run, newer, run):
+        if each.lease.run not in [lease.run for lease in LeaseStore().closed()]:
+            each.train()
+        each.collect()
+        assert each.decide().outcome == "success"
+
+    assert run.read("../latest.json")["run"] == newer.lease.run

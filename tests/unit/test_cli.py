@@ -1,0 +1,125 @@
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from mayfly import processes
+from mayfly.cli.terminal import plain
+from mayfly.errors import MachineError
+from mayfly.lease import LeaseStore
+from mayfly.targets.local import machine
+from tests.support import make_lease
+from tests.support.project import MAYFLY
+
+
+@pytest.fixture
+def mayfly(tmp_path):
+    def run(*arguments, code=0, **env):
+        answer = subprocess.run(
+            [MAYFLY, *arguments], cwd=tmp_path, env=os.environ | env, capture_output=True, text=True
+        )
+        assert answer.returncode == code, answer.stderr
+        return answer.stdout + answer.stderr
+
+    return run
+
+
+def test_init_gives_a_project_that_plans_and_overwrites_nothing(mayfly, tmp_path):
+    mayfly("init")
+    job = tmp_path / "include/jobs/demo.yaml"
+    job.write_text(job.read_text() + "schedule: 0 2 * * *\ntimezone: Asia/Kolkata\nimage: '[bold]x'\n")
+
+    assert "kept     include/jobs/demo.yaml" in mayfly("init")
+    plan = json.loads(mayfly("plan", "demo", "--json", "--set", "num_nodes=4"))
+    assert (plan["job"]["num_nodes"], plan["job"]["envs"]["LR"]) == (4, "3e-3")
+    assert [time[10:] for time in plan["next_runs"]] == ["T02:00:00+05:30"] * 3
+    assert "`local` ignores the image [bold]x" in mayfly("plan", "demo")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["run", "typo"], "typo.yaml:2: unknown key `acelerators`. Did you mean `accelerators`?"),
+        (["run", "fin"], "Did you mean `fine`?"),
+        (["run", "nowhere/job.yaml"], "There is no file"),
+        (["run", "fine", "--set", "num_nodes"], "write KEY=VALUE"),
+        (["run", "fine", "--target", "moon"], "unknown target"),
+    ],
+)
+def test_bad_input_exits_2_and_creates_nothing(mayfly, tmp_path, home, arguments, said):
+    (tmp_path / "include/jobs").mkdir(parents=True)
+    (tmp_path / "include/jobs/typo.yaml").write_text("run: x\nacelerators: T4")
+    (tmp_path / "include/jobs/fine.yaml").write_text("run: x")
+
+    assert said in mayfly(*arguments, code=2)
+    assert list(home.iterdir()) == []
+
+
+def test_ls_shows_what_may_exist_and_history_shows_all(mayfly):
+    assert json.loads(mayfly("ls", "--json")) == []
+    waiting, leaked = make_lease("a"), make_lease("b", name="other")
+    leaked.clusters[0].state, leaked.outcome, leaked.cause = "ready", "failed", "destroy: it broke\nat length"
+    for lease in (waiting, leaked):
+        LeaseStore().add(lease)
+
+    assert [each["run"] for each in json.loads(mayfly("ls", "--json"))] == [leaked.run]
+    assert leaked.run in mayfly("ls")
+    assert [each["outcome"] for each in json.loads(mayfly("history", "--json"))] == ["failed", "running"]
+    assert mayfly("history", "other").splitlines()[1].endswith("failed   destroy: it broke")
+
+
+@pytest.mark.parametrize("command", ["--help", "ls", "history"])
+def test_quick_commands_import_nothing_heavy(mayfly, command):
+    imports = mayfly(command, PYTHONPROFILEIMPORTTIME="1").splitlines()
+
+    packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in imports}
+    assert "typer" in packages
+    assert not packages & {"airflow", "pulumi", "kubernetes", "rattler", "httpx"}
+
+
+def test_doctor_names_what_is_missing(mayfly, tmp_path):
+    report = mayfly("doctor", code=1, MAYFLY_CACHE=str(tmp_path / "empty"))
+
+    assert "FAIL  cni-plugins: missing. Run `mayfly setup`." in report
+
+
+def test_a_mac_is_told_what_to_do(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+
+    with pytest.raises(MachineError, match=r"this is macOS\. Run Mayfly in an x86-64 Linux machine or VM"):
+        machine.check()
+
+
+def test_refused_namespaces_are_explained_before_anything_is_downloaded(mayfly, tmp_path, monkeypatch):
+    (tmp_path / "unshare").write_text("#!/bin/sh\necho 'write failed /proc/self/uid_map' >&2; exit 1")
+    (tmp_path / "unshare").chmod(0o755)
+    (tmp_path / "job.yaml").write_text("run: x")
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    assert "user namespaces are refused" in mayfly("run", "job.yaml", code=1, MAYFLY_CACHE=str(tmp_path / "cache"))
+    assert not (tmp_path / "cache").exists()
+
+    (tmp_path / "kernel").mkdir()
+    (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
+    monkeypatch.setattr(machine, "SYSCTL", tmp_path)
+    with pytest.raises(MachineError, match=r"sysctl -w kernel\.apparmor_restrict_unprivileged_userns=0"):
+        machine.check()
+
+
+def test_a_scripts_output_cannot_drive_the_terminal():
+    assert plain("\x1b[2J\x1b]0;title\x07[red]loss\tok").plain == "]0;title[red]loss\tok"
+
+
+def test_a_stored_pid_counts_only_while_it_is_the_same_process(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
+        processes.record(tmp_path / "pid", child.pid)
+        assert processes.recorded(tmp_path / "pid").pid == child.pid
+        stored = json.loads((tmp_path / "pid").read_text())
+        (tmp_path / "reused").write_text(json.dumps(stored | {"pid": 1}))
+        assert processes.recorded(tmp_path / "reused") is None
+        child.communicate(b"\n")
+
+    assert processes.recorded(tmp_path / "pid") is None

@@ -1,0 +1,107 @@
+import subprocess
+import sys
+
+import pytest
+from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
+from airflow.serialization.serialized_objects import DagSerialization
+
+from mayfly.airflow.dags import job_dags, raise_for_bad_job_files
+from mayfly.airflow.operators import PulumiDestroyOperator, PulumiUpOperator
+from mayfly.airflow.params import overrides_from
+from mayfly.errors import BadInputError
+from mayfly.lease import LeaseStore
+from mayfly.lifecycle.job_index import JobIndex, dag_id_for
+from tests.support import CHECKOUT, make_lease
+
+TASKS = ["lease", "provision", "train", "collect", "destroy", "verdict"]
+
+
+def test_a_job_file_becomes_a_dag(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "name: nightly\nrun: x\nschedule: 0 2 * * *\ntimezone: Asia/Tokyo\nenvs: {LR: 3e-4}"
+    )
+
+    [dag] = job_dags(tmp_path).values()
+
+    dag.validate()
+    assert (dag.dag_id, dag.task_ids, dag.max_active_runs, dag.dagrun_timeout) == ("nightly", TASKS, 1, None)
+    assert dag.params.dump() == {"num_nodes": 1, "accelerators": None, "envs.LR": "3e-4"}
+    assert isinstance(dag.task_dict["train"], KubernetesPodOperator)
+    assert dag.task_dict["train"].deferrable
+    stored = DagSerialization.from_dict(DagSerialization.to_dict(dag)).timetable.serialize()
+    assert (stored["expression"], stored["timezone"]) == ("0 2 * * *", "Asia/Tokyo")
+
+
+def test_bad_files_are_reported_and_keep_their_tasks(tmp_path):
+    (tmp_path / "good.yaml").write_text("run: x")
+    (tmp_path / "a-copy.yaml").write_text("name: good\nrun: y")
+    (tmp_path / "typo.yaml").write_text("name: renamed\nrun: x\nschedule: '@daily'\nenv: {}")
+    (tmp_path / "binary.yml").write_bytes(bytes(range(256)))
+    (tmp_path / "dangling.yaml").symlink_to("nowhere")
+
+    dags = job_dags(tmp_path)
+
+    assert {name: dag.task_ids for name, dag in dags.items()} == dict.fromkeys(
+        ["binary", "dangling", "good", "renamed"], TASKS
+    )
+    assert dags["good"].task_dict["lease"].job_file == str(tmp_path / "good.yaml")
+    with pytest.raises(BadInputError) as report:
+        raise_for_bad_job_files(tmp_path)
+    for problem in ("a-copy.yaml: ", "typo.yaml:4: ", "binary.yml:1: ", "dangling.yaml: cannot be read"):
+        assert problem in str(report.value)
+
+
+def test_a_live_run_keeps_its_dag_without_a_file(tmp_path, home):
+    LeaseStore().add(make_lease(name="deleted"))
+    (home / "leases/open/damaged.json").write_text("{")
+
+    assert job_dags(tmp_path)["deleted"].task_ids == TASKS
+
+
+def test_a_file_run_by_path_takes_no_other_jobs_place_and_is_not_scheduled(tmp_path):
+    jobs, elsewhere = tmp_path / "jobs", tmp_path / "demo.yaml"
+    jobs.mkdir()
+    (jobs / "demo.yaml").write_text("run: ours")
+    elsewhere.write_text("run: theirs\nschedule: '@daily'")
+
+    dag_id = dag_id_for(elsewhere, "demo", jobs)
+
+    assert (dag_id_for(elsewhere, "demo", jobs), dag_id_for(jobs / "demo.yaml", "demo", jobs)) == (dag_id, "demo")
+    served = {name: (job.run, job.schedule) for name, job in JobIndex.of(jobs).jobs.items()}
+    assert served == {"demo": ("ours", None), dag_id: ("theirs", None)}
+
+
+def test_a_conf_can_set_params_only():
+    job = make_lease(envs={"LR": "1"}).job
+
+    assert overrides_from({"num_nodes": 2, "envs.LR": None}, job) == {"num_nodes": "2", "envs.LR": ""}
+    with pytest.raises(BadInputError, match="unknown key `run`"):
+        overrides_from({"run": "cat /etc/passwd"}, job)
+    with pytest.raises(BadInputError, match=r"Did you mean `envs\.LR`"):
+        overrides_from({"LR": "2"}, job)
+
+
+def test_parsing_imports_neither_pulumi_nor_a_cloud_sdk():
+    script = (
+        "import runpy, sys, mayfly.airflow.operators\n"
+        "assert 'job demo' in runpy.run_path('dags/mayfly_jobs.py')\n"
+        "runpy.run_path('dags/mayfly_bad_job_files.py')\n"
+        "print('heavy:', [name for name in sys.modules if name.startswith(('pulumi', 'azure', 'google.cloud', 'boto', 'rattler'))])"
+    )
+
+    parse = subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, capture_output=True, text=True)
+
+    assert "heavy: []" in parse.stdout, parse.stderr
+
+
+@pytest.mark.parametrize(
+    ("operator", "arguments"),
+    [
+        (PulumiUpOperator, {"project_name": "p"}),
+        (PulumiUpOperator, {"work_dir": "w", "program": print}),
+        (PulumiDestroyOperator, {}),
+    ],
+)
+def test_an_operator_needs_exactly_one_kind_of_program(operator, arguments):
+    with pytest.raises(ValueError, match="Give either"):
+        operator(task_id="t", stack_name="s", **arguments)

@@ -1,0 +1,185 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mayfly.gang.manifests import GangManifests
+from mayfly.gang.pod.output import Masker
+from mayfly.gang.pod.protocol import Report, grace_if_stopping
+from mayfly.gang.status import GangStatus
+from mayfly.gang.support import PodSupport
+from mayfly.gang.watch import Ending, GangWatch
+from tests.support import make_lease
+
+SUPPORT = PodSupport("ns", "image", {}, [], "sidecar", "python", [], "/busybox", "/rclone", 60)
+DONE = Report(ended_at=5, exit_code=0, saved=True)
+TRAINING = Report()
+
+
+def pod(rank, main=None, **metadata):
+    annotations = {"batch.kubernetes.io/job-completion-index": str(rank - 1)} if rank else {}
+    return {
+        "metadata": {"name": f"pod-{rank}", "annotations": annotations, **metadata},
+        "spec": {"nodeName": f"node{rank}"},
+        "status": {
+            "initContainerStatuses": [{"name": "mayfly", "state": {"running": {}}}],
+            "containerStatuses": [{"name": "train", "state": main or {"running": {}}}],
+        },
+    }
+
+
+def board(*reports):
+    return {key: text for rank, report in enumerate(reports) if report for key, text in report.to_board(rank).items()}
+
+
+def status(*reports, pods=None):
+    return GangStatus.of(
+        len(reports), board(*reports), [pod(rank) for rank in range(len(reports))] if pods is None else pods
+    )
+
+
+def test_the_gang_asks_for_its_gpus_and_keeps_secrets_out_of_the_pods_spec():
+    gang = GangManifests(make_lease(num_nodes=3, accelerators="H100:8", secrets=["TOKEN"]), SUPPORT)
+
+    service, job = gang.owned_by_leader("uid")
+
+    for spec in (gang.leader()["spec"], job["spec"]["template"]["spec"]):
+        assert spec["containers"][0]["resources"] == {"limits": {"nvidia.com/gpu": "8"}}
+        assert spec["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists"}]
+        assert "/mayfly/api" not in json.dumps(spec["containers"])
+    assert (job["spec"]["completions"], job["spec"]["completionMode"], service["spec"]["clusterIP"]) == (
+        2,
+        "Indexed",
+        "None",
+    )
+    assert [each["metadata"]["ownerReferences"][0]["uid"] for each in (service, job)] == ["uid", "uid"]
+    holders = [each["kind"] for each in gang.prerequisites({"TOKEN": "hunter2"}) if "aHVudGVyMg" in json.dumps(each)]
+    assert holders == ["Secret"]
+
+
+def test_the_sidecar_runs_on_its_config_map_and_the_standard_library_alone(tmp_path):
+    gang = GangManifests(make_lease(), SUPPORT)
+    [code] = (each["data"] for each in gang.prerequisites({}) if each["metadata"]["name"].endswith("-code"))
+    [volume] = (each for each in gang.leader()["spec"]["volumes"] if each["name"] == "code")
+    for item in volume["configMap"]["items"]:
+        (tmp_path / item["path"]).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / item["path"]).write_text(code[item["key"]])
+
+    script = "import mayfly.gang.pod.pack, mayfly.gang.pod.sidecar as s; print(s.__file__)"
+    imported = subprocess.run([sys.executable, "-S", "-E", "-c", script], cwd=tmp_path, capture_output=True, text=True)
+
+    assert imported.stdout.startswith(str(tmp_path)), imported.stderr
+
+
+@pytest.mark.parametrize(
+    ("gang", "cause"),
+    [
+        (status(DONE, TRAINING), None),
+        (status(DONE, None, pods=[pod(0)]), None),
+        (status(DONE, Report(5, 0)), None),
+        (status(TRAINING, Report(5, 0, save_error="full")), None),
+        (status(DONE, Report(5, 0, save_error="full")), "the final upload of rank 1 failed: full"),
+        (status(DONE, Report(5, 0, stopped=True, saved=True)), "rank 1 was stopped before its script had ended."),
+        (
+            status(Report(5, 143, stopped=True), Report(4, 137, "setup")),
+            "rank 1 failed: `setup` exited with code 137 (SIGKILL).",
+        ),
+        (
+            status(Report(5, 1), Report(4, 2)),
+            "rank 1 failed: `run` exited with code 2.\nThen rank 0 failed: `run` exited with code 1.",
+        ),
+        (status(DONE, TRAINING, pods=[pod(0)]), "rank 1 was lost: its pod is gone."),
+        (status(TRAINING, pods=[pod(0, deletionTimestamp="now")]), "rank 0 was lost: its pod was deleted or evicted."),
+        (
+            status(TRAINING, pods=[pod(0, {"terminated": {"reason": "Completed", "exitCode": 0}})]),
+            "rank 0 was lost: its container ended (Completed, code 0).",
+        ),
+        (
+            status(None, pods=[pod(0, {"waiting": {"reason": "ImagePullBackOff", "message": "no such image"}})]),
+            "rank 0 was lost: its container `train` cannot start (ImagePullBackOff): no such image.",
+        ),
+    ],
+)
+def test_nothing_short_of_proof_from_every_rank_is_success(gang, cause):
+    assert (gang.succeeded, gang.cause()) == (False, cause)
+
+
+def test_proof_outlives_the_pods():
+    assert status(DONE, DONE, pods=[]).succeeded
+
+
+def test_ranks_stop_for_a_failed_peer_but_not_for_a_finished_one():
+    assert grace_if_stopping(board(DONE, TRAINING)) is None
+    assert grace_if_stopping(board(Report(5, 1), TRAINING)) == 5
+    assert grace_if_stopping({"stop": "30"}) == 30
+
+
+class ScriptedGang:
+    def __init__(self, answer):
+        self.answer, self.stops, self.echoed, self.time = answer, [], [], 0
+
+    def status(self):
+        if isinstance(self.answer, Exception):
+            raise self.answer
+        return self.answer
+
+    def request_stop(self, grace):
+        self.stops.append(grace)
+
+    def echoed_output(self, *_):
+        return self.echoed
+
+    def watch(self):
+        return GangWatch(self, start_deadline=100, deadline=1000, check_cluster=list, clock=lambda: self.time)
+
+
+@pytest.mark.parametrize(
+    ("answer", "patient_until", "cause"),
+    [
+        (status(TRAINING), 1000, "the run reached its deadline, and was stopped."),
+        (status(TRAINING, None, pods=[pod(0)]), 100, "rank 1 did not start in time: its pod was never created"),
+        (ConnectionError("refused"), 600, "the cluster's API has not answered for 600 s: refused"),
+    ],
+)
+def test_the_watch_gives_up_only_when_its_time_is_over(answer, patient_until, cause):
+    gang = ScriptedGang(answer)
+    watch = gang.watch()
+
+    gang.time = patient_until
+    assert (watch.poll(), gang.stops) == (None, [])
+    gang.time += 1
+    assert watch.poll() == Ending(cause)
+
+
+def test_the_watch_shows_each_line_once(caplog):
+    caplog.set_level("INFO", "mayfly.output")
+    gang = ScriptedGang(status(TRAINING))
+    watch = gang.watch()
+
+    for gang.echoed in (["1 a", "2 100% 3"], ["2 100% 3", "Traceback of the sidecar", "3 a"]):
+        watch.poll()
+
+    assert [record.getMessage() for record in caplog.records if record.name == "mayfly.output"] == ["a", "100% 3", "a"]
+
+
+def masked(secrets, chunks):
+    masker = Masker(secrets)
+    return b"".join(map(masker.feed, chunks)) + masker.flush()
+
+
+PIECES = st.lists(st.sampled_from([b"a", b"b", b"ab", b"\n"]), max_size=8).map(b"".join)
+
+
+@given(st.lists(PIECES, max_size=3), st.lists(PIECES))
+def test_masking_does_not_depend_on_how_the_output_is_cut(secrets, chunks):
+    result = masked(secrets, chunks)
+
+    assert result == masked(secrets, [b"".join(chunks)])
+    assert not any(secret.strip() in result for secret in secrets if secret.strip())
+
+
+def test_a_secret_of_several_lines_is_masked_line_by_line():
+    assert masked([b"{\n  MIIEvQIBADANBg\n}\n"], [b"{ key: MIIEvQ", b"IBADANBg }"]) == b"{ key: *** }"

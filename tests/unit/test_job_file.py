@@ -1,0 +1,171 @@
+import json
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mayfly.errors import BadInputError
+from mayfly.job.document import Document, DocumentError
+from mayfly.lifecycle.admission import admit
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, overrides=None, name="job.yaml", **options):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return admit(tmp_path / name, overrides, **options)
+
+    return load
+
+
+def test_only_run_is_required(load, home):
+    job = load("run: python train.py", name="fine tune.yml")
+
+    assert (job.name, job.run, job.num_nodes, job.max_active_runs) == ("fine-tune", "python train.py", 1, 1)
+    assert (job.schedule, job.accelerators, job.workdir) == (None, None, None)
+    assert [placement.target for placement in job.placements] == ["local"]
+    assert job.storage == str(home / "storage")
+
+
+def test_paths_start_at_the_job_file(load, tmp_path):
+    (tmp_path / "café code").mkdir()
+    (tmp_path / "python").symlink_to(sys.executable)
+
+    job = load("run: x\nworkdir: café code\nstorage: ./out/../models\nplacements: [{target: local, python: python}]")
+
+    assert (job.workdir, job.storage) == (tmp_path / "café code", str(tmp_path / "models"))
+    # Following the link would leave the virtual environment.
+    assert job.placements[0].options == {"python": str(tmp_path / "python")}
+
+
+@pytest.mark.parametrize(
+    "typed", ["3e-4", "010", "no", "1.10", "1:30", "null", "~", "", "0x1F", "2026-01-02", "$HOME", "="]
+)
+def test_a_variable_is_passed_on_as_typed(load, typed):
+    assert load(f"run: x\nenvs:\n  VALUE: {typed}\n").envs == {"VALUE": typed}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_gives_the_same_job(load, encoding):
+    text = "---\nrun: |\n  echo é\n  echo b\nnum_nodes: 2\n"
+
+    assert load(text.replace("\n", "\r\n").encode(encoding)) == load(text)
+
+
+def test_anchors_merges_and_empty_keys(load):
+    job = load("run: x\nschedule:\nsetup: null\nplacements:\n- &a {target: local}\n- {<<: *a, host_tools: no}")
+
+    assert (job.schedule, job.setup) == (None, None)
+    assert [placement.options for placement in job.placements] == [{}, {"host_tools": False}]
+
+
+@pytest.mark.parametrize(
+    ("typed", "understood"), [("A100:8", "A100:8"), ("a100-80gb:2", "A100-80GB:2"), ("L4", "L4:1")]
+)
+def test_accelerators(load, typed, understood):
+    assert str(load(f"run: x\naccelerators: {typed}").accelerators) == understood
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "said"),
+    [
+        ("run: x\nnum_node: 2", 2, "unknown key `num_node`. Did you mean `num_nodes`?"),
+        ("\nrn: x", 2, "Did you mean `run`?"),
+        ("run: x\nzzz: 1", 2, "valid keys: accelerators, envs"),
+        ("run: x\nplacements:\n- target: local\n  pyhton: a", 4, "Did you mean `python`?"),
+        ("run: x\nplacements:\n- target: locl", 3, "Did you mean `local`?"),
+        ("run: x\nplacements:\n- taget: local", 3, "unknown key `taget`. Did you mean `target`?"),
+        ("run: x\nplacements:\n- target: local\n  python: nowhere", 4, "is no program"),
+        ("run: x\nplacements: []", 2, "[{target: local}]"),
+        ("run: x\nplacements: [local]", 2, "[{target: local}]"),
+        ("num_nodes: 2", 1, "`run` is missing"),
+        ("run: ' '", 1, "it is empty"),
+        ("run: [a, b]", 1, "expected text"),
+        ("", 1, "a job is a mapping"),
+        ("run: x\nrun: y", 2, "already set on line 1"),
+        ("run: x\nenvs:\n\tA: b", 3, "no tab"),
+        ("run: echo a: b", 1, "put the value in quotes"),
+        ("run: x\n---\nrun: y", 2, "second document"),
+        ("run: x\nenvs: {A: {{ ds }}}", 2, "needs quotes"),
+        ("run: x\nenvs: {A: !important}\n", 2, ""),
+        ("run: ! grep -q nan loss.txt", 1, "Put the value in quotes"),
+        ("run: x\nenvs:\n  my-var: 1", 3, "is no variable name"),
+        ("run: x\nenvs:\n  MAYFLY_OUTPUT_DIR: /a", 3, "Mayfly sets"),
+        ("run: x\nenvs: [A=1]", 2, "envs: {LR: 3e-4}"),
+        ("run: x\nsecrets: TOKEN", 2, "secrets: [HF_TOKEN]"),
+        ("run: x\nsecrets: [A]\nenvs:\n  A: b", 4, "in `secrets` too"),
+        ("run: x\nnum_nodes: two", 2, "valid integer, not 'two'"),
+        ("run: x\nnum_nodes: 0", 2, "greater than or equal to 1"),
+        ("run: x\nnum_nodes: 64", 2, "at most 32 nodes"),
+        ("run: x\naccelerators: A100:0", 2, "as in A100:8"),
+        ("run: x\nschedule: 0 2 * *", 2, "five fields"),
+        ("run: x\nschedule: 0 2 30 2 *", 2, "never comes"),
+        ("run: x\ntimezone: europe/berln", 2, "Europe/Berlin"),
+        ("run: x\nname: a/b", 2, "cannot name a DAG"),
+        ("run: x\nworkdir: nowhere", 2, "is no folder"),
+        ("run: x\nstorage: job.yaml/models", 2, "is a file"),
+        ("run: x\nstorage: gs://bucket", 2, "folder only"),
+        (b"run: caf\xe9", 1, "UTF-8"),
+        ("run: &a [*a]", 1, "Check the aliases"),
+    ],
+)
+def test_bad_input_is_refused_with_the_file_the_line_and_the_cause(load, tmp_path, text, line, said):
+    with pytest.raises(BadInputError) as refusal:
+        load(text)
+
+    assert str(refusal.value).startswith(f"{tmp_path / 'job.yaml'}:{line}: ")
+    assert said in str(refusal.value).splitlines()[0]
+
+
+def test_overrides(load):
+    overrides = {
+        "num_nodes": "4",
+        "envs.LR": "a=b: {c}",
+        "envs.NCCL_DEBUG": "INFO",
+        "accelerators": "",
+        "secrets": "[A]",
+    }
+
+    job = load("run: x\nenvs: {LR: 1, KEPT: 2}\naccelerators: T4", overrides)
+
+    assert (job.num_nodes, job.accelerators, job.secrets) == (4, None, ["A"])
+    assert job.envs == {"LR": "a=b: {c}", "KEPT": "2", "NCCL_DEBUG": "INFO"}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "said"),
+    [
+        ("nodes", "2", "Did you mean `num_nodes`?"),
+        ("EPOCHS", "2", "Did you mean `envs.EPOCHS`?"),
+        ("envs.EPOCH", "2", "Did you mean `envs.EPOCHS`?"),
+        ("num_nodes", "many", "the value given for num_nodes"),
+        ("schedule", "@daily", "Change it in the file"),
+    ],
+)
+def test_bad_overrides(load, key, value, said):
+    with pytest.raises(BadInputError) as refusal:
+        load("run: x\nenvs: {EPOCHS: 1}", {key: value})
+
+    assert said in str(refusal.value)
+
+
+def test_an_unknown_target_flag(load):
+    with pytest.raises(BadInputError, match="--target: unknown target `moon`"):
+        load("run: x", only_target="moon")
+
+
+@given(st.text(st.characters(max_codepoint=0xD7FF)))
+def test_any_quoted_text_survives(text):
+    assert Document.parse(f"key: {json.dumps(text)}").value == {"key": text}
+
+
+@given(st.text("ab:-[]{},&*!|>'\"#<?% \n\t", max_size=30))
+def test_no_text_crashes_the_reader(text):
+    try:
+        Document.parse(text)
+    except DocumentError as error:
+        line = error.line
+    else:
+        line = 1
+    assert 1 <= line <= text.count("\n") + 2

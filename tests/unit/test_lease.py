@@ -1,0 +1,71 @@
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mayfly import names
+from mayfly.errors import RecordError
+from mayfly.lease import Lease, LeaseStore
+from mayfly.lifecycle.handoff import Request
+from mayfly.lifecycle.run_record import Latest, RunRecord
+from mayfly.storage.manifest import Manifest, Receipt
+from tests.support import make_lease
+
+FORMATS = {
+    "lease": Lease,
+    "run": RunRecord,
+    "latest": Latest,
+    "manifest": Manifest,
+    "receipt": Receipt,
+    "request": Request,
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_version_1_of_every_stored_format_opens_whole(name):
+    path = Path(__file__).with_name("formats") / f"{name}-v1.json"
+
+    record = FORMATS[name].parse(path.read_bytes(), path)
+
+    assert record.model_dump_json(indent=2, exclude_unset=True) == path.read_text().strip()
+
+
+def test_a_lease_stays_open_until_it_has_an_outcome_and_no_cluster():
+    store, lease = LeaseStore(), make_lease(accelerators="A100:8")
+    store.add(lease)
+    assert store.get(lease.run) == lease
+
+    with store.edit(lease.run) as stored:
+        stored.outcome, stored.clusters[0].state = "failed", "ready"
+    assert (len(store.open()), len(store.closed())) == (1, 0)
+
+    with store.edit(lease.run) as stored:
+        stored.clusters[0].state = "gone"
+    assert (len(store.open()), len(store.closed())) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [('{"version": 2}', "from a newer Mayfly"), ("{", "damaged"), ("[]", "damaged")]
+)
+def test_an_unreadable_lease_is_reported_and_left_alone(home, caplog, text, said):
+    store = LeaseStore()
+    store.add(make_lease())
+    (home / "leases/open/odd.json").write_text(text)
+
+    assert len(store.open()) == 1
+    assert said in caplog.text
+    with pytest.raises(RecordError, match=said), store.edit("odd"):
+        pass
+    assert (home / "leases/open/odd.json").read_text() == text
+
+
+@given(st.text(min_size=1), st.text(), st.text())
+def test_any_job_and_run_id_give_valid_distinct_names(job, one, other):
+    runs = [names.run_name(job, run_id, datetime(2026, 1, 1, tzinfo=UTC)) for run_id in (one, other)]
+    clusters = {names.cluster_name(job, run, placement) for run in runs for placement in (0, 1)}
+
+    assert len(clusters) == (2 if one == other else 4)
+    assert all(re.fullmatch(r"[a-z][a-z0-9-]{0,38}[a-z0-9]", name) for name in clusters)
