@@ -8,6 +8,7 @@ from airflow.serialization.serialized_objects import DagSerialization
 from mayfly.airflow.dags import job_dags, raise_for_bad_job_files
 from mayfly.airflow.operators import PulumiDestroyOperator, PulumiUpOperator
 from mayfly.airflow.params import overrides_from
+from mayfly.airflow.timetable import PunctualCron
 from mayfly.errors import BadInputError
 from mayfly.lease import LeaseStore
 from mayfly.lifecycle.job_index import JobIndex, dag_id_for
@@ -49,6 +50,19 @@ def test_bad_files_are_reported_and_keep_their_tasks(tmp_path):
         raise_for_bad_job_files(tmp_path)
     for problem in ("a-copy.yaml: ", "typo.yaml:4: ", "binary.yml:1: ", "dangling.yaml: cannot be read"):
         assert problem in str(report.value)
+
+
+def test_a_job_that_only_airflow_refuses_disturbs_no_other(tmp_path, monkeypatch):
+    def refuse(_):
+        raise ValueError("not this schedule")
+
+    monkeypatch.setattr(PunctualCron, "validate", refuse)
+    (tmp_path / "good.yaml").write_text("run: x")
+    (tmp_path / "odd.yaml").write_text("run: x\nschedule: '@daily'")
+
+    assert [dag.task_ids for dag in job_dags(tmp_path).values()] == [TASKS, TASKS]
+    with pytest.raises(BadInputError, match=r"odd\.yaml: Airflow refuses this job: not this schedule"):
+        raise_for_bad_job_files(tmp_path)
 
 
 def test_a_live_run_keeps_its_dag_without_a_file(tmp_path, home):

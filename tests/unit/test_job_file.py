@@ -88,7 +88,7 @@ def test_accelerators(load, typed, understood):
         ("run: echo a: b", 1, "put the value in quotes"),
         ("run: x\n---\nrun: y", 2, "second document"),
         ("run: x\nenvs: {A: {{ ds }}}", 2, "needs quotes"),
-        ("run: x\nenvs: {A: !important}\n", 2, ""),
+        ("run: x\nenvs: {A: !important }\n", 2, "as a tag"),
         ("run: ! grep -q nan loss.txt", 1, "Put the value in quotes"),
         ("run: x\nenvs:\n  my-var: 1", 3, "is no variable name"),
         ("run: x\nenvs:\n  MAYFLY_OUTPUT_DIR: /a", 3, "Mayfly sets"),

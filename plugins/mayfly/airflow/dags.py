@@ -34,12 +34,26 @@ def job_dags(folder: Path) -> dict[str, DAG]:
         dag_ids = {dag_id}
     else:
         dag_ids = {*index.paths, *(lease.owner.dag_id for lease in LeaseStore().open())}
-    return {dag_id: _build(dag_id, index.paths.get(dag_id), index.jobs.get(dag_id)) for dag_id in sorted(dag_ids)}
+    return {dag_id: _dag_or_stand_by(dag_id, index) for dag_id in sorted(dag_ids)}
 
 
 def raise_for_bad_job_files(folder: Path) -> None:
-    if problems := JobIndex.of(_configured(folder)).problems:
-        raise BadInputError("\n" + "\n".join(problems))
+    index = JobIndex.of(_configured(folder))
+    for dag_id in index.jobs:
+        _dag_or_stand_by(dag_id, index)
+    if index.problems:
+        raise BadInputError("\n" + "\n".join(index.problems))
+
+
+def _dag_or_stand_by(dag_id: str, index: JobIndex) -> DAG:
+    path = index.paths.get(dag_id)
+    try:
+        dag = _build(dag_id, path, index.jobs.get(dag_id))
+        dag.validate()
+    except Exception as error:
+        index.problems.append(f"{path}: Airflow refuses this job: {error}")
+        return _build(dag_id, path, None)
+    return dag
 
 
 def _configured(folder: Path) -> Path:
@@ -48,7 +62,7 @@ def _configured(folder: Path) -> Path:
 
 def _build(dag_id: str, path: Path | None, job: Job | None) -> DAG:
     """Without a job, because its file is broken or gone, the DAG keeps its tasks so that live runs can end."""
-    with DAG(dag_id, catchup=False, tags={"mayfly"}, **_settings(job)) as dag:
+    with DAG(dag_id, auto_register=False, catchup=False, tags={"mayfly"}, **_settings(job)) as dag:
         lease = LeaseOperator(task_id="lease", job_file=str(path) if path else None, retries=0)
         provision = ProvisionOperator(task_id="provision", retries=0)
         train = TrainOperator(

@@ -30,7 +30,6 @@ def get_provider_info() -> dict[str, Any]:
                 },
             }
         ],
-        "plugins": [{"name": "mayfly", "plugin-class": "mayfly.airflow.timetable.MayflyPlugin"}],
         "config": {
             "mayfly": {
                 "description": "Settings of Mayfly's job DAGs.",

@@ -22,6 +22,15 @@ class DocumentError(Exception):
         self.line = line
 
 
+class _Loader(yaml.SafeLoader):
+    def get_event(self) -> Any:
+        event = super().get_event()  # type: ignore[no-untyped-call]
+        # YAML would drop the `!` of `run: ! grep nan log` without a word.
+        if (tag := getattr(event, "tag", None)) and tag.startswith("!"):
+            raise DocumentError(event.start_mark.line + 1, f"YAML reads {tag} as a tag. Put the value in quotes.")
+        return event
+
+
 @dataclass
 class Document:
     value: Any = None
@@ -33,7 +42,7 @@ class Document:
             raise DocumentError(1, f"the file is larger than {MAX_BYTES // 1024} KB. Move scripts into `workdir`.")
         document = cls()
         try:
-            root = yaml.compose(source, Loader=yaml.SafeLoader)
+            root = yaml.compose(source, Loader=_Loader)
         except yaml.MarkedYAMLError as error:
             raise _explain(error) from error
         except (yaml.YAMLError, RecursionError) as error:
@@ -52,8 +61,6 @@ class Document:
         self.lines[location] = line
         if len(self.lines) > MAX_VALUES or len(location) > MAX_DEPTH:
             raise DocumentError(line, f"more than {MAX_VALUES} values or {MAX_DEPTH} levels. Check the aliases.")
-        if node.tag.startswith("!"):
-            raise DocumentError(line, f"YAML reads {node.tag} as a tag. Put the value in quotes.")
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, (*location, index), _line(item)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):

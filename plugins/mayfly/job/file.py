@@ -89,6 +89,8 @@ class JobFile:
         match problem["type"]:
             case "extra_forbidden":
                 text = _unknown_key(str(location[-1]), model.model_fields)
+            case "missing" if typo := nearest(str(location[-1]), problem["input"]):
+                location, text = (*location[:-1], typo), _unknown_key(typo, [str(location[-1])])
             case "missing":
                 text = f"`{location[-1]}` is missing. Add it, as in `{example}`."
             case "value_error":
