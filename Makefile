@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-unit test-install lint setup bench-demo requirements
+.PHONY: demo ui test test-unit test-install lint setup bench requirements check-python check-machine
 
-demo: $(INSTALLED)
+demo: check-machine $(INSTALLED)
 	$(BIN)/mayfly run demo
+
+ui: setup
+	$(BIN)/mayfly ui
 
 setup: $(INSTALLED)
 	$(BIN)/mayfly setup
@@ -25,12 +28,17 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench-demo: setup
-	$(BIN)/python benchmarks/demo.py
+bench: setup
+	$(BIN)/python benchmarks/speed.py
 
-$(INSTALLED): requirements.txt pyproject.toml
+check-python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "Mayfly needs Python 3.11 or newer. Name one with: make PYTHON=python3.12" >&2; exit 1; }
+
+check-machine: check-python
+	@PYTHONPATH=plugins $(PYTHON) -S -m mayfly.targets.local.machine
+
+$(INSTALLED): requirements.txt pyproject.toml | check-python
 	@$(PYTHON) -m venv .venv || \
 		{ echo "This Python cannot make a virtual environment. On Debian and Ubuntu, install python3-venv." >&2; exit 1; }
 	@echo "Installing the Python packages into .venv (a minute or two, once)"

@@ -64,6 +64,7 @@ class Lease(Record):
     ended: datetime | None = None
     outcome: Literal["success", "failed"] | None = None
     cause: str | None = None
+    closed: bool = False  # by a verdict with no cluster left. Clearing a task never rewrites a closed run.
 
     def completed(self, phase: str) -> bool:
         return phase in self.phases and self.phases[phase].ended is not None and self.phases[phase].error is None
@@ -79,10 +80,6 @@ class Lease(Record):
     @property
     def holds_a_cluster(self) -> bool:
         return any(cluster.may_exist for cluster in self.clusters)
-
-    @property
-    def is_closed(self) -> bool:
-        return self.outcome is not None and not self.holds_a_cluster
 
 
 class LeaseStore:
@@ -151,7 +148,7 @@ class LeaseStore:
         # Always through `open`, which readers try first: a crash in between leaves the newest text in front.
         path, closed = self._path("open", lease.run), self._path("closed", lease.run)
         files.write_atomically(path, lease.to_json())
-        if lease.is_closed:
+        if lease.closed:
             closed.parent.mkdir(exist_ok=True)
             path.replace(closed)
         else:

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from mayfly import processes
 from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE
 from tests.support import processes_of, wait_for
 from tests.support.project import WAIT_FOR_GATE
@@ -145,6 +146,17 @@ def test_the_train_task_gets_sigterm(idle_project):
     assert [project.log("killed", rank) for rank in (0, 1)] == ["training\n"] * 2
     assert project.state_in_the_database(run_id) == "failed"
     assert processes_of(project.home) == []  # Airflow has gone too
+
+
+def test_the_cluster_dies_under_the_gang(project):
+    project.write_job("doomed", run="echo training; sleep 1000")
+    command = project.start("run", "doomed")
+    command.wait_to_print("| training")
+    processes.recorded(next(project.home.glob("clusters/*/cluster.pid"))).kill()
+
+    record = assert_red(project, command, "doomed", "is not running")
+
+    assert "training" in project.task_log("doomed", record["dag_run_id"], "train")
 
 
 def test_a_run_marked_as_a_success_is_still_red(project):

@@ -1,12 +1,15 @@
 """The real Pulumi engine, with a provider whose resources are files."""
 
+import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pulumi
 import pytest
 
+from mayfly.airflow.hooks import PulumiHook
 from mayfly.errors import StackError, StackLockedError, StoppedError
 from mayfly.stacks import Backend, Engine, StackSpec
 from tests.support import notes_plugin, stacks_in, wait_for
@@ -39,7 +42,8 @@ def test_a_project_folder_with_config_and_secrets(backend, tmp_path, monkeypatch
     (project / "Pulumi.dev.yaml").write_text("config:\n  folder:stored: from the file\n  folder:path: replaced\n")
     (project / "__main__.py").write_text(
         "import pulumi\nconfig = pulumi.Config()\n"
-        "pulumi.CustomResource('notes:index:Note', 'note', {'path': config.require('path'), 'text': config.require_secret('token')})\n"
+        "note = {'path': config.require('path'), 'text': config.require_secret('token')}\n"
+        "pulumi.CustomResource('notes:index:Note', 'note', note)\n"
         "pulumi.export('seen', [config.require('stored'), config.require_object('sizes')])\n"
         "pulumi.export('nested', {'token': config.require_secret('token')})\n"
     )
@@ -69,17 +73,35 @@ def test_a_project_folder_with_config_and_secrets(backend, tmp_path, monkeypatch
     assert stacks_in(tmp_path / "state") == []
 
 
-def test_failures_name_their_cause(backend, two_notes):
+def test_failures_name_their_cause(backend):
     def broken():
         raise ValueError("no such machine type")
 
     with pytest.raises(StackError, match="no such machine type"):
         Engine(backend).up(StackSpec("test", "notes", broken))
-    with pytest.raises(StackError, match="incorrect passphrase"):
-        Engine(Backend(backend.url, "wrong", env=backend.env)).up(two_notes)
     with pytest.raises(StackError, match="no stack named"):
         Engine(backend).refresh(StackSpec("missing", "notes"))
     assert Engine(backend).destroy(StackSpec("missing", "notes")) == {}
+
+
+def test_a_wrong_passphrase_never_rekeys_a_stack(backend):
+    stack = StackSpec("test", "notes", lambda: None)
+    with_a_secret = replace(stack, secret_config={"token": SECRET})
+    Engine(backend).up(stack)
+
+    with pytest.raises(StackError, match="incorrect passphrase"):
+        Engine(replace(backend, passphrase="wrong")).up(with_a_secret)
+    assert Engine(backend).up(with_a_secret) == {}
+
+
+def test_the_hook_tests_its_connection(backend, monkeypatch):
+    for name, url in (("GOOD", backend.url), ("BAD", f"{backend.url}/missing")):
+        monkeypatch.setenv(f"AIRFLOW_CONN_{name}", json.dumps({"conn_type": "pulumi", "host": url}))
+
+    assert PulumiHook("good").test_connection()[0]
+    is_fine, said = PulumiHook("bad").test_connection()
+    assert not is_fine
+    assert "/missing" in said
 
 
 def test_a_stopped_destroy_is_a_failure_although_pulumi_exits_0(backend, two_notes, tmp_path):

@@ -37,7 +37,8 @@ def knock(address, port, path):
     except ConnectionRefusedError:
         return "refused"
 
-print(json.dumps([knock("10.213.1.1", 2379, "/"), knock("10.213.1.10", 10250, "/pods"), knock("10.213.1.1", 443, "/api")]))
+etcd, kubelet, api = ("10.213.1.1", 2379, "/"), ("10.213.1.10", 10250, "/pods"), ("10.213.1.1", 443, "/api")
+print(json.dumps([knock(*etcd), knock(*kubelet), knock(*api)]))
 """
 
 

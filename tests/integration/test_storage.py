@@ -126,14 +126,26 @@ def test_ranks_may_write_the_same_file_only_with_the_same_bytes(run, tmp_path):
 
 
 @pytest.mark.parametrize("task", phases.PHASES)
-def test_green_needs_both_the_tasks_state_and_its_note(run, task):
+@pytest.mark.parametrize("doubt", ["state", "note"])
+def test_green_needs_both_the_tasks_state_and_its_note(run, task, doubt):
     run.train()
     run.collect()
+    if doubt == "note":
+        phases.begin(run.lease.run, task)
 
-    assert run.decide(ALL_GREEN | {task: "failed"}).cause.startswith(f"{task}: ")
-    phases.begin(run.lease.run, task)
-    assert run.decide().cause.startswith(f"{task}: ")
+    assert run.decide(ALL_GREEN | {task: "failed"} if doubt == "state" else ALL_GREEN).cause.startswith(f"{task}: ")
     assert not (run.folder.parent / "latest.json").exists()
+
+
+def test_a_run_stays_open_and_red_until_its_cluster_is_gone(run):
+    run.train()
+    run.collect()
+    for state, outcome, open_leases in (("ready", "failed", 1), ("gone", "success", 0)):
+        with LeaseStore().edit(run.lease.run) as lease:
+            lease.clusters[0].state = state
+
+        assert (run.decide().outcome, run.read("run.json")["outcome"]) == (outcome, outcome)
+        assert len(LeaseStore().open()) == open_leases
 
 
 def test_green_needs_the_manifest_and_the_targets_word(run, home):
@@ -158,12 +170,17 @@ def test_a_run_that_cannot_become_latest_is_red_in_its_record_too(run):
     assert run.decide().outcome == run.read("run.json")["outcome"] == "failed"
 
 
-def test_clearing_an_old_runs_last_tasks_changes_nothing(run, tmp_path):
+def test_clearing_tasks_of_an_ended_run_changes_nothing(run, tmp_path):
     newer = Run(tmp_path, "two")
-    for each in (run, newer, run):
-        if each.lease.run not in [lease.run for lease in LeaseStore().closed()]:
-            each.train()
+    for each in (run, newer):
+        each.train()
         each.collect()
-        assert each.decide().outcome == "success"
+        each.decide()
+    record, lease = run.read("run.json"), LeaseStore().get(run.lease.run)
 
+    phases.end(run.lease.run, "train", RuntimeError("no cluster"))
+    run.collect()
+    run.decide(ALL_GREEN | {"train": "failed"})
+
+    assert (run.read("run.json"), LeaseStore().get(run.lease.run)) == (record, lease)
     assert run.read("../latest.json")["run"] == newer.lease.run

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -100,12 +101,22 @@ def test_parsing_imports_neither_pulumi_nor_a_cloud_sdk():
         "import runpy, sys, mayfly.airflow.operators\n"
         "assert 'job demo' in runpy.run_path('dags/mayfly_jobs.py')\n"
         "runpy.run_path('dags/mayfly_bad_job_files.py')\n"
-        "print('heavy:', [name for name in sys.modules if name.startswith(('pulumi', 'azure', 'google.cloud', 'boto', 'rattler'))])"
+        "heavy = ('pulumi', 'azure', 'google.cloud', 'boto', 'rattler')\n"
+        "print('heavy:', [name for name in sys.modules if name.startswith(heavy)])"
     )
 
     parse = subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, capture_output=True, text=True)
 
     assert "heavy: []" in parse.stdout, parse.stderr
+
+
+def test_the_operators_example_in_the_docs_is_a_valid_dag():
+    [example] = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/operators.md").read_text(), re.S)
+    names = {}
+    exec(example, names)
+
+    names["up"].dag.validate()
+    assert names["destroy"].upstream_task_ids == {"use"}
 
 
 @pytest.mark.parametrize(

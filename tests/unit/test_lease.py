@@ -33,17 +33,14 @@ def test_version_1_of_every_stored_format_opens_whole(name):
     assert record.model_dump_json(indent=2, exclude_unset=True) == path.read_text().strip()
 
 
-def test_a_lease_stays_open_until_it_has_an_outcome_and_no_cluster():
+def test_a_closed_lease_moves_to_the_history():
     store, lease = LeaseStore(), make_lease(accelerators="A100:8")
     store.add(lease)
     assert store.get(lease.run) == lease
-
-    with store.edit(lease.run) as stored:
-        stored.outcome, stored.clusters[0].state = "failed", "ready"
     assert (len(store.open()), len(store.closed())) == (1, 0)
 
     with store.edit(lease.run) as stored:
-        stored.clusters[0].state = "gone"
+        stored.closed = True
     assert (len(store.open()), len(store.closed())) == (0, 1)
 
 

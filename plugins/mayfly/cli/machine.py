@@ -26,6 +26,10 @@ _ENOUGH_DISK = 2 * 10**9
 
 def set_up(placements: Iterable[Placement]) -> None:
     """Checks first, so that a machine that cannot run the job hears so before minutes of downloads."""
+    _install(_usable(placements))
+
+
+def _usable(placements: Iterable[Placement]) -> list[Placement]:
     usable, problems = [], []
     for placement in placements:
         try:
@@ -37,14 +41,23 @@ def set_up(placements: Iterable[Placement]) -> None:
         raise MachineError("\n".join(dict.fromkeys(problems)))
     for problem in dict.fromkeys(problems):
         log.warning("%s", problem)
-    for tool in _tools(usable):
-        tool.install()
-    _compile_bytecode()
+    return usable
 
 
 def set_up_everything() -> None:
-    set_up(_every_target())
-    say(f"All programs are in place. The cache is {settings.cache()}.")
+    try:
+        usable = _usable(_every_target())
+    except MachineError as error:
+        log.warning("%s\nGoing on with Pulumi and rclone alone, which the Pulumi operators can use.", error)
+        usable = []
+    _install(usable)
+    say(f"The programs are in place. The cache is {settings.cache()}.")
+
+
+def _install(placements: Iterable[Placement]) -> None:
+    for tool in _tools(placements):
+        tool.install()
+    _compile_bytecode()
 
 
 def examine() -> bool:

@@ -28,9 +28,10 @@ _SECONDS_FOR_UPLOADS = 3600
 def collect(run: str, raise_if_stopped: Callable[[], None]) -> None:
     with LeaseStore().edit(run) as lease:
         lease.ending = True
-    storage = RunFiles(lease)
-    if lease.outcome == "success":  # the task was cleared after the run had ended, and its receipts went with that
+    if lease.closed:
+        log.info("The run has ended, and there is nothing more to collect.")
         return
+    storage = RunFiles(lease)
     if "train" in lease.phases:
         _empty_the_pods(lease, storage, raise_if_stopped)
     receipts = manifest.read_receipts(storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)

@@ -12,13 +12,15 @@ PHASES = ("lease", "provision", "train", "collect", "destroy")
 
 def begin(run: str, name: str) -> None:
     with LeaseStore().edit(run) as lease:
-        lease.phases[name] = Phase(started=now())
+        if not lease.closed:
+            lease.phases[name] = Phase(started=now())
 
 
 def end(run: str, name: str, error: BaseException | None = None) -> None:
     with LeaseStore().edit(run) as lease:
-        phase = lease.phases.setdefault(name, Phase(started=now()))
-        phase.ended, phase.error = now(), describe(error) if error else None
+        if not lease.closed:
+            phase = lease.phases.setdefault(name, Phase(started=now()))
+            phase.ended, phase.error = now(), describe(error) if error else None
 
 
 @contextmanager

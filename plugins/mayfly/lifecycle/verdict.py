@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Mapping
 
-from mayfly.errors import MayflyError
+from mayfly.errors import MayflyError, StorageError
 from mayfly.lease import Lease, LeaseStore
 from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.run_record import Latest, RunRecord
@@ -19,13 +19,14 @@ def decide(run: str, task_states: Mapping[str, str | None]) -> Lease:
     """Writes run.json, then latest.json for a green run, and returns the lease with its outcome."""
     store = LeaseStore()
     lease = store.get(run)
-    is_news = lease.outcome != "success"  # a cleared task of an old run must not move latest.json back
+    if lease.closed:
+        return lease
     causes = faults(lease, task_states)
-    lease.ended = lease.ended or now()
+    lease.ended = now()
     try:
         storage = RunFiles(lease)
         causes = causes or _missing_evidence(lease, storage)
-        _publish(_with_outcome(lease, causes), storage, is_news)
+        _publish(_with_outcome(lease, causes), storage)
     except MayflyError as error:
         if causes:
             log.warning("run.json was not stored: %s", error)
@@ -33,7 +34,7 @@ def decide(run: str, task_states: Mapping[str, str | None]) -> Lease:
             causes = [f"verdict: {error}"]
             _retract(_with_outcome(lease, causes))
     with store.edit(run) as stored:
-        stored.ended, stored.ending = lease.ended, True
+        stored.ended, stored.ending, stored.closed = lease.ended, True, not stored.holds_a_cluster
         return _with_outcome(stored, causes)
 
 
@@ -70,18 +71,21 @@ def _with_outcome(lease: Lease, causes: list[str]) -> Lease:
     return lease
 
 
-def _publish(lease: Lease, storage: RunFiles, is_news: bool) -> None:
+def _publish(lease: Lease, storage: RunFiles) -> None:
     assert lease.ended is not None
     storage.rclone.write(storage.layout.record, RunRecord.of(lease).to_json().encode())
     if not lease.holds_a_cluster:
-        storage.rclone.purge(storage.layout.transit)
-    if lease.outcome == "success" and is_news:
+        try:
+            storage.rclone.purge(storage.layout.transit)
+        except StorageError as error:
+            log.warning("The workdir's archive stays in storage: %s", error)
+    if lease.outcome == "success":
         storage.rclone.write(storage.layout.latest, Latest(run=lease.run, ended=lease.ended).to_json().encode())
 
 
 def _retract(lease: Lease) -> None:
     """A run.json that says success may have been written just before the failure."""
     try:
-        _publish(lease, RunFiles(lease), is_news=False)
+        _publish(lease, RunFiles(lease))
     except MayflyError as error:
         log.warning("run.json was not stored: %s", error)

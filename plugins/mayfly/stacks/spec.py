@@ -27,7 +27,9 @@ class Backend:
 
     def environment(self) -> dict[str, str]:
         named = {"PULUMI_BACKEND_URL": self.url, "PULUMI_CONFIG_PASSPHRASE": self.passphrase}
-        return {**self.env, **{name: value for name, value in named.items() if value is not None}}
+        # A scratch config has no key of its own. Pulumi would then make a new one, and re-key the stack in silence.
+        keep_the_key = {"PULUMI_FALLBACK_TO_STATE_SECRETS_MANAGER": "true"}
+        return {**keep_the_key, **self.env, **{name: value for name, value in named.items() if value is not None}}
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,8 @@ class Rclone:
         return {by_rclone_name[entry["Path"]]: (entry["Size"], entry.get("Hashes", {}).get("md5")) for entry in entries}
 
     def purge(self, remote: str) -> None:
-        self._run(f"delete {remote}", ["purge", remote], missing_ok=True)
+        if self._run(f"list {remote}", ["lsf", remote], missing_ok=True):  # a purge of nothing fails
+            self._run(f"delete {remote}", ["purge", remote])
 
     def _run(self, what: str, arguments: list[str], stdin: bytes = b"", *, missing_ok: bool = False) -> bytes:
         # The user's own RCLONE_* settings, such as a filter or a dry run, must not reach these commands.

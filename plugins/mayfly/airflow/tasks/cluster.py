@@ -1,15 +1,19 @@
 """provision and destroy: Pulumi operators whose stack comes from the lease."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from airflow.sdk import Context
 
 from mayfly.airflow.stoppable import EngineOperator
 from mayfly.airflow.tasks.common import current_run, final_when_explained
+from mayfly.errors import MayflyError
 from mayfly.lifecycle import phases
 
 if TYPE_CHECKING:
     from mayfly.stacks import Engine
+
+log = logging.getLogger(__name__)
 
 
 class ClusterOperator(EngineOperator):
@@ -39,4 +43,8 @@ class ProvisionOperator(ClusterOperator):
 
 class DestroyOperator(ClusterOperator):
     def operate(self, context: Context) -> None:
-        self.destroy(current_run(context))
+        try:
+            self.destroy(current_run(context))
+        except MayflyError as error:
+            log.warning("Try %d of %d failed: %s", context["ti"].try_number, (self.retries or 0) + 1, error)
+            raise

@@ -27,11 +27,13 @@ class VerdictOperator(StoppableOperator):
         ti = context["ti"]
         states = ti.get_task_states(dag_id=ti.dag_id, run_ids=[ti.run_id])[ti.run_id]
         lease = rounds(context)[0]
-        # An ended lease under a failed lease task is an earlier round's, and keeps its own outcome.
-        if lease is None or (lease.is_closed and states.get("lease") != "success"):
+        # A closed lease under a failed lease task is an earlier round's.
+        if lease is None or (lease.closed and states.get("lease") != "success"):
             raise AirflowFailException("The run was refused or cancelled before anything was created: see `lease`.")
         lease = verdict.decide(lease.run, states)
         if lease.outcome != "success":
             raise AirflowFailException(lease.cause)
+        if faults := verdict.faults(lease, states):  # a task of a green run was cleared, and has failed since
+            raise AirflowFailException("\n".join(faults))
         log.info("Every rank succeeded, the artifacts are verified and the cluster is gone.")
         return layout_of(lease).root

@@ -25,7 +25,7 @@ class LeaseOperator(ClusterOperator):
     def operate(self, context: Context) -> str:
         earlier, run = rounds(context)
         with final_when_explained():
-            if earlier and not earlier.is_closed:
+            if earlier and not earlier.closed:
                 self._end_earlier_round(earlier.run)
             job = self._job(context)
             resolve_secrets(job.secrets, context)

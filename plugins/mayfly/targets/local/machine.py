@@ -5,6 +5,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from mayfly.errors import MachineError
@@ -53,3 +54,10 @@ def _way_to_namespaces() -> str:
     if any(mark.exists() for mark in _CONTAINER_MARKS):
         return "Containers refuse them by default: run Mayfly on the host, or start the container with --privileged."
     return "Ask the machine's administrator to allow them for your user, or use a VM."
+
+
+if __name__ == "__main__":  # `make demo` asks before it installs anything, so this module needs no package
+    try:
+        check()
+    except MachineError as error:
+        sys.exit(str(error))

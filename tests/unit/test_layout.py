@@ -1,0 +1,42 @@
+import ast
+import re
+
+import pytest
+
+from mayfly.job import JobFile
+from tests.support import CHECKOUT
+
+PACKAGE = CHECKOUT / "plugins/mayfly"
+LAYERS = ["cli", "airflow", "lifecycle", "targets", "gang", "storage", "stacks", "toolchain", "lease", "job"]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down_the_list_in_the_architecture_page():
+    for path in PACKAGE.rglob("*.py"):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        forbidden = [f"mayfly.{above}" for above in LAYERS[: LAYERS.index(part) if part in LAYERS else None]]
+        forbidden += ["airflow"] * (part != "airflow") + ["pulumi.automation"] * (part != "stacks")
+        assert [
+            name for name in imports_of(path) if f"{name}.".startswith(tuple(f"{each}." for each in forbidden))
+        ] == [], path
+
+
+def test_programs_and_training_code_import_nothing_from_mayfly():
+    assert [name for path in CHECKOUT.glob("include/**/*.py") for name in imports_of(path) if "mayfly" in name] == []
+
+
+@pytest.mark.parametrize(
+    "text", [text for page in PAGES for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)]
+)
+def test_the_job_files_in_the_docs_are_valid(tmp_path, text):
+    (tmp_path / "job.yaml").write_text(text)
+
+    assert JobFile(tmp_path / "job.yaml").job().run.startswith("torchrun")
