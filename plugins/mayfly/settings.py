@@ -1,4 +1,4 @@
-"""Where things live on this machine."""
+"""Where things live on this machine, and what Mayfly takes from its environment."""
 
 import os
 from pathlib import Path
@@ -25,6 +25,14 @@ def bundled() -> Path:
     """The folder with Mayfly's own dags/ and include/: inside an installed package, else the checkout."""
     package = Path(__file__).resolve().parent
     return package / "_bundled" if (package / "_bundled").is_dir() else package.parents[1]
+
+
+def keep_loopback_off_the_proxy() -> None:
+    """Airflow's, gRPC's and Kubernetes' clients would send requests for 127.0.0.1, tokens included, to a proxy."""
+    exempt = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").split(",")
+    if exempt != ["*"]:
+        hosts = ",".join(dict.fromkeys(filter(None, [*exempt, "127.0.0.1", "localhost"])))
+        os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
 
 
 def _folder(variable: str, default: Path) -> Path:

@@ -7,13 +7,10 @@ import tarfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 from mayfly.errors import BadInputError
+from mayfly.gitignore import Rules, inherited_rules, is_ignored, rules_in
 
 log = logging.getLogger(__name__)
-
-Rules = tuple[tuple[Path, GitIgnoreSpec], ...]
 
 
 def freeze(workdir: Path, archive: Path, leave_out: Collection[Path] = ()) -> int:
@@ -22,7 +19,7 @@ def freeze(workdir: Path, archive: Path, leave_out: Collection[Path] = ()) -> in
     count = 0
     try:
         with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
-            for path, is_link in _walk(root, root, _inherited_rules(root), {*leave_out, archive}, (root,)):
+            for path, is_link in _walk(root, root, inherited_rules(root), {*leave_out, archive}, (root,)):
                 count += _add(tar, path, path.relative_to(root).as_posix(), is_link)
     except OSError as error:
         raise BadInputError(
@@ -34,10 +31,10 @@ def freeze(workdir: Path, archive: Path, leave_out: Collection[Path] = ()) -> in
 def _walk(
     folder: Path, root: Path, rules: Rules, leave_out: set[Path], parents: tuple[Path, ...]
 ) -> Iterator[tuple[Path, bool]]:
-    rules += _rules_in(folder, folder / ".gitignore")
+    rules += rules_in(folder, folder / ".gitignore")
     for path in sorted(folder.iterdir()):
         real = Path(os.path.realpath(path))
-        if path.name == ".git" or real in leave_out or _is_ignored(path, rules):
+        if path.name == ".git" or real in leave_out or is_ignored(path, rules):
             continue
         if path.is_symlink() and (real.is_relative_to(root) or not path.exists()):
             yield path, True
@@ -69,40 +66,3 @@ def _add(tar: tarfile.TarFile, path: Path, name: str, is_link: bool) -> int:
     with path.open("rb") as content:
         tar.addfile(entry, content)
     return 1
-
-
-def _rules_in(base: Path, ignore_file: Path) -> Rules:
-    if not ignore_file.is_file():
-        return ()
-    lines = ignore_file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
-    return ((base, GitIgnoreSpec.from_lines(line for line in lines if _is_a_pattern(line))),)
-
-
-def _is_a_pattern(line: str) -> bool:
-    """Git passes over a malformed line."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
-
-
-def _inherited_rules(root: Path) -> Rules:
-    """The ignore files from the top of the repository down to the workdir."""
-    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
-    if top is None:
-        return ()
-    rules = _rules_in(top, top / ".git/info/exclude")
-    for folder in reversed(root.parents):
-        if folder.is_relative_to(top):
-            rules += _rules_in(folder, folder / ".gitignore")
-    # The job names this folder, so it is wanted even where the repository ignores it as a whole.
-    return () if root != top and _is_ignored(root, rules) else rules
-
-
-def _is_ignored(path: Path, rules: Rules) -> bool:
-    for base, spec in reversed(rules):
-        relative = path.relative_to(base).as_posix() + ("/" if path.is_dir() else "")
-        if (verdict := spec.check_file(relative).include) is not None:
-            return verdict
-    return False

@@ -9,7 +9,9 @@ from tests.support.project import Project
 def project(tmp_path_factory):
     """One project whose Airflow, served by `mayfly ui`, is shared by the tests."""
     needs_local_clusters()
-    project = Project(tmp_path_factory.mktemp("served"))
+    # Many companies have a proxy. This one refuses everything, so nothing meant for loopback may go to it.
+    proxy = dict.fromkeys(["http_proxy", "https_proxy"], "http://127.0.0.1:9")
+    project = Project(tmp_path_factory.mktemp("served"), **proxy)
     try:
         project.start("ui", "--port", str(processes.free_port())).wait_to_print("Airflow is at http://127.0.0.1:")
         yield project

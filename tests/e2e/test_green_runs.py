@@ -64,6 +64,11 @@ report = {
 rank = os.environ["NODE_RANK"]
 pathlib.Path(os.environ["MAYFLY_OUTPUT_DIR"], f"rank-{rank}.json").write_text(json.dumps(report))
 pathlib.Path(os.environ["MAYFLY_CHECKPOINT_DIR"], f"shard-{rank}").write_text(rank)
+if rank == "0":
+    pathlib.Path("/tmp/best").mkdir()
+    pathlib.Path("/tmp/best/model.pt").write_text("seen by this container alone")
+    pathlib.Path(os.environ["MAYFLY_OUTPUT_DIR"], "the best").symlink_to("/tmp/best")
+    pathlib.Path(os.environ["MAYFLY_OUTPUT_DIR"], "latest.pt").symlink_to("the best/model.pt")
 print("tokens:", os.environ["STORED_TOKEN"], os.environ["SHELL_TOKEN"])
 """
 
@@ -86,7 +91,7 @@ def test_every_rank_sees_the_promised_world(project):
     (workdir / "cache/old").touch()
     (workdir / "local.env").touch()
     write_wheel(workdir / "extra-1-py3-none-any.whl")
-    typed = {"TEXT": "{{ ds }} $(HOME) $$ $HOME 'a' \"b\" é\nline", "EMPTY": ""}
+    typed = {"TEXT": "{{ ds }} $(HOME) $$ $HOME 'a' \"b\" é\nline", "EMPTY": "", "step": "500", "control": "on"}
     project.write_job(
         "world",
         workdir="../../code",
@@ -105,7 +110,8 @@ def test_every_rank_sees_the_promised_world(project):
     [alive] = project.json("ls")
     run_id = project.json("history", "world")[0]["dag_run_id"]
     wait_for(lambda: project.task("world", run_id, "train")["state"] == "deferred", "train to defer")
-    assert "CERTIFICATE" not in json.dumps(project.task("world", run_id, "train")["trigger"])
+    [(stored_arguments,)] = project.query("SELECT kwargs FROM trigger")
+    assert json.loads(stored_arguments) == {"run_name": alive["run"]}
     for rank in range(3):
         project.open_gate(rank)
     command.finish(0)
@@ -128,6 +134,8 @@ def test_every_rank_sees_the_promised_world(project):
         assert (folder / f"checkpoints/shard-{rank}").read_text() == str(rank)
         assert "Successfully installed extra-1\n" in project.log("world", rank)
         assert project.log("world", rank).endswith("{{ run_id }}\ntokens: *** ***\n")
+    for linked in ("the best/model.pt", "latest.pt"):
+        assert (folder / "artifacts" / linked).read_text() == "seen by this container alone"
     assert list(TRAINING_PYTHON.folder.glob("lib/*/site-packages/extra*")) == []
     assert [project.files_holding(secret) for secret in secrets] == [[], []]
     project.assert_nothing_is_left()

@@ -14,10 +14,15 @@ def import_errors(project):
     return " ".join(each["stack_trace"] for each in project.api.get("importErrors")["import_errors"])
 
 
-def test_a_live_run_survives_its_file_being_broken_and_then_deleted(project):
+def test_a_live_run_survives_a_second_run_and_its_file_being_broken_and_then_deleted(project):
     path = project.write_job("fragile", run=f"echo training; {WAIT_FOR_GATE}")
     command = project.start("run", "fragile")
     command.wait_to_print("| training")
+
+    second = project.start("run", "fragile")
+    second.wait_to_print("waits for its turn")
+    second.press_ctrl_c()
+    assert "cancelled before anything was created" in second.finish(1)
 
     path.write_text("run: true\nnum_node: 2\n")
     wait_for(lambda: "fragile.yaml:2: unknown key `num_node`" in import_errors(project), "the import error")

@@ -16,14 +16,18 @@ def assert_red(project, command, job, *causes):
 
 
 def test_run_exits_non_zero(project):
-    project.write_job("exits", run="echo partial > $MAYFLY_OUTPUT_DIR/so-far.txt; echo [red]giving up; exit 3")
+    project.write_job("обучение", run="echo partial > $MAYFLY_OUTPUT_DIR/so-far.txt; echo [red]giving up; exit 3")
 
     assert_red(
-        project, project.start("run", "exits"), "exits", "rank 0 failed: `run` exited with code 3", "[red]giving up"
+        project,
+        project.start("run", "обучение"),
+        "обучение",
+        "rank 0 failed: `run` exited with code 3",
+        "[red]giving up",
     )
 
-    assert project.log("exits", 0) == "[red]giving up\n"
-    assert (project.run_folder("exits") / "artifacts/so-far.txt").read_text() == "partial\n"
+    assert project.log("обучение", 0) == "[red]giving up\n"
+    assert (project.run_folder("обучение") / "artifacts/so-far.txt").read_text() == "partial\n"
 
 
 @pytest.mark.parametrize("has_bash", [True, False], ids=["bash", "no-bash"])
@@ -144,7 +148,7 @@ def test_the_train_task_gets_sigterm(idle_project):
     project.assert_red(command, "killed", "train: the task got SIGTERM")
 
     assert [project.log("killed", rank) for rank in (0, 1)] == ["training\n"] * 2
-    assert project.state_in_the_database(run_id) == "failed"
+    assert project.query("SELECT state FROM dag_run WHERE run_id = ?", run_id) == [("failed",)]
     assert processes_of(project.home) == []  # Airflow has gone too
 
 

@@ -73,6 +73,18 @@ def test_a_project_folder_with_config_and_secrets(backend, tmp_path, monkeypatch
     assert stacks_in(tmp_path / "state") == []
 
 
+def test_config_reaches_the_program_as_it_was_written(backend, tmp_path):
+    stored, given = {"country": "NO", "time": "22:30"}, {"lr": "3e-4", "account": "089123456789", "text": "é 🙂\n: #"}
+    (tmp_path / "Pulumi.yaml").write_text("name: folder\nruntime: python\n")
+    (tmp_path / "Pulumi.dev.yaml").write_text("config:\n  folder:country: NO\n  time: 22:30\n")
+    exports = [f"pulumi.export({key!r}, pulumi.Config().require({key!r}))" for key in stored | given]
+    (tmp_path / "__main__.py").write_text("\n".join(["import pulumi", *exports]))
+
+    outputs = Engine(backend).up(StackSpec("dev", work_dir=tmp_path, config=given, secret_config={"token": SECRET}))
+
+    assert outputs == stored | given
+
+
 def test_failures_name_their_cause(backend):
     def broken():
         raise ValueError("no such machine type")

@@ -111,9 +111,9 @@ class Project:
     def task_log(self, dag_id, run_id, task_id):
         return json.dumps(self.task(dag_id, run_id, task_id, "logs", "1")["content"])
 
-    def state_in_the_database(self, run_id):
+    def query(self, sql, *values):
         with closing(sqlite3.connect(self.home / "airflow/airflow.db")) as database:
-            return database.execute("SELECT state FROM dag_run WHERE run_id = ?", [run_id]).fetchone()[0]
+            return database.execute(sql, values).fetchall()
 
     def files_holding(self, secret):
         """Outputs, logs, state, Airflow's database and storage."""

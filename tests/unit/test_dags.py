@@ -53,6 +53,17 @@ def test_bad_files_are_reported_and_keep_their_tasks(tmp_path):
         assert problem in str(report.value)
 
 
+@pytest.mark.parametrize("copy", ["run: experiment", "rnu: experiment"])
+def test_a_copy_of_a_job_does_not_take_its_name(tmp_path, copy):
+    (tmp_path / "train.yaml").write_text("name: nightly\nrun: x")
+    job_dags(tmp_path)
+    (tmp_path / "train-copy.yaml").write_text(f"name: nightly\n{copy}")
+
+    assert job_dags(tmp_path)["nightly"].task_dict["lease"].job_file == str(tmp_path / "train.yaml")
+    with pytest.raises(BadInputError, match=r"train-copy\.yaml: .* has the name `nightly` already"):
+        raise_for_bad_job_files(tmp_path)
+
+
 def test_a_job_that_only_airflow_refuses_disturbs_no_other(tmp_path, monkeypatch):
     def refuse(_):
         raise ValueError("not this schedule")

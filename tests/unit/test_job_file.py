@@ -97,6 +97,7 @@ def test_accelerators(load, typed, understood):
         ("run: x\nsecrets: [A]\nenvs:\n  A: b", 4, "in `secrets` too"),
         ("run: x\nnum_nodes: two", 2, "valid integer, not 'two'"),
         ("run: x\nnum_nodes: 0", 2, "greater than or equal to 1"),
+        ("run: x\nmax_active_runs: 99999999999999999999", 2, "less than or equal to 1000"),
         ("run: x\nnum_nodes: 64", 2, "at most 32 nodes"),
         ("run: x\naccelerators: A100:0", 2, "as in A100:8"),
         ("run: x\nschedule: 0 2 * *", 2, "five fields"),

@@ -1,5 +1,8 @@
 import ast
 import re
+import subprocess
+import sys
+import zipfile
 
 import pytest
 
@@ -40,3 +43,20 @@ def test_the_job_files_in_the_docs_are_valid(tmp_path, text):
     (tmp_path / "job.yaml").write_text(text)
 
     assert JobFile(tmp_path / "job.yaml").job().run.startswith("torchrun")
+
+
+def test_the_wheel_carries_every_file_that_the_package_reads(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT, check=True
+    )
+    [wheel] = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    script = "from mayfly.cli.main import main; import mayfly.settings as s; print(s.bundled()); main()"
+
+    init = subprocess.run(
+        [sys.executable, "-c", script, "init", tmp_path / "new"], cwd=tmp_path / "site", capture_output=True, text=True
+    )
+
+    assert (init.returncode, init.stdout.splitlines()[0]) == (0, str(tmp_path / "site/mayfly/_bundled"))
+    for name in ("gang/pod/entrypoint.sh", "toolchain/pulumi_cli/go.sum", "_bundled/include/pulumi_programs/local.py"):
+        assert (tmp_path / "site/mayfly" / name).is_file()

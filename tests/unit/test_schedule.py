@@ -2,9 +2,11 @@ from datetime import UTC, datetime, timedelta
 
 import pendulum
 import pytest
+from airflow.models.dag import DagModel
 from airflow.timetables.base import DataInterval, TimeRestriction
 
 from mayfly.airflow.timetable import PunctualCron
+from mayfly.errors import MayflyError
 from mayfly.job.schedule import next_runs
 
 NO_CATCHUP = TimeRestriction(None, None, catchup=False)
@@ -35,3 +37,16 @@ def test_a_missed_tick_is_skipped(late, has_run_before, fires):
     info = timetable.next_dagrun_info(last_automated_data_interval=last, restriction=NO_CATCHUP)
 
     assert info.run_after == (tick if fires else tick + timedelta(days=1))
+
+
+def test_a_tick_stored_before_an_outage_is_not_run_after_it():
+    timetable = PunctualCron("0 2 * * *", timezone="UTC")
+
+    def stored(minutes_ago):
+        tick = pendulum.now("UTC") - timedelta(minutes=minutes_ago)
+        interval = {"next_dagrun_data_interval_start": tick, "next_dagrun_data_interval_end": tick}
+        return DagModel(dag_id="nightly", next_dagrun=tick, next_dagrun_create_after=tick, **interval)
+
+    assert timetable.next_run_info_from_dag_model(dag_model=stored(1)) is not None
+    with pytest.raises(MayflyError, match="which was missed"):
+        timetable.next_run_info_from_dag_model(dag_model=stored(7 * 60))

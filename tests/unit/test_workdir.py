@@ -2,6 +2,10 @@ import os
 import subprocess
 import tarfile
 
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from mayfly.workdir import freeze
 
 
@@ -15,6 +19,11 @@ def frozen(workdir, tmp_path, **options):
     freeze(workdir, tmp_path / "frozen.tar.gz", **options)
     with tarfile.open(tmp_path / "frozen.tar.gz") as tar:
         return {member.name: member for member in tar if not member.isdir()}
+
+
+def kept_by_git(folder):
+    command = ["git", "-c", "core.excludesFile=/dev/null", "ls-files", "-z", "--others", "--exclude-standard"]
+    return sorted(subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.split("\0")[:-1])
 
 
 def test_it_leaves_behind_exactly_what_git_ignores(tmp_path):
@@ -36,15 +45,52 @@ def test_it_leaves_behind_exactly_what_git_ignores(tmp_path):
     write(repo / "code", dict.fromkeys(names, ""))
     rules = {".gitignore": "*.log\r\ndata/\n!\nout/\n", "code/.gitignore": "!keep.log\n/top\n!out/keep\n"}
     write(repo, rules | {"code/sub/.gitignore": "!*.log", ".git/info/exclude": "mine"})
-    command = ["git", "-c", "core.excludesFile=/dev/null", "ls-files", "-z", "--others", "--exclude-standard"]
-    by_git = subprocess.run(command, cwd=repo / "code", capture_output=True, text=True).stdout.split("\0")[:-1]
+    by_git = kept_by_git(repo / "code")
 
-    assert sorted(frozen(repo / "code", tmp_path)) == sorted(by_git)
+    assert sorted(frozen(repo / "code", tmp_path)) == by_git
     assert "a.log" not in by_git
 
 
-def test_a_workdir_that_is_ignored_as_a_whole_still_arrives(tmp_path):
-    write(tmp_path / "repo", {".git/HEAD": "", ".gitignore": "scratch/", "scratch/try/train.py": ""})
+RULES = [
+    "*",
+    "!*/",
+    "!*.py",
+    "*.pt",
+    ".env",
+    "!a/",
+    "a/",
+    "/a",
+    "a/*",
+    "a/**",
+    "!a/**/",
+    "!a/x.py",
+    "**/b",
+    "a/**/x.py",
+]
+RULES += ["!b", "b/", "*/", "a/b", "!**/*.pt", "x.*", "[ab]", "# x.py", "*/x.py", "**"]
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    repo = tmp_path_factory.mktemp("tree") / "repo"
+    subprocess.run(["git", "init", "-q", repo], check=True)
+    folders, names = ["", "a/", "a/a/", "a/b/", "b/", "b/a/"], ["x.py", "m.pt", ".env"]
+    write(repo, {folder + name: "" for folder in folders for name in names} | {"a/a/b": ""})
+    return repo
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from(RULES), max_size=5), st.lists(st.sampled_from(RULES), max_size=2))
+def test_any_mix_of_rules_agrees_with_git(tree, top, nested):
+    write(tree, {".gitignore": "\n".join(top), "a/.gitignore": "\n".join(nested)})
+
+    assert sorted(frozen(tree, tree.parent)) == kept_by_git(tree)
+
+
+@pytest.mark.parametrize("rule", ["scratch/", "scratch/**", "*", "try"])
+def test_a_workdir_that_is_ignored_as_a_whole_still_arrives(tmp_path, rule):
+    files = {".git/HEAD": "", ".gitignore": f"{rule}\n.env", "scratch/try/train.py": "", "scratch/try/.env": ""}
+    write(tmp_path / "repo", files)
 
     assert list(frozen(tmp_path / "repo/scratch/try", tmp_path)) == ["train.py"]
 

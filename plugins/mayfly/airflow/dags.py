@@ -33,6 +33,7 @@ def job_dags(folder: Path) -> dict[str, DAG]:
     if dag_id := get_parsing_context().dag_id:  # a task is about to run, and must find itself whatever has changed
         dag_ids = {dag_id}
     else:
+        index.remember()
         dag_ids = {*index.paths, *(lease.owner.dag_id for lease in LeaseStore().open())}
     return {dag_id: _dag_or_stand_by(dag_id, index) for dag_id in sorted(dag_ids)}
 

@@ -1,11 +1,17 @@
 """A cron schedule that does not make up for lost time."""
 
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from airflow.plugins_manager import AirflowPlugin
 from airflow.timetables.base import DagRunInfo, DataInterval, TimeRestriction
 from airflow.timetables.trigger import CronTriggerTimetable
 from pendulum import now
+
+from mayfly.errors import MayflyError
+
+if TYPE_CHECKING:
+    from airflow.models.dag import DagModel
 
 # Airflow works out the next run again at every parse. With no margin, a parse just after a tick would skip it.
 _MARGIN_FOR_THE_FIRST_RUN = timedelta(seconds=30)
@@ -27,6 +33,13 @@ class PunctualCron(CronTriggerTimetable):
         return super().next_dagrun_info(
             last_automated_data_interval=last_automated_data_interval, restriction=restriction
         )
+
+    def next_run_info_from_dag_model(self, *, dag_model: "DagModel") -> DagRunInfo | None:
+        """After an outage the scheduler gets here before the first parse. It logs the error, and creates no run."""
+        info = super().next_run_info_from_dag_model(dag_model=dag_model)
+        if info and info.run_after < now("UTC") - _MARGIN:
+            raise MayflyError(f"Skipping the run of {info.run_after}, which was missed. The next parse moves on.")
+        return info
 
 
 class MayflyPlugin(AirflowPlugin):

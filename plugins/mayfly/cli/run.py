@@ -99,7 +99,8 @@ class _Run:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda received, _: self._signals.append(received))
         from_shell = {name: os.environ[name] for name in job.secrets if name in os.environ}
-        Handoff(self._dag_id, self._id).leave(request, from_shell)
+        handoff = Handoff(self._dag_id, self._id)
+        handoff.leave(request, from_shell)
         if self._api.get("dags", self._dag_id, "dagRuns", state="running")["total_entries"] >= job.max_active_runs:
             say(f"{job.name} is running already. This run waits for its turn (max_active_runs: {job.max_active_runs}).")
         self._due = datetime.fromisoformat(self._api.trigger(self._dag_id, self._id, {})["run_after"])
@@ -107,6 +108,7 @@ class _Run:
         if state is None:
             complain("Leaving. Airflow finishes the clean-up in the background; `mayfly ls` shows when it is done.")
             return 1
+        handoff.forget_secrets()
         if self._progress.refusal:
             raise BadInputError(self._progress.refusal)
         lease = self._lease()
@@ -133,6 +135,9 @@ class _Run:
                 return str(dag_run["state"]) if dag_run else "deleted"
             if self._signals and not cancelled:
                 cancelled = self._cancel(only_if_clean=True)
+            if cancelled and dag_run["state"] == "queued":
+                # It would wait for its turn, perhaps for hours, only to be told that it was cancelled.
+                self._api.delete_run(self._dag_id, self._id)
             time.sleep(0.5)
         if not cancelled:
             self._cancel(only_if_clean=False)

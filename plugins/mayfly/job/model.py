@@ -99,7 +99,7 @@ class Job(Strict):
     name: Annotated[str, AfterValidator(_check_name)]
     schedule: Annotated[str, AfterValidator(check_cron)] | None = None
     timezone: Annotated[str, AfterValidator(check_timezone)] = "UTC"
-    max_active_runs: int = Field(default=1, ge=1)
+    max_active_runs: int = Field(default=1, ge=1, le=1000)
     image: str | None = None
     workdir: JobPath | None = None
     setup: Text | None = None

@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
+
 from mayfly import files, settings
 from mayfly.errors import ProvisionError, StorageError, TrainingError
-from mayfly.gang.client import API_ERRORS
+from mayfly.gang.client import API_ERRORS, GangClient
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.status import GangStatus, Rank
 from mayfly.lease import Lease, LeaseStore
@@ -23,6 +25,7 @@ from mayfly.storage.upload import save_rank
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_UPLOADS = 3600
+_FETCH_ERRORS = (*API_ERRORS, StorageError, tarfile.TarError)
 
 
 def collect(run: str, raise_if_stopped: Callable[[], None]) -> None:
@@ -92,11 +95,9 @@ def _rescue(training: Training, rank: Rank, storage: RunFiles) -> None:
     folder = settings.home() / "rescue" / lease.run / f"rank-{rank.number}"
     folder.mkdir(parents=True, exist_ok=True)
     log.warning("Rank %d could not store its files. Fetching them from its pod.", rank.number)
-    archive = folder.with_suffix(".tar")
     try:
-        training.gang.download_results(rank.pod["metadata"]["name"], archive)
-        _unpack(archive, folder)
-    except (*API_ERRORS, StorageError, tarfile.TarError) as error:
+        _fetch(training.gang, rank.pod["metadata"]["name"], folder)
+    except _FETCH_ERRORS as error:
         raise StorageError(f"The files of rank {rank.number} could not be rescued: {error}") from error
     try:
         save_rank(storage.rclone, folder, storage.layout, lease.attempt, rank.number)
@@ -104,6 +105,14 @@ def _rescue(training: Training, rank: Rank, storage: RunFiles) -> None:
         raise StorageError(f"The files and the log of rank {rank.number} are safe in {folder}") from error
     log.info("The files of rank %d have now reached storage.", rank.number)
     files.remove_tree(folder)
+
+
+# The pod holds the only copy, and `destroy` comes next.
+@retry(retry=retry_if_exception_type(_FETCH_ERRORS), stop=stop_after_attempt(6), wait=wait_exponential(), reraise=True)
+def _fetch(gang: GangClient, pod: str, folder: Path) -> None:
+    archive = folder.with_suffix(".tar")
+    gang.download_results(pod, archive)
+    _unpack(archive, folder)
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -1,5 +1,7 @@
 """Which job files an Airflow serves: those in its jobs folder, and those that `mayfly run` was given by path."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,9 +22,14 @@ class JobIndex:
     def of(cls, folder: Path) -> "JobIndex":
         """Never raises: one bad file must not touch another job."""
         index = cls()
-        # Where two files claim a name, the one that is called so keeps it.
-        entries = sorted(map(_read, job_files_in(folder)), key=lambda entry: entry[1] != entry[0].stem)
-        for path, name, job in entries:
+        holders = _holders()
+
+        def claim(entry: tuple[Path, str, Job | str]) -> tuple[bool, bool, bool]:
+            """Where two files have one name, as after a copy, it stays with the one that had it."""
+            path, name, job = entry
+            return holders.get(name) != str(path), name != path.stem, not isinstance(job, Job)
+
+        for path, name, job in sorted(map(_read, job_files_in(folder)), key=claim):
             if name in index.paths:
                 index.problems.append(f"{path}: {index.paths[name]} has the name `{name}` already. Rename one.")
             elif isinstance(job, Job):
@@ -37,6 +44,14 @@ class JobIndex:
                 if isinstance(job := _read(path)[2], Job):
                     index.jobs[dag_id] = job.model_copy(update={"schedule": None})
         return index
+
+    def remember(self) -> None:
+        """Notes which file has which name. Never raises."""
+        holders = {name: str(path) for name, path in self.paths.items()}
+        if holders != _holders():
+            with suppress(OSError):
+                settings.private_home()
+                files.write_atomically(_holders_file(), json.dumps(holders))
 
 
 def dag_id_for(path: Path, name: str, folder: Path) -> str:
@@ -63,6 +78,16 @@ def _read(path: Path) -> tuple[Path, str, Job | str]:
         return path, JobFile(path).name, problem
     except Exception:
         return path, path.stem, problem
+
+
+def _holders_file() -> Path:
+    return settings.home() / "job-names.cache"
+
+
+def _holders() -> dict[str, str]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(_holders_file().read_bytes()))
+    return {}
 
 
 def _links_folder() -> Path:

@@ -12,6 +12,7 @@ from typing import Any
 
 from pulumi import automation
 
+from mayfly import settings
 from mayfly.errors import StackError, StackLockedError
 from mayfly.stacks.command import StoppableCommand
 from mayfly.stacks.events import EventLog
@@ -49,6 +50,7 @@ class Engine:
     """Operations return plain data in which a secret reads `[secret]`."""
 
     def __init__(self, backend: Backend) -> None:
+        settings.keep_loopback_off_the_proxy()
         self._backend = backend
         self._command = StoppableCommand()
 

@@ -1,5 +1,6 @@
 """A scratch copy of a project's settings. Config and secrets go there, so the user's folder is never written to."""
 
+import json
 import runpy
 import shutil
 import sys
@@ -53,12 +54,28 @@ class ScratchProject:
         raise BadInputError(f"{self._source} has no Pulumi.yaml. Give a Pulumi project's folder as `work_dir`.")
 
     def _stack_settings(self, spec: StackSpec) -> str:
+        """Works on YAML's nodes: PyYAML and Pulumi disagree on what `NO`, `22:30` and `3e-4` are."""
         stored = self._source and self._source / self._settings.get("stackConfigDir", ".") / self.config_file.name
-        stack_settings = _read_mapping(stored) if stored and stored.is_file() else {}
+        sections = _nodes_in(stored) if stored and stored.is_file() else {}
+        given = yaml.compose(json.dumps(dict(spec.config), ensure_ascii=False, default=str))
+        entries = [*_entries(sections.get("config")).items(), *_entries(given).items()]
         project = self._settings.get("name")
-        entries = [*stack_settings.get("config", {}).items(), *spec.config.items()]
-        config = {key if ":" in key else f"{project}:{key}": value for key, value in entries}
-        return yaml.safe_dump(stack_settings | {"config": config})
+        sections["config"] = _mapping({key if ":" in key else f"{project}:{key}": value for key, value in entries})
+        return str(yaml.serialize(_mapping(sections)))
+
+
+def _entries(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    return {key.value: value for key, value in node.value} if isinstance(node, yaml.MappingNode) else {}
+
+
+def _mapping(entries: dict[str, yaml.Node]) -> yaml.Node:
+    pairs = [(yaml.ScalarNode("tag:yaml.org,2002:str", key), value) for key, value in entries.items()]
+    return yaml.MappingNode("tag:yaml.org,2002:map", pairs)
+
+
+def _nodes_in(path: Path) -> dict[str, yaml.Node]:
+    _read_mapping(path)  # for its refusal of a damaged file
+    return _entries(yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader))
 
 
 def _read_mapping(path: Path) -> dict[str, Any]:

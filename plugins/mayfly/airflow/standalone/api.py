@@ -37,6 +37,10 @@ class AirflowApi:
     def mark_failed(self, dag_id: str, run_id: str) -> None:
         self.call("PATCH", "dags", dag_id, "dagRuns", run_id, body={"state": "failed"})
 
+    def delete_run(self, dag_id: str, run_id: str) -> None:
+        """Does nothing to a run that has started."""
+        self.call("DELETE", "dags", dag_id, "dagRuns", run_id)
+
     def parse_jobs_soon(self) -> None:
         """Any job's DAG leads to the loader's file. With none yet, the next regular parse has to do."""
         for dag in self.get("dags", tags="mayfly", exclude_stale=False, limit=1)["dags"]:

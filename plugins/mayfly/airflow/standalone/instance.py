@@ -84,6 +84,7 @@ class Instance(BaseModel):
 
     def prepare(self) -> dict[str, str]:
         """Writes the configuration, and returns the environment to start Airflow in."""
+        settings.keep_loopback_off_the_proxy()
         sections = self._configuration()
         config, text = configparser.RawConfigParser(), io.StringIO()
         config.read_dict(

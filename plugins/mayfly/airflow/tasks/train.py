@@ -69,6 +69,12 @@ class TrainOperator(KubernetesPodOperator):
         assert self._training is not None
         return KubernetesHook(conn_id=None, config_dict=self._training.kubeconfig())
 
+    @staticmethod
+    def _get_ti_pod_labels(context: Context | None = None, include_try_number: bool = True) -> dict[str, str]:
+        # Of a name without a Latin letter the base class leaves "-" and a hash, which is no valid label.
+        labels = KubernetesPodOperator._get_ti_pod_labels(context, include_try_number)
+        return {key: value.lstrip("-") for key, value in labels.items()}
+
     def execute(self, context: Context) -> None:
         run = current_run(context)
         phases.begin(run, "train")

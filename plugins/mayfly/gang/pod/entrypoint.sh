@@ -1,61 +1,80 @@
 # The main container's first process, run by Mayfly's static shell so that it needs nothing from the image.
 # It signals the sidecar through files, and stays until the sidecar has stored what the script left.
-busybox=/mayfly/tools/busybox
-control=/mayfly/control
-stopped=no
-terminated=no
-trap 'terminated=yes' TERM INT
+# Every variable starts with MAYFLY_, as no job's may: setting one of the same name would change the script's.
+MAYFLY_CONTROL=/mayfly/control
+MAYFLY_STOPPED=no
+MAYFLY_TERMINATED=no
+trap 'MAYFLY_TERMINATED=yes' TERM INT
 
 # Rank 0 is a pod of its own; the others come from an Indexed Job.
 export NODE_RANK=$((${JOB_COMPLETION_INDEX:--1} + 1))
 export PET_NODE_RANK=$NODE_RANK
 
-nap() { $busybox sleep 0.1; }
+tool() { /mayfly/tools/busybox "$@"; }
+
+signal() {
+  echo "$2" >"$MAYFLY_CONTROL/$1.draft"
+  tool mv "$MAYFLY_CONTROL/$1.draft" "$MAYFLY_CONTROL/$1"
+}
 
 run_steps() {
-  if bash=$(command -v bash); then set -- "$bash"; else set -- $busybox sh; fi
-  for step in setup run; do
-    [ -e "/mayfly/scripts/$step" ] || continue
-    echo "$step" >$control/step
-    "$@" -e -o pipefail "/mayfly/scripts/$step" || return
+  if command -v bash >/dev/null; then set -- bash; else set -- /mayfly/tools/busybox sh; fi
+  for MAYFLY_STEP in setup run; do
+    [ -e /mayfly/scripts/$MAYFLY_STEP ] || continue
+    echo $MAYFLY_STEP >$MAYFLY_CONTROL/step
+    "$@" -e -o pipefail /mayfly/scripts/$MAYFLY_STEP || return
   done
 }
 
 # torchrun's workers leave its process group. As PID 1, `kill -1` means exactly this container's other processes.
 end_all_others() {
-  if [ $$ = 1 ]; then others=-1; else others=$script; fi
-  kill -TERM $others 2>/dev/null
-  deadline=$(($($busybox date +%s) + $1))
-  while kill -0 $others 2>/dev/null && [ "$($busybox date +%s)" -lt $deadline ]; do nap; done
-  kill -KILL $others 2>/dev/null
+  if [ $$ = 1 ]; then MAYFLY_OTHERS=-1; else MAYFLY_OTHERS=$MAYFLY_SCRIPT; fi
+  kill -TERM $MAYFLY_OTHERS 2>/dev/null
+  MAYFLY_DEADLINE=$(($(tool date +%s) + $1))
+  while kill -0 $MAYFLY_OTHERS 2>/dev/null && [ "$(tool date +%s)" -lt $MAYFLY_DEADLINE ]; do tool sleep 0.1; done
+  kill -KILL $MAYFLY_OTHERS 2>/dev/null
+}
+
+# The sidecar cannot see this container's /tmp or home. So a link that leads out of the results becomes a copy.
+copy_linked_files() {
+  tool find /mayfly/results -type l -exec /mayfly/tools/busybox sh -c '
+    tool() { /mayfly/tools/busybox "$@"; }
+    for link; do
+      [ -f "$link" ] || [ -d "$link" ] || continue
+      target=$(tool realpath "$link")
+      case $target in
+        / | /mayfly | /mayfly/results | /mayfly/results/*) tool ln -sfn "$target" "$link" ;;
+        *) { tool rm "$link" && tool cp -RL "$target" "$link"; } || echo "could not copy $target to $link" ;;
+      esac
+    done' sh {} + 2>&1
 }
 
 finish() {
-  echo "$1 $($busybox cat $control/step) $stopped" >$control/exit.draft
-  $busybox mv $control/exit.draft $control/exit
-  until [ -e $control/release ]; do nap; done
+  signal exit "$1 $(tool cat $MAYFLY_CONTROL/step) $MAYFLY_STOPPED"
+  signal linked "$(copy_linked_files)"
+  until [ -e $MAYFLY_CONTROL/release ]; do tool sleep 0.1; done
   exit "$1"
 }
 
-echo run >$control/step
-until [ -e $control/go ]; do
-  if [ -e $control/release ] || [ $terminated = yes ]; then stopped=yes && finish 143; fi
-  nap
+echo run >$MAYFLY_CONTROL/step
+until [ -e $MAYFLY_CONTROL/go ]; do
+  if [ -e $MAYFLY_CONTROL/release ] || [ $MAYFLY_TERMINATED = yes ]; then MAYFLY_STOPPED=yes && finish 143; fi
+  tool sleep 0.1
 done
 
 # Open for reading too, so that the script survives a restart of the sidecar.
-run_steps 1<>$control/output 2>&1 &
-script=$!
-while kill -0 $script 2>/dev/null; do
-  if [ -e $control/stop ] || [ $terminated = yes ]; then
-    stopped=yes
-    end_all_others "$($busybox cat $control/stop 2>/dev/null || echo 30)"
+run_steps 1<>$MAYFLY_CONTROL/output 2>&1 &
+MAYFLY_SCRIPT=$!
+while kill -0 $MAYFLY_SCRIPT 2>/dev/null; do
+  if [ -e $MAYFLY_CONTROL/stop ] || [ $MAYFLY_TERMINATED = yes ]; then
+    MAYFLY_STOPPED=yes
+    end_all_others "$(tool cat $MAYFLY_CONTROL/stop 2>/dev/null || echo 30)"
     break
   fi
-  $busybox sleep 0.25
+  tool sleep 0.25
 done
-wait $script
-code=$?
+wait $MAYFLY_SCRIPT
+MAYFLY_CODE=$?
 # What the script left running could change files while they upload.
 end_all_others 5
-finish $code
+finish $MAYFLY_CODE

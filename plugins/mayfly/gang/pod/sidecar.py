@@ -134,7 +134,10 @@ class Sidecar:
 
     def _save(self) -> None:
         try:
+            trouble_with_links = self._await_linked_files()
             save_rank(self.rclone, RESULTS, self.layout, self.attempt, self.rank)
+            if trouble_with_links:
+                raise StorageError(trouble_with_links)
             self.report.saved = True
         except (StorageError, OSError) as error:
             self.report.save_error = str(error)[:1000]
@@ -144,6 +147,14 @@ class Sidecar:
         # A finished pod's files are gone. So with anything unsaved, the pod stays for `collect` to fetch it.
         if self.report.saved:
             _signal("release")
+
+    def _await_linked_files(self) -> str:
+        """Once the script has ended, the entrypoint copies in what it had only linked. Returns its complaints."""
+        linked = CONTROL / "linked"
+        if (CONTROL / "exit").exists():
+            self._wait(lambda: linked.exists() or self.terminated)
+            return linked.read_text(errors="replace").strip() if linked.exists() else "the pod ended while it copied"
+        return ""
 
     @staticmethod
     def _wait(condition: Callable[[], bool]) -> None:

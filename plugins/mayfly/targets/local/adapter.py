@@ -90,6 +90,7 @@ class LocalTarget(Target):
     def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
         if not host.is_running(_folder(cluster)):
             raise ProvisionError(f"The local cluster {cluster.name} is not running. Start the job again.")
+        settings.keep_loopback_off_the_proxy()
         return dict(json.loads((_folder(cluster) / "kubeconfig").read_text()))
 
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
