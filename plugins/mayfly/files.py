@@ -22,24 +22,21 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 @contextmanager
-def locked(path: Path, *, shared: bool = False) -> Iterator[int]:
-    """Waits for the lock and yields its descriptor. A child that inherits the descriptor holds the lock too."""
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[int]:
+    """Yields the descriptor: a child that inherits it holds the lock too. Without `wait`, raises BlockingIOError."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         yield file.fileno()
 
 
 def is_locked(path: Path, *, shared: bool = False) -> bool:
     """Whether taking the lock in this mode would have to wait."""
     try:
-        with path.open() as file:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        with locked(path, shared=shared, wait=False):
+            return False
     except BlockingIOError:
         return True
-    except FileNotFoundError:
-        pass
-    return False
 
 
 def lasting_secret(path: Path) -> str:

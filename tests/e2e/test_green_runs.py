@@ -160,6 +160,7 @@ def test_a_failed_placement_is_destroyed_and_the_next_one_tried(project, tmp_pat
 
     assert "does not run as a Python" in output
     assert "no luck" in output
+    assert "Another file has the name `demo`" in output
     [record] = (json.loads(path.read_text()) for path in tmp_path.glob("results/demo/*/run.json"))
     assert record["placement"] == placements[2]
     assert record["dag_id"].startswith("demo-")

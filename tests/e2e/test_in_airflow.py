@@ -60,11 +60,13 @@ def test_params_reach_the_script_and_clearing_the_run_starts_a_new_round(project
 def test_starting_a_nightly_job_by_hand_starts_one_run(project):
     # Airflow's own cron would catch up on this tick. The missing secret keeps the run short.
     tick = datetime.now(UTC) - timedelta(minutes=3)
-    project.write_job("nightly", schedule=f"{tick.minute} {tick.hour} * * *", secrets=["UNSET_TOKEN"], run="true")
+    project.write_job(
+        "nightly", schedule=f"{tick.minute} {tick.hour} * * *", secrets=["UNSET_A", "UNSET_B"], run="true"
+    )
 
     output = project.start("run", "nightly").finish(2)
 
-    assert "The secret UNSET_TOKEN is not set" in output
+    assert "are not set: UNSET_A, UNSET_B." in output
     assert [run["run_type"] for run in runs_of(project, "nightly")] == ["manual"]
     assert project.api.get("dags", "nightly")["is_paused"]
     assert project.json("history", "nightly") == []
@@ -85,7 +87,7 @@ def test_an_unpaused_job_runs_on_its_schedule(project):
 
 def test_a_closed_terminal_leaves_neither_a_cluster_nor_an_airflow(idle_project):
     project = idle_project
-    project.write_job("orphan", run=f"echo training; {WAIT_FOR_GATE}")
+    project.write_job("orphan", schedule="@yearly", run=f"echo training; {WAIT_FOR_GATE}")
     command = project.start("run", "orphan")
     command.wait_to_print("| training")
     command.process.send_signal(signal.SIGHUP)
@@ -95,4 +97,5 @@ def test_a_closed_terminal_leaves_neither_a_cluster_nor_an_airflow(idle_project)
     wait_for(lambda: not processes_of(project.home), "the run and then Airflow to end")
 
     assert project.record("orphan")["outcome"] == "success"
+    assert project.query("SELECT is_paused FROM dag WHERE dag_id = 'orphan'") == [(1,)]
     project.assert_nothing_is_left()

@@ -64,6 +64,15 @@ while true; do date +%s >> $MAYFLY_OUTPUT_DIR/alive; sleep 0.2; done
     assert [project.log("sleeps", rank) for rank in (0, 1)] == ["sleeping\n", "the loss is NaN\n"]
 
 
+def test_the_error_of_a_torchrun_worker_is_shown_rather_than_torchruns_banner(project):
+    project.write_job("buried", setup="echo 'open(\"train.csv\")' > train.py", run="torchrun train.py")
+
+    record = assert_red(project, project.start("run", "buried"), "buried", "No such file or directory: 'train.csv'")
+
+    assert "ChildFailedError" not in record["cause"]
+    assert "ChildFailedError" in project.log("buried", 0)
+
+
 def test_rank_1_fails_after_rank_0_has_succeeded(project):
     project.write_job(
         "late", num_nodes=2, run=f"if [ $NODE_RANK = 1 ]; then {WAIT_FOR_GATE}; echo late; exit 5; fi; echo fine"
@@ -87,7 +96,9 @@ def test_the_final_upload_fails(project):
     project.open_gate(0)
 
     rescue = project.home / "rescue" / folder.name / "rank-0"
-    assert_red(project, command, "unsaved", "the final upload of rank 0 failed", f"safe in {rescue}")
+    assert_red(
+        project, command, "unsaved", "the final upload of rank 0 failed", f"to {folder}/artifacts", f"safe in {rescue}"
+    )
 
     assert project.log("unsaved", 0) == "trained\n"
     assert (rescue / "artifacts/model.pt").read_bytes() == bytes(5_000_000)
@@ -106,6 +117,8 @@ def test_provision_fails_halfway(project):
         kubelet.unlink()
 
     assert "train" not in record["phases"]
+    assert "File " not in record["cause"]
+    assert "Unexpected" not in record["cause"]
     assert "this node is broken" in project.task_log("halfway", record["dag_run_id"], "provision")
 
 

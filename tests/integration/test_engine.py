@@ -5,9 +5,11 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pulumi
 import pytest
+from pulumi import dynamic
 
 from mayfly.airflow.hooks import PulumiHook
 from mayfly.errors import StackError, StackLockedError, StoppedError
@@ -83,6 +85,24 @@ def test_config_reaches_the_program_as_it_was_written(backend, tmp_path):
     outputs = Engine(backend).up(StackSpec("dev", work_dir=tmp_path, config=given, secret_config={"token": SECRET}))
 
     assert outputs == stored | given
+
+
+def test_a_dynamic_provider(backend, tmp_path):
+    def program():
+        class Files(dynamic.ResourceProvider):
+            def create(self, props):
+                Path(props["path"]).touch()
+                return dynamic.CreateResult(props["path"], props)
+
+            def delete(self, path, props):
+                Path(path).unlink()
+
+        dynamic.Resource(Files(), "file", {"path": str(tmp_path / "file")})
+
+    Engine(backend).up(StackSpec("test", "dynamic", program))
+    assert (tmp_path / "file").exists()
+    Engine(backend).destroy(StackSpec("test", "dynamic"))
+    assert not (tmp_path / "file").exists()
 
 
 def test_failures_name_their_cause(backend):

@@ -4,19 +4,17 @@ import os
 import secrets
 import signal
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
 
-from mayfly.airflow.standalone import instance
+from mayfly.airflow.standalone import instance, pauses
 from mayfly.airflow.standalone.session import Session, airflow_session
 from mayfly.cli.machine import set_up
 from mayfly.cli.progress import Progress
 from mayfly.cli.project import JOBS, current_project, find_job_file, request_from
 from mayfly.cli.summary import show_summary
 from mayfly.cli.terminal import complain, say
-from mayfly.cli.ui import instance_for
+from mayfly.cli.ui import instance, pauses_for
 from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
 from mayfly.job import Job
 from mayfly.lease import Lease, LeaseStore
@@ -26,6 +24,7 @@ from mayfly.lifecycle.job_index import dag_id_for
 from mayfly.records import now
 
 _PARSE_SECONDS = 120
+_LEAVING = "Ctrl-C again leaves that to Airflow."
 
 
 def run_job(name: str, assignments: Sequence[str], target: str | None) -> int:
@@ -38,15 +37,22 @@ def run_job(name: str, assignments: Sequence[str], target: str | None) -> int:
     try:
         set_up(job.placements)
         with airflow_session(instance_for(project, port=0, runs_schedules=False)) as session:
-            dag = _current_dag(session, dag_id_for(path, job.name, session.instance.jobs_folder))
-            with _unpaused(session, dag):
-                return _Run(session, dag["dag_id"]).see_through(job, request)
+            dag_id = dag_id_for(path, job.name, session.instance.jobs_folder)
+            if dag_id != job.name:
+                say(
+                    f"Another file has the name `{job.name}`, so this one runs as {dag_id}. In one storage they share "
+                    f"{job.name}/ and its latest.json; to keep them apart, set `name`.",
+                    "yellow",
+                )
+            _wait_for_dag(session, dag_id)
+            with pauses.unpaused(session.api, dag_id):
+                return _Run(session, dag_id).see_through(job, request)
     except KeyboardInterrupt:
         complain("Interrupted.")
         return 1
 
 
-def _current_dag(session: Session, dag_id: str) -> dict[str, Any]:
+def _wait_for_dag(session: Session, dag_id: str) -> None:
     """Waits until Airflow has read the file as it is now."""
     asked, deadline = now(), time.monotonic() + _PARSE_SECONDS
     session.api.parse_jobs_soon()
@@ -55,37 +61,13 @@ def _current_dag(session: Session, dag_id: str) -> dict[str, Any]:
         if dag and not dag["is_stale"] and datetime.fromisoformat(dag["last_parsed_time"]) > asked:
             if "mayfly" not in {tag["name"] for tag in dag["tags"]}:
                 raise BadInputError(f"{dag['fileloc']} has a DAG named {dag_id} too. Give the job another `name`.")
-            return dict(dag)
+            return
         session.raise_if_gone()
         time.sleep(0.2)
     errors = [each["stack_trace"] for each in session.api.get("importErrors")["import_errors"]]
     raise AirflowUnavailableError(
         "\n".join([f"Airflow has not loaded {dag_id}. See its dag-processor's log.", *errors])
     )
-
-
-@contextmanager
-def _unpaused(session: Session, dag: dict[str, Any]) -> Iterator[None]:
-    """A paused DAG runs nothing. But running a job once by hand must not put it on its schedule for good."""
-    if dag["is_paused"]:
-        session.api.set_paused(dag["dag_id"], False)
-    try:
-        yield
-    except AirflowUnavailableError:
-        raise
-    except MayflyError:
-        _restore_pause(session, dag)
-        raise
-    _restore_pause(session, dag)
-
-
-def _restore_pause(session: Session, dag: dict[str, Any]) -> None:
-    if not dag["is_paused"]:
-        return
-    if session.api.get("dags", dag["dag_id"], "dagRuns", state=["queued", "running"])["dag_runs"]:
-        say(f"{dag['dag_id']} stays unpaused, because pausing it would hold back a live run's clean-up.", "yellow")
-    else:
-        session.api.set_paused(dag["dag_id"], True)
 
 
 class _Run:
@@ -148,17 +130,16 @@ class _Run:
         lease_task = self._api.get("dags", self._dag_id, "dagRuns", self._id, "taskInstances", "lease")
         if only_if_clean and lease_task and lease_task["state"] in {"queued", "running"}:
             return False
-        say(
-            "Cancelling: the work is saved, and then the cluster is destroyed. Ctrl-C again leaves that to Airflow.",
-            "yellow",
-        )
         if lease := self._lease():
             with LeaseStore().edit(lease.run) as stored:
                 if stored.completed("train") or stored.ending:
-                    return True  # only the clean-up is left
+                    say(f"Only the clean-up is left. {_LEAVING}", "yellow")
+                    return True
                 stored.cancelled = (
                     f"cancelled with {'Ctrl-C' if self._signals[0] == signal.SIGINT else 'SIGTERM'} in `mayfly run`."
                 )
+        steps = ": the work is saved, and then the cluster is destroyed" if lease else ""
+        say(f"Cancelling{steps}. {_LEAVING}", "yellow")
         self._api.mark_failed(self._dag_id, self._id)
         return True
 

@@ -33,6 +33,8 @@ def serve(port: int) -> None:
         # Output that is no terminal is somebody's log.
         password = instance.password() if out.is_terminal else f"in {instance.password_file()}"
         say(f"Log in as {instance.USER}, with the password {password}")
+        if session.instance.port != port:
+            say(f"It is not on port {port}: that was taken, or Airflow was running already.", "yellow")
         if session.instance.jobs_folder != wanted.jobs_folder:
             say(f"It was running already, and serves the jobs in {session.instance.jobs_folder}.", "yellow")
         if not session.instance.runs_schedules:

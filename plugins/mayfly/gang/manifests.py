@@ -143,6 +143,7 @@ class GangManifests:
             "PYTHONPATH": str(protocol.CODE),
             "MAYFLY_BOARD": self.name,
             "MAYFLY_ATTEMPT": str(lease.attempt),
+            "MAYFLY_LOCATION": layout_of(lease).root,
             "MAYFLY_WORKDIR_SHA256": lease.workdir_sha256 or "",
             "NNODES": str(lease.job.num_nodes),
             "MASTER_ADDR": self._master_address,
@@ -156,11 +157,10 @@ class GangManifests:
             protocol.SECRETS: {"secret": {"secretName": self.name}},
             protocol.API_ACCESS: {"projected": {"sources": api_access}},
         }
-        run_folder = layout_of(lease).root
         from_node = [
             *support.sidecar_mounts,
             HostMount(support.rclone_on_node, str(protocol.RCLONE)),
-            HostMount(run_folder, str(protocol.STORAGE), writable=True),
+            HostMount(layout_of(lease).root, str(protocol.STORAGE), writable=True),
         ]
         return {
             "name": SIDECAR_CONTAINER,

@@ -102,6 +102,8 @@ def _explain(error: yaml.MarkedYAMLError) -> DocumentError:
         problem = (
             "a colon and a space stand inside a value. Check the indentation, or put the value in quotes or after `|`."
         )
+    elif "alias" in f"{problem} {error.context}":
+        problem = f"YAML reads a leading * as an alias ({problem}). If it is text, put the value in quotes."
     elif "another document" in problem:
         problem = "a second document starts here. Give each job a file of its own."
     elif error.context and error.context_mark:

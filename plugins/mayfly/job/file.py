@@ -79,12 +79,12 @@ class JobFile:
     def refusal(self, location: Location, problem: str) -> BadInputError:
         for prefix, key in self._overridden.items():
             if location[: len(prefix)] == prefix:
-                return BadInputError(f"{self.path}: the value given for {key}: {problem}")
+                return BadInputError(f"{self.path}: the value given for {key}: {problem.removeprefix(f'{key}: ')}")
         return BadInputError(f"{self.path}:{self._document.line_of(location)}: {problem}")
 
     def _explain(self, model: type[BaseModel], problem: ErrorDetails, at: Location) -> str:
         location = (*at, *(part for part in problem["loc"] if part != "[key]"))
-        key = ".".join(part for part in location if isinstance(part, str))
+        key = ".".join(part.partition("=")[0] for part in location if isinstance(part, str))
         example = _EXAMPLES.get(str(location[-1])) or _EXAMPLES.get(str(location[0]))
         match problem["type"]:
             case "extra_forbidden":

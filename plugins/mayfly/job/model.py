@@ -23,6 +23,8 @@ def _check_name(name: str) -> str:
 
 
 def _check_variable(name: str) -> str:
+    if "=" in name:  # what follows may be a secret, so it is not repeated
+        raise ValueError("give the name alone, without `=`. A secret's value never stands in the file.")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError(f"{name!r} is no variable name. Use letters, digits and '_', as in HF_TOKEN.")
     if name.startswith("MAYFLY_") or name in _VARIABLES_OF_THE_GANG:
@@ -52,6 +54,8 @@ def _from_job_folder(path: Path, info: ValidationInfo) -> Path:
 def _check_storage(storage: str, info: ValidationInfo) -> str:
     if "://" in storage:
         raise ValueError(f"{storage} is a URL, and this version stores to a folder only. Give a folder's path.")
+    if storage.startswith("$"):
+        raise ValueError("variables are not expanded here. Write the path out, or start it with ~/.")
     if not storage.strip():
         raise ValueError("it is empty. Give a folder's path, or leave the key out.")
     return str(_from_job_folder(Path(storage), info).resolve()) if info.context else storage
@@ -61,7 +65,7 @@ def _parse_accelerators(value: Any) -> Any:
     if isinstance(value, dict) and set(value) == {"name", "count"}:
         return value
     match = isinstance(value, str) and re.fullmatch(r"\s*([A-Za-z][A-Za-z0-9-]{0,40})\s*(?::\s*([1-9]\d?))?\s*", value)
-    if not match:
+    if not match or re.search(r"\dx\d+$", match[1], re.IGNORECASE):
         raise ValueError("write a name and the count on one node, as in A100:8. For CPU only, leave the key out.")
     return {"name": match[1].upper(), "count": int(match[2] or 1)}
 

@@ -111,9 +111,10 @@ class Engine:
         with tempfile.TemporaryDirectory(prefix="mayfly-pulumi-") as scratch:
             project = ScratchProject(spec, Path(scratch))
             env = self._backend.environment()
+            env["PATH"] = f"{self._command.search_path(env)}:{project.fallback_plugins()}"
             workspace = automation.LocalWorkspace(
                 work_dir=str(spec.work_dir or scratch),
-                program=spec.program or project.program_without_a_language_host(self._command.search_path(env)),
+                program=spec.program or project.program_without_a_language_host(env["PATH"]),
                 env_vars=env,
                 pulumi_command=self._command,
             )

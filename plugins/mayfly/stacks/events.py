@@ -9,6 +9,8 @@ log = logging.getLogger(__name__)
 
 _LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "debug": logging.DEBUG}
 _COLOUR_CODES = re.compile(r"<\{%.*?%\}>|\x1b\[[0-9;]*m")
+_ECHO_OF_AN_ERROR = re.compile(r"(update|preview) failed|Resource monitor has terminated.*", re.S)
+_TRACEBACK = re.compile(r"^Unexpected <class '\w+'>: |\n(Traceback \(most|  File \").*", re.S)
 
 
 class EventLog:
@@ -35,8 +37,8 @@ class EventLog:
 
     def _diagnostic(self, severity: str, message: str) -> None:
         message = _COLOUR_CODES.sub("", message).strip()
-        if severity == "error" and not re.fullmatch(r"(update|preview) failed", message):
-            self.errors.append(message)
-        # Mayfly's plugin is always found on PATH, so the engine's warning about that tells nobody anything.
-        if message and "using pulumi-resource-mayfly from $PATH" not in message:
+        if severity == "error" and not _ECHO_OF_AN_ERROR.fullmatch(message):
+            self.errors.append(_TRACEBACK.sub("", message).rstrip(":"))  # the log has it whole
+        # Mayfly's own plugins are always found on PATH, so the engine's warning about that tells nobody anything.
+        if message and not re.search(r"using pulumi-resource-(mayfly|pulumi-python) from \$PATH", message):
             log.log(_LEVELS.get(severity, logging.INFO), "%s", message)

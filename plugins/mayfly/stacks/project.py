@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shlex
 import shutil
 import sys
 from collections.abc import Callable
@@ -25,6 +26,14 @@ class ScratchProject:
         portable = {key: value for key, value in self._settings.items() if key not in own_paths}
         (folder / "Pulumi.yaml").write_text(yaml.safe_dump(portable))
         self.config_file.write_text(self._stack_settings(spec))
+
+    def fallback_plugins(self) -> Path:
+        """A CLI built from source also lacks the script that starts a `pulumi.dynamic` provider."""
+        script = self.folder / "bin" / "pulumi-resource-pulumi-python"
+        script.parent.mkdir()
+        script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -u -m pulumi.dynamic "$@"\n')
+        script.chmod(0o755)
+        return script.parent
 
     def program_without_a_language_host(self, search_path: str) -> Callable[[], None] | None:
         """A CLI built from source has no language hosts. A Python project then runs in this process instead."""

@@ -23,7 +23,7 @@ from airflow.__main__ import main as airflow_main
 # Every service and task is a fork of this process, and so starts without the seconds that these imports take.
 import mayfly.airflow.dags  # noqa: F401
 from mayfly import files, processes
-from mayfly.airflow.standalone import instance
+from mayfly.airflow.standalone import instance, pauses
 
 SERVICES = {
     "api-server": ["api-server"],
@@ -44,6 +44,7 @@ def main() -> None:
         try:
             _supervise(running, clients)
         finally:
+            pauses.restore()
             _stop_services()
             instance.pid_file().unlink(missing_ok=True)
 
@@ -63,6 +64,7 @@ def _supervise(running: dict[int, str], clients: TextIO) -> None:
     restarts = 0
     while not _is_idle(clients):
         time.sleep(0.2)
+        pauses.restore()
         pid, _ = os.waitpid(-1, os.WNOHANG)
         if name := running.pop(pid, None):
             said = files.last_lines(instance.service_log(name))

@@ -32,13 +32,15 @@ def handoff(context: Context) -> Handoff:
 
 def resolve_secrets(names: Iterable[str], context: Context) -> dict[str, str]:
     environment = {**os.environ, **handoff(context).secrets()}
-    secrets = {}
-    for name in names:
-        if (value := Variable.get(name, default=environment.get(name))) is None:
-            raise BadInputError(f"The secret {name} is not set. Add an Airflow Variable of that name, or export it.")
-        secrets[name] = str(value)
-        mask_secret(secrets[name])
-    return secrets
+    found = {name: Variable.get(name, default=environment.get(name)) for name in names}
+    if missing := [name for name, value in found.items() if value is None]:
+        raise BadInputError(
+            f"These of the job's `secrets` are not set: {', '.join(missing)}. "
+            "Export each for `mayfly run`, or add an Airflow Variable of its name."
+        )
+    for value in found.values():
+        mask_secret(str(value))
+    return {name: str(value) for name, value in found.items()}
 
 
 @contextmanager

@@ -7,13 +7,15 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 _LONGEST_ECHO = 4000
 _SHORTEST_SECRET_LINE = 8
 _PROGRESS_BAR_SECONDS = 10
+_LINES_REPORTED = 20
+_TORCHRUN_OBITUARY = re.compile(r"\] failed \(exitcode: -?\d+\) local_rank")
 
 
 class Masker:
@@ -48,11 +50,19 @@ def _forms(secret: bytes) -> set[bytes]:
     return ({secret.strip()} | lines) - {b""}
 
 
+def last_words(lines: Sequence[str]) -> list[str]:
+    """The end of the output. torchrun buries a worker's error under its own traceback and banner, so those are cut."""
+    obituaries = [index for index, line in enumerate(lines) if _TORCHRUN_OBITUARY.search(line)]
+    if obituaries and lines[-1].startswith("====="):
+        lines = lines[: obituaries[-1] + 1]
+    return list(lines[-_LINES_REPORTED:])
+
+
 class Output:
     """Reads the pipe that the script writes to, so that no unmasked byte ever reaches a disk or the kubelet."""
 
     def __init__(self, pipe: Path, log: Path, masker: Masker) -> None:
-        self.last_lines: deque[str] = deque(maxlen=15)
+        self.recent_lines: deque[str] = deque(maxlen=300)
         self._pipe = os.open(pipe, os.O_RDWR)
         self._log = log.open("ab", buffering=0)
         self._masker = masker
@@ -91,7 +101,7 @@ class Output:
 
     def _echo(self, line: bytes) -> None:
         shown = line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST_ECHO].decode(errors="replace")
-        self.last_lines.append(shown[:200])
+        self.recent_lines.append(shown[:200])
         # The rising number lets a follower skip the lines that it has seen.
         self._echoed_at = max(self._echoed_at + 1, time.time_ns())
         sys.stdout.buffer.write(f"{self._echoed_at} {shown}\n".encode())

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from mayfly.errors import StorageError
 from mayfly.gang.pod.board import Board
-from mayfly.gang.pod.output import Masker, Output
+from mayfly.gang.pod.output import Masker, Output, last_words
 from mayfly.gang.pod.protocol import (
     CONTROL,
     RCLONE,
@@ -59,7 +59,7 @@ class Sidecar:
                 self._watch()
             self.output.finish()
             self.report.ended_at = self.report.ended_at or time.time()
-            self.report.last_lines = list(self.output.last_lines)
+            self.report.last_lines = last_words(list(self.output.recent_lines))
             self.board.post(self.report)
             self._save()
         self._wait(lambda: self.terminated)
@@ -70,7 +70,7 @@ class Sidecar:
             self.rclone.write(self.layout.log(self.attempt, self.rank), b"")
             self._fetch_workdir()
         except (StorageError, OSError, tarfile.TarError) as error:
-            self.report.error = f"could not start: {error}"
+            self.report.error = f"could not start: {_for_the_user(error)}"
             return False
         self.board.post(self.report)
         self._wait(lambda: self._must_stop() or self._gang_is_ready())
@@ -140,7 +140,7 @@ class Sidecar:
                 raise StorageError(trouble_with_links)
             self.report.saved = True
         except (StorageError, OSError) as error:
-            self.report.save_error = str(error)[:1000]
+            self.report.save_error = _for_the_user(error)
         self.board.post(self.report)
         while not self.board.is_current:  # the proof must outlive the pod
             time.sleep(0.05)
@@ -160,6 +160,10 @@ class Sidecar:
     def _wait(condition: Callable[[], bool]) -> None:
         while not condition():
             time.sleep(0.1)
+
+
+def _for_the_user(error: Exception) -> str:
+    return str(error).replace(str(STORAGE), os.environ["MAYFLY_LOCATION"])[:1000]
 
 
 def _signal(name: str, content: str = "") -> None:
