@@ -14,7 +14,7 @@ from mayfly.cli.progress import Progress
 from mayfly.cli.project import JOBS, current_project, find_job_file, request_from
 from mayfly.cli.summary import show_summary
 from mayfly.cli.terminal import complain, say
-from mayfly.cli.ui import instance, pauses_for
+from mayfly.cli.ui import instance_for
 from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
 from mayfly.job import Job
 from mayfly.lease import Lease, LeaseStore

@@ -57,6 +57,7 @@ class StoppableCommand(PulumiCommand):
     ) -> CommandResult:
         self._raise_if_stopped()
         env = {"PULUMI_SKIP_UPDATE_CHECK": "true", **os.environ, **additional_env, "PULUMI_AUTOMATION_API": "true"}
+        env.setdefault("USER", str(os.getuid()))  # Pulumi fails without it under an id that has no name
         env["PATH"] = self.search_path(additional_env)
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             self._process = process = subprocess.Popen(
