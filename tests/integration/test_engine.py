@@ -97,7 +97,10 @@ def test_a_dynamic_provider(backend, tmp_path):
             def delete(self, path, props):
                 Path(path).unlink()
 
-        dynamic.Resource(Files(), "file", {"path": str(tmp_path / "file")})
+        class File(dynamic.Resource):
+            pass
+
+        File(Files(), "file", {"path": str(tmp_path / "file")})
 
     Engine(backend).up(StackSpec("test", "dynamic", program))
     assert (tmp_path / "file").exists()

@@ -10,7 +10,9 @@ log = logging.getLogger(__name__)
 _LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "debug": logging.DEBUG}
 _COLOUR_CODES = re.compile(r"<\{%.*?%\}>|\x1b\[[0-9;]*m")
 _ECHO_OF_AN_ERROR = re.compile(r"(update|preview) failed|Resource monitor has terminated.*", re.S)
-_TRACEBACK = re.compile(r"^Unexpected <class '\w+'>: |\n(Traceback \(most|  File \").*", re.S)
+_TRACEBACK = re.compile(
+    r"^Unexpected <class '\w+'>: |^an unhandled error occurred: |\n(Traceback \(most|  File \").*", re.S
+)
 
 
 class EventLog:
