@@ -1,5 +1,6 @@
 """Where things live on this machine, and what Mayfly takes from its environment."""
 
+import getpass
 import os
 from pathlib import Path
 
@@ -25,6 +26,14 @@ def bundled() -> Path:
     """The folder with Mayfly's own dags/ and include/: inside an installed package, else the checkout."""
     package = Path(__file__).resolve().parent
     return package / "_bundled" if (package / "_bundled").is_dir() else package.parents[1]
+
+
+def user() -> str:
+    """Containers run under ids that have no name. Pulumi and Airflow then fail, unless they are given one as USER."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())
 
 
 def keep_loopback_off_the_proxy() -> None:

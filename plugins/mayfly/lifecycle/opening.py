@@ -1,8 +1,6 @@
 """The first step: record the run and freeze its workdir."""
 
-import getpass
 import logging
-import os
 import socket
 import tempfile
 from datetime import timedelta
@@ -25,7 +23,7 @@ def new_lease(job: Job, run: str, dag_id: str, dag_run_id: str) -> Lease:
     return Lease(
         run=run,
         job=job,
-        owner=Owner(user=_user(), host=socket.gethostname(), dag_id=dag_id, dag_run_id=dag_run_id),
+        owner=Owner(user=settings.user(), host=socket.gethostname(), dag_id=dag_id, dag_run_id=dag_run_id),
         created=started,
         deadline=started + MAX_DURATION,
         clusters=[
@@ -58,10 +56,3 @@ def _upload_workdir(folder: Path, job: Job, storage: RunFiles) -> str:
         storage.rclone.copy_file(archive, storage.layout.workdir)
         log.info("Froze %s (files: %d, packed: %.1f MB)", folder, count, archive.stat().st_size / 1e6)
         return files.sha256_of(archive)
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # containers run under ids that have no name
-        return str(os.getuid())

@@ -12,6 +12,7 @@ from pathlib import Path
 from pulumi.automation import CommandResult, PulumiCommand, errors
 from semver import VersionInfo
 
+from mayfly import settings
 from mayfly.errors import StoppedError
 from mayfly.toolchain import PULUMI
 from mayfly.toolchain.catalog import OLDEST_PULUMI
@@ -57,7 +58,7 @@ class StoppableCommand(PulumiCommand):
     ) -> CommandResult:
         self._raise_if_stopped()
         env = {"PULUMI_SKIP_UPDATE_CHECK": "true", **os.environ, **additional_env, "PULUMI_AUTOMATION_API": "true"}
-        env.setdefault("USER", str(os.getuid()))  # Pulumi fails without it under an id that has no name
+        env.setdefault("USER", settings.user())
         env["PATH"] = self.search_path(additional_env)
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             self._process = process = subprocess.Popen(

@@ -104,6 +104,7 @@ class Instance(BaseModel):
         foreign = (*ours, "AIRFLOW_CONFIG", "AIRFLOW__DATABASE__", "AIRFLOW__DAG_PROCESSOR__DAG_BUNDLE")
         env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         return env | {
+            "USER": settings.user(),
             "AIRFLOW_HOME": str(folder()),
             "MAYFLY_HOME": str(settings.home()),
             "MAYFLY_CACHE": str(settings.cache()),
