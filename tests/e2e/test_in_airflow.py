@@ -90,8 +90,8 @@ def test_a_closed_terminal_leaves_neither_a_cluster_nor_an_airflow(idle_project)
     project.write_job("orphan", schedule="@yearly", run=f"echo training; {WAIT_FOR_GATE}")
     command = project.start("run", "orphan")
     command.wait_to_print("| training")
-    command.process.send_signal(signal.SIGHUP)
-    command.finish(-signal.SIGHUP)
+    command.process.kill()  # as a hang-up does, but also where the tests run under nohup
+    command.finish(-signal.SIGKILL)
     project.open_gate(0)
 
     wait_for(lambda: not processes_of(project.home), "the run and then Airflow to end")

@@ -6,7 +6,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -117,8 +117,11 @@ class Project:
 
     def files_holding(self, secret):
         """Outputs, logs, state, Airflow's database and storage."""
-        paths = [path for folder in (self.home, self.root / "outputs") for path in folder.rglob("*") if path.is_file()]
-        return [path for path in paths if path.exists() and secret.encode() in path.read_bytes()]
+        holders = []
+        for path in (*self.home.rglob("*"), *(self.root / "outputs").iterdir()):
+            with suppress(FileNotFoundError, IsADirectoryError):
+                holders += [path] * (secret.encode() in path.read_bytes())
+        return holders
 
     def assert_nothing_is_left(self):
         assert processes_of(self.home / "clusters") == []
