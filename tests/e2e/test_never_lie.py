@@ -148,14 +148,17 @@ def test_ctrl_c_while_the_cluster_is_being_created(project):
     assert_red(project, command, "hasty", "cancelled with Ctrl-C")
 
 
-def test_the_train_task_gets_sigterm(idle_project):
+def test_the_train_task_outlives_sigkill_and_fails_on_sigterm(idle_project):
     project = idle_project
     project.write_job("killed", num_nodes=2, run="echo training; touch waiting-$NODE_RANK; sleep 1000")
     # A deferred task has no process to signal.
     command = project.start("run", "killed", AIRFLOW__MAYFLY__DEFERRABLE="false")
     for rank in (0, 1):
         project.open_gate(rank)
+    command.wait_to_print("The gang is up")
     run_id = project.json("history", "killed")[0]["dag_run_id"]
+    os.kill(project.task("killed", run_id, "train")["pid"], signal.SIGKILL)
+    wait_for(lambda: command.output.count("The gang is up") == 2, "the retry to find the gang")
     os.kill(project.task("killed", run_id, "train")["pid"], signal.SIGTERM)
 
     project.assert_red(command, "killed", "train: the task got SIGTERM")

@@ -1,3 +1,4 @@
+import asyncio
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from airflow.serialization.serialized_objects import DagSerialization
 from mayfly.airflow.dags import job_dags, raise_for_bad_job_files
 from mayfly.airflow.operators import PulumiDestroyOperator, PulumiUpOperator
 from mayfly.airflow.params import overrides_from
+from mayfly.airflow.tasks.train import GangTrigger
 from mayfly.airflow.timetable import PunctualCron
 from mayfly.errors import BadInputError
 from mayfly.lease import LeaseStore
@@ -95,6 +97,24 @@ def test_a_file_run_by_path_takes_no_other_jobs_place_and_is_not_scheduled(tmp_p
     assert (dag_id_for(elsewhere, "demo", jobs), dag_id_for(jobs / "demo.yaml", "demo", jobs)) == (dag_id, "demo")
     served = {name: (job.run, job.schedule) for name, job in JobIndex.of(jobs).jobs.items()}
     assert served == {"demo": ("ours", None), dag_id: ("theirs", None)}
+
+
+def test_the_trigger_does_not_fire_before_the_worker_has_reported_the_deferral(monkeypatch):
+    waits = []
+
+    async def note(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setenv("AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL", "3600")
+    monkeypatch.setattr(asyncio, "sleep", note)
+
+    async def events():
+        return [event.payload async for event in GangTrigger("unknown").run()]
+
+    [event] = asyncio.run(events())
+
+    assert "There is no lease for unknown" in event["cause"]
+    assert waits == [pytest.approx(3600, abs=60)]
 
 
 def test_a_conf_can_set_params_only():

@@ -19,7 +19,7 @@ from mayfly.lifecycle.job_index import JobIndex
 
 __all__ = ["job_dags", "raise_for_bad_job_files"]
 
-# A teardown must outlast an outage of Airflow's API server, or of a cloud.
+# Retries must outlast an outage of Airflow's API server, or of a cloud.
 _BACKING_OFF: dict[str, Any] = {
     "retry_delay": timedelta(seconds=5),
     "retry_exponential_backoff": 2.0,
@@ -66,9 +66,8 @@ def _build(dag_id: str, path: Path | None, job: Job | None) -> DAG:
     with DAG(dag_id, auto_register=False, catchup=False, tags={"mayfly"}, **_settings(job)) as dag:
         lease = LeaseOperator(task_id="lease", job_file=str(path) if path else None, retries=0)
         provision = ProvisionOperator(task_id="provision", retries=0)
-        train = TrainOperator(
-            task_id="train", deferrable=conf.getboolean("mayfly", "deferrable", fallback=True), retries=0
-        )
+        deferrable = conf.getboolean("mayfly", "deferrable", fallback=True)
+        train = TrainOperator(task_id="train", deferrable=deferrable, retries=3, **_BACKING_OFF)
         collect = CollectOperator(task_id="collect", retries=3, **_BACKING_OFF)
         destroy = DestroyOperator(task_id="destroy", retries=8, **_BACKING_OFF)
         verdict = VerdictOperator(task_id="verdict", retries=8, **_BACKING_OFF)

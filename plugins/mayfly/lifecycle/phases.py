@@ -11,9 +11,11 @@ PHASES = ("lease", "provision", "train", "collect", "destroy")
 
 
 def begin(run: str, name: str) -> None:
+    """A phase that was cut short goes on from its first start."""
     with LeaseStore().edit(run) as lease:
         if not lease.closed:
-            lease.phases[name] = Phase(started=now())
+            earlier = lease.phases.get(name)
+            lease.phases[name] = Phase(started=earlier.started if earlier and not earlier.ended else now())
 
 
 def end(run: str, name: str, error: BaseException | None = None) -> None:

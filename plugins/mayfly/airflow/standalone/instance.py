@@ -140,6 +140,7 @@ class Instance(BaseModel):
             "logging": {"base_log_folder": folder() / "logs", "logging_level": "INFO", "remote_logging": False},
             "scheduler": {"use_job_schedule": self.runs_schedules, "scheduler_idle_sleep_time": 0.5},
             "dag_processor": {"min_file_process_interval": 10, "refresh_interval": 10, "parsing_processes": 1},
-            "workers": {"max_failed_heartbeats": 60},  # by default a task dies 40 s into an outage of the API server
+            # By default a task hears of a cancel within 5 s, and dies 40 s into an outage of the API server.
+            "workers": {"min_heartbeat_interval": 1, "max_failed_heartbeats": 120},
             "mayfly": {"jobs_folder": self.jobs_folder},
         }

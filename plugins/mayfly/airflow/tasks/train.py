@@ -11,11 +11,11 @@ from typing import Any
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
-from airflow.sdk import Context
-from airflow.sdk.exceptions import TaskDeferred
+from airflow.sdk import Context, conf
+from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from mayfly.airflow.tasks.common import current_run, final_when_explained, resolve_secrets
+from mayfly.airflow.tasks.common import current_run, resolve_secrets
 from mayfly.errors import MayflyError, StoppedError, TrainingError
 from mayfly.gang.client import API_ERRORS
 from mayfly.gang.manifests import TRAIN_CONTAINER
@@ -25,6 +25,8 @@ from mayfly.lifecycle import phases
 from mayfly.lifecycle.training import Training
 
 log = logging.getLogger(__name__)
+
+_SCHEDULER_LAG_SECONDS = 3
 
 
 class GangTrigger(BaseTrigger):
@@ -38,6 +40,9 @@ class GangTrigger(BaseTrigger):
         return f"{__name__}.GangTrigger", {"run_name": self.run_name}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        # A worker may report the deferral as late as its next heartbeat. If the task has resumed by then, the
+        # scheduler takes that report for the end of the resumed task, and fails it.
+        not_before = time.monotonic() + conf.getint("workers", "min_heartbeat_interval") + _SCHEDULER_LAG_SECONDS
         try:
             watch = await asyncio.to_thread(lambda: Training(self.run_name).watch())
             while (ending := await asyncio.to_thread(watch.poll)) is None:
@@ -45,6 +50,7 @@ class GangTrigger(BaseTrigger):
             cause = ending.cause
         except Exception as error:
             cause = phases.describe(error)
+        await asyncio.sleep(max(0, not_before - time.monotonic()))
         yield TriggerEvent({"run": self.run_name, "cause": cause})
 
 
@@ -81,12 +87,11 @@ class TrainOperator(KubernetesPodOperator):
         with self._recording_the_end(run):
             self._training = training = Training(run)
             self._launch(training, context)
-            self._raise_if_killed()
-            if self.deferrable:
-                self.defer(trigger=GangTrigger(run), method_name="trigger_reentry")
             watch = training.watch()
             while (ending := watch.poll()) is None:
                 self._raise_if_killed()
+                if self.deferrable:
+                    self.defer(trigger=GangTrigger(run), method_name="trigger_reentry")
                 time.sleep(POLL_SECONDS)
             self._conclude(ending.cause)
 
@@ -123,15 +128,15 @@ class TrainOperator(KubernetesPodOperator):
 
     @contextmanager
     def _recording_the_end(self, run: str) -> Iterator[None]:
-        with final_when_explained():
-            try:
-                yield
-            except TaskDeferred:
-                raise
-            except BaseException as error:
-                phases.end(run, "train", error)
-                if self._training:
-                    with suppress(MayflyError, *API_ERRORS):  # `collect` asks again
-                        self._training.gang.request_stop(GRACE_WHEN_CANCELLED)
-                raise
-            phases.end(run, "train")
+        """Every failure here is final. Retries are for a task that died unheard, and find its gang still at work."""
+        try:
+            yield
+        except TaskDeferred:
+            raise
+        except BaseException as error:
+            phases.end(run, "train", error)
+            if self._training:
+                with suppress(MayflyError, *API_ERRORS):  # `collect` asks again
+                    self._training.gang.request_stop(GRACE_WHEN_CANCELLED)
+            raise AirflowFailException(phases.describe(error)) from (None if isinstance(error, MayflyError) else error)
+        phases.end(run, "train")
