@@ -64,7 +64,7 @@ class TrainOperator(KubernetesPodOperator):
             on_finish_action="keep_pod",
             on_kill_action="keep_pod",
             log_pod_spec_on_failure=False,
-            durable=False,  # names come from the lease, so a second try finds the gang without a search
+            durable=False,  # a retry finds its pod by labels, and no state may outlive a cleared run
             **kwargs,
         )
         self._training: Training | None = None
