@@ -30,7 +30,7 @@ def show_alive(as_json: bool) -> None:
             (
                 lease.run,
                 cluster.placement.target,
-                f"{lease.job.num_nodes} x {lease.job.accelerators or 'CPU'}",
+                lease.job.size,
                 cluster.state,
                 _since(lease.created),
                 _local(lease.deadline),

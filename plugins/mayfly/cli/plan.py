@@ -22,7 +22,7 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
         print_json({"job": job.model_dump(mode="json"), "placements": placements, "next_runs": upcoming})
         return
     say(f"{job.name} ({path})", "bold")
-    _row("size", f"{job.num_nodes} x {job.accelerators or 'CPU'}")
+    _row("size", job.size)
     for label in ("image", "workdir", "setup", "run"):
         _row(label, str(getattr(job, label) or ""))
     _row("envs", "\n".join(f"{key}={value}" for key, value in job.envs.items()))

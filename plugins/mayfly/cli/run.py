@@ -13,7 +13,7 @@ from mayfly.cli.machine import set_up
 from mayfly.cli.progress import Progress
 from mayfly.cli.project import JOBS, current_project, find_job_file, request_from
 from mayfly.cli.summary import show_summary
-from mayfly.cli.terminal import complain, say
+from mayfly.cli.terminal import complain, on_interrupt, say
 from mayfly.cli.ui import instance_for
 from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
 from mayfly.job import Job
@@ -32,8 +32,7 @@ def run_job(name: str, assignments: Sequence[str], target: str | None) -> int:
     admit(path)  # the DAG is built from the file as it stands, so --set cannot mend it
     job = admit(path, request.overrides, request.target)
     project = path.parents[2] if path.parent.match(str(JOBS)) else current_project()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    on_interrupt()
     try:
         set_up(job.placements)
         with airflow_session(instance_for(project, port=0, runs_schedules=False)) as session:
@@ -78,8 +77,7 @@ class _Run:
         self._signals: list[int] = []
 
     def see_through(self, job: Job, request: Request) -> int:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda received, _: self._signals.append(received))
+        on_interrupt(lambda received, _: self._signals.append(received))
         from_shell = {name: os.environ[name] for name in job.secrets if name in os.environ}
         handoff = Handoff(self._dag_id, self._id)
         handoff.leave(request, from_shell)

@@ -1,9 +1,11 @@
-"""Printing. Users' text is never read as markup, and cannot move the cursor or recolour the terminal."""
+"""The terminal. Users' text is never read as markup, and cannot move the cursor or recolour the terminal."""
 
 import json
 import logging
 import re
-from collections.abc import Iterable, Sequence
+import signal
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import Any
 
 from rich.console import Console
@@ -47,6 +49,12 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     hours, minutes = divmod(int(seconds) // 60, 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {int(seconds) % 60} s"
+
+
+def on_interrupt(handler: Callable[[int, FrameType | None], object] = signal.default_int_handler) -> None:
+    """SIGTERM counts as Ctrl-C. By default both raise KeyboardInterrupt, also where the shell had them ignored."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
 
 
 class _ToStderr(logging.Handler):

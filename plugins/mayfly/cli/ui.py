@@ -1,6 +1,5 @@
 """`ui`, and the Airflow that a project gets."""
 
-import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from mayfly.airflow.standalone import instance
 from mayfly.airflow.standalone.instance import Instance
 from mayfly.airflow.standalone.session import airflow_session
 from mayfly.cli.project import JOBS, LOADER, current_project
-from mayfly.cli.terminal import out, say
+from mayfly.cli.terminal import on_interrupt, out, say
 
 
 def instance_for(project: Path | None, *, port: int, runs_schedules: bool) -> Instance:
@@ -25,8 +24,7 @@ def instance_for(project: Path | None, *, port: int, runs_schedules: bool) -> In
 
 
 def serve(port: int) -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    on_interrupt()
     wanted = instance_for(current_project(), port=port, runs_schedules=True)
     with suppress(KeyboardInterrupt), airflow_session(wanted) as session:
         say(f"Airflow is at {session.instance.url}", "bold")

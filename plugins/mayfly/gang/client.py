@@ -73,7 +73,7 @@ class GangClient:
             pod,
             self._namespace,
             container=SIDECAR_CONTAINER,
-            command=[self._support.sidecar_python, "-X", "utf8", "-S", "-B", "-m", "mayfly.gang.pod.pack"],
+            command=self._support.sidecar_command("pack"),
             stdout=True,
             stderr=True,
             binary=True,

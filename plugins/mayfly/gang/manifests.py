@@ -166,7 +166,7 @@ class GangManifests:
             "name": SIDECAR_CONTAINER,
             "image": support.sidecar_image,
             "restartPolicy": "Always",  # makes this init container a sidecar
-            "command": [support.sidecar_python, "-X", "utf8", "-S", "-B", "-m", "mayfly.gang.pod.sidecar"],
+            "command": support.sidecar_command("sidecar"),
             "env": _env(env),
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": _mounts(volumes, self._shared_volumes() | own, from_node),

@@ -23,3 +23,7 @@ class PodSupport:
     shell_on_node: str  # a static busybox
     rclone_on_node: str
     start_timeout_seconds: int
+
+    def sidecar_command(self, module: str) -> list[str]:
+        """Runs a module of `mayfly.gang.pod` in the sidecar's container."""
+        return [self.sidecar_python, "-X", "utf8", "-S", "-B", "-m", f"mayfly.gang.pod.{module}"]

@@ -120,3 +120,7 @@ class Job(Strict):
     @property
     def gpus_per_node(self) -> int:
         return self.accelerators.count if self.accelerators else 0
+
+    @property
+    def size(self) -> str:
+        return f"{self.num_nodes} x {self.accelerators or 'CPU'}"
