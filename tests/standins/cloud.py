@@ -125,8 +125,7 @@ class Cloud:
             self.past_clusters.append(kubernetes)
             self._behind[cluster.id] = self.clusters[cluster.name] = kubernetes
         kubernetes.start()
-        pem = kubernetes.ca_pem
-        return kubernetes.endpoint, pem if isinstance(pem, str) else pem.decode()
+        return kubernetes.endpoint, kubernetes.ca_pem.decode()
 
     def add_kubernetes_pool(self, cluster, pool):
         if kubernetes := self._behind.get(cluster.id):

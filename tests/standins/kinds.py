@@ -26,6 +26,7 @@ class Kind:
     label = ""  # in `operations`
     name_key = None  # filled in at random when the program leaves it out
     updatable = frozenset()  # a change to any other key replaces the resource
+    outputs_inside_inputs = {}
 
     def __init__(self, cloud):
         self.cloud = cloud

@@ -55,7 +55,7 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
     def Configure(self, request, context):
         self._config = _plain(request.args)
         self._log_in(context)
-        return provider_pb2.ConfigureResponse()  # so the engine keeps track of secrets, and previews create nothing
+        return provider_pb2.ConfigureResponse(supportsPreview=True)  # it takes no secrets, so the engine tracks them
 
     def Cancel(self, request, context):
         return empty_pb2.Empty()  # an operation that has begun goes on
@@ -78,7 +78,8 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         )
 
     def Create(self, request, context):
-        reply = self._call(context, "create", token=_token_in(request.urn), inputs=_plain(request.properties))
+        verb = "preview" if request.preview else "create"
+        reply = self._call(context, verb, token=_token_in(request.urn), inputs=_plain(request.properties))
         return provider_pb2.CreateResponse(id=reply["id"], properties=_struct(reply["state"]))
 
     def Read(self, request, context):
@@ -89,6 +90,8 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         return provider_pb2.ReadResponse(id=reply["id"], properties=state, inputs=inputs)
 
     def Update(self, request, context):
+        if request.preview:
+            return provider_pb2.UpdateResponse(properties=_struct(_plain(request.olds) | _plain(request.news)))
         reply = self._call_about(request, context, "update", inputs=_plain(request.news))
         return provider_pb2.UpdateResponse(properties=_struct(reply["state"]))
 

@@ -33,6 +33,12 @@ class ProviderCalls:
         replaces = [key for key in changed if key not in kind.updatable]
         return {"changed": changed, "replaces": replaces, "keeps_its_name": kind.name_key not in changed}
 
+    def preview(self, token, inputs):
+        """An output that is left out counts as unknown. One inside an input has to be marked."""
+        nested = self._kind(token).outputs_inside_inputs
+        unknown = {key: {nested[key]: schema.UNKNOWN} | inputs[key] for key in nested if type(inputs.get(key)) is dict}
+        return {"id": "", "state": inputs | unknown}
+
     def create(self, token, inputs):
         kind = self._admitted(token, "create", inputs)
         kind.validate(inputs)

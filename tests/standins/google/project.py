@@ -30,12 +30,13 @@ def region_of(location):
 
 
 def generous_quotas():
-    # Compute's list has no metric for on-demand H100s, nor any for H200s and TPUs: those are only in Cloud Quotas.
+    # Compute's list has no metric for on-demand H100s, nor any for H200s and most TPUs: only Cloud Quotas has.
     gpus = [f"NVIDIA_{model}_GPUS" for model in ("T4", "L4", "V100", "A100", "A100_80GB")]
     spot_gpus = [f"PREEMPTIBLE_{metric}" for metric in [*gpus, "NVIDIA_H100_GPUS"]]
+    tpus = ["TPU_LITE_PODSLICE_V5", "PREEMPTIBLE_TPU_LITE_PODSLICE_V5"]
     cpus = ["CPUS", "CPUS_ALL_REGIONS", "PREEMPTIBLE_CPUS", "A2_CPUS", "N2_CPUS"]
     return {
         **dict.fromkeys(cpus, (10_000, 0)),
-        **dict.fromkeys([*gpus, *spot_gpus, "GPUS_ALL_REGIONS", "IN_USE_ADDRESSES"], (512, 0)),
+        **dict.fromkeys([*gpus, *spot_gpus, "GPUS_ALL_REGIONS", "IN_USE_ADDRESSES", *tpus], (512, 0)),
         **dict.fromkeys(["SSD_TOTAL_GB", "DISKS_TOTAL_GB"], (500_000, 0)),
     }
