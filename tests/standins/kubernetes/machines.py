@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from mayfly import processes
+from mayfly import files, processes
 from mayfly.targets.local.cluster import host
 from mayfly.targets.local.cluster.spec import ClusterSpec
 from mayfly.toolchain import CLUSTER_TOOLS, RCLONE, TRAINING_PYTHON
@@ -19,8 +19,11 @@ def running(folder, count, registry_certificate):
         "containerd": f'SSL_CERT_FILE={shlex.quote(str(registry_certificate))} exec {containerd} "$@"',
         # The kernel sends nothing off the machine from a loopback address: not to a cloud, not to a metadata server.
         "slirp4netns": f'exec {slirp} --outbound-addr=127.0.0.1 "$@"',
-        # Without this, outside names would fail only after a timeout.
-        "coredns": f'sed -i /forward/d Corefile && exec {coredns} "$@"',
+        "coredns": f"""
+            sed -i /forward/d Corefile  # else outside names fail only after a timeout
+            (flock ../in-use true; kill $$) &  # a cluster ends with any of its daemons, so killed tests leave none
+            exec {coredns} "$@"
+        """,
     }
     spec = ClusterSpec(
         folder=str(folder / "cluster"),
@@ -30,15 +33,20 @@ def running(folder, count, registry_certificate):
         writable_layers=[str(TRAINING_PYTHON.folder)],
         programs=programs | {name: _script(folder / name, text) for name, text in wrappers.items()},
     )
-    host.start(spec)
+    with files.locked(folder / "in-use"):
+        host.start(spec)
+        try:
+            yield spec
+        finally:
+            _remove(spec)
+
+
+def _remove(spec):
     children = [processes.recorded(spec.path(name)) for name in ("cluster.pid", "uplink.pid")]
-    try:
-        yield spec
-    finally:
-        host.remove(spec.path())
-        for child in filter(None, children):
-            with suppress(psutil.Error):
-                child.wait(timeout=10)  # else it stays as a zombie for as long as the tests run
+    host.remove(spec.path())
+    for child in filter(None, children):
+        with suppress(psutil.Error):
+            child.wait(timeout=10)  # else it stays as a zombie for as long as the tests run
 
 
 def _script(path, text):
