@@ -9,6 +9,14 @@ class BadInputError(MayflyError):
     """A job file, parameter or argument was refused. Nothing has been created."""
 
 
+class UnreachableError(MayflyError):
+    """A cloud or a cluster could not be asked, so nothing is known. A later try may work."""
+
+
+class MissingConnectionError(BadInputError, UnreachableError):
+    """Airflow says the same of a connection that does not exist and of one that it could not look up."""
+
+
 class MachineError(MayflyError):
     """This machine lacks a program or a kernel feature."""
 
@@ -27,6 +35,22 @@ class StackLockedError(StackError):
 
 class ProvisionError(MayflyError):
     """A placement gave no usable cluster."""
+
+
+class QuotaError(ProvisionError):
+    """The account may not have that much."""
+
+
+class StockOutError(ProvisionError):
+    """The machines are not to be had there at present."""
+
+
+class NoPermissionError(ProvisionError):
+    """The identity is unknown, or may not do it."""
+
+
+class BadImageError(ProvisionError):
+    """The nodes cannot pull an image."""
 
 
 class TrainingError(MayflyError):

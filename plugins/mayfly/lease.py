@@ -22,6 +22,7 @@ class Owner(BaseModel):
     host: str
     dag_id: str
     dag_run_id: str
+    installation: str = ""
 
 
 class Cluster(BaseModel):
@@ -32,6 +33,8 @@ class Cluster(BaseModel):
     state: Literal["planned", "creating", "ready", "gone"] = "planned"
     since: datetime | None = None
     until: datetime | None = None
+    usd_per_hour: float | None = 0.0  # None: the catalog has no price
+    found: dict[str, str] = {}  # what its target looked up before the create, and must not look up differently later
 
     @property
     def may_exist(self) -> bool:
@@ -49,12 +52,14 @@ class Phase(BaseModel):
 
 
 class Lease(Record):
+    version: int = 2  # which only added fields with defaults
     run: str
     job: Job
     owner: Owner
     created: datetime
     deadline: datetime
     clusters: list[Cluster]
+    storage_conn_id: str | None = None  # the job's own, or the usual one if that existed at the start
     attempt: int = 1
     phases: dict[str, Phase] = {}
     workdir_sha256: str | None = None
@@ -68,6 +73,20 @@ class Lease(Record):
 
     def completed(self, phase: str) -> bool:
         return phase in self.phases and self.phases[phase].ended is not None and self.phases[phase].error is None
+
+    def at(self, cluster: Cluster) -> "Lease":
+        """With the job as this cluster runs it. For reading only."""
+        return self.model_copy(update={"job": self.job.at(cluster.placement)})
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """For all that the run creates. Mayfly's own are valid on every cloud and in Kubernetes."""
+        return self.job.labels | {
+            "mayfly-installation": self.owner.installation,
+            "mayfly-job": names.slug(self.job.name, 63),
+            "mayfly-run": self.run,
+            "mayfly-deadline": str(int(self.deadline.timestamp())),
+        }
 
     @property
     def ready_cluster(self) -> Cluster | None:

@@ -17,6 +17,6 @@ def run_name(dag_id: str, dag_run_id: str, due: datetime) -> str:
     return f"{slug(dag_id, 30)}-{due.astimezone(UTC):%Y%m%d-%H%M%S}-{digest(dag_id, dag_run_id, length=6)}"
 
 
-def cluster_name(job: str, run: str, placement: int) -> str:
-    """At most 40 characters of [a-z0-9-], which every cloud takes."""
-    return f"mayfly-{slug(job, 19)}-{digest(run, placement, length=12)}"
+def cluster_name(installation: str, job: str, run: str, placement: int) -> str:
+    """At most 40 characters of [a-z0-9-], which every cloud takes. Two Airflows may run one job in one account."""
+    return f"mayfly-{slug(job, 19)}-{digest(installation, run, placement, length=12)}"

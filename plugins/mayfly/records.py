@@ -30,4 +30,5 @@ class Record(BaseModel):
             raise RecordError(f"{origin} is damaged, and was left alone ({reason}).") from error
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+        current = self.model_copy(update={"version": type(self).model_fields["version"].default})
+        return current.model_dump_json(indent=2) + "\n"

@@ -4,6 +4,8 @@ import getpass
 import os
 from pathlib import Path
 
+from mayfly import files
+
 
 def home() -> Path:
     """State: leases, Pulumi stacks, local clusters, Airflow's database and the default storage."""
@@ -15,6 +17,11 @@ def private_home() -> Path:
     folder = home()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
+
+
+def installation() -> str:
+    """Tells this MAYFLY_HOME's clusters from those of another in the same account."""
+    return files.lasting_secret(private_home() / "installation")[:12]
 
 
 def cache() -> Path:

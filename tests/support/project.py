@@ -15,9 +15,12 @@ import yaml
 from mayfly import processes
 from mayfly.airflow.standalone.api import AirflowApi
 from mayfly.targets.local.cluster import host
+from mayfly.toolchain import Tool
+from mayfly.toolchain.conda import CondaForge
 from tests.support import processes_of, stacks_in, wait_for
 
 MAYFLY = Path(sys.executable).with_name("mayfly")
+KUBECTL = Tool("kubectl", "1.34.3", ("kubectl",), (CondaForge("kubernetes-client=1.34.3"),))
 
 
 class Command:
@@ -94,6 +97,17 @@ class Project:
         password = (self.home / "airflow/keys/password").read_text().strip()
         return AirflowApi(f"http://127.0.0.1:{port}", "admin", password)
 
+    def add_connection(self, conn_id, connection):
+        stored = connection | {"connection_id": conn_id, "extra": json.dumps(connection.get("extra", {}))}
+        self.api.call("POST", "connections", body=stored)
+
+    def kubectl_for(self, job):
+        """The real kubectl, with what `mayfly kubeconfig` prints now."""
+        config = self.root / f"{job}.kubeconfig"
+        config.write_bytes(subprocess.check_output([self.program, "kubeconfig", job], env=self.env))
+        command = [KUBECTL.install()["kubectl"], f"--kubeconfig={config}", f"--cache-dir={self.root / 'kubectl'}"]
+        return lambda *arguments: subprocess.check_output([*command, *arguments], env=self.env, text=True)
+
     def wait_for_dag(self, dag_id):
         self.api.parse_jobs_soon()
         return wait_for(lambda: self.api.get("dags", dag_id), f"the DAG {dag_id}")
@@ -115,12 +129,13 @@ class Project:
         with closing(sqlite3.connect(self.home / "airflow/airflow.db")) as database:
             return database.execute(sql, values).fetchall()
 
-    def files_holding(self, secret):
+    def files_holding(self, *secrets):
         """Outputs, logs, state, Airflow's database and storage."""
         holders = []
         for path in (*self.home.rglob("*"), *(self.root / "outputs").iterdir()):
             with suppress(FileNotFoundError, IsADirectoryError):
-                holders += [path] * (secret.encode() in path.read_bytes())
+                content = path.read_bytes()
+                holders += [path] * any(secret.encode() in content for secret in secrets)
         return holders
 
     def assert_nothing_is_left(self):
@@ -153,5 +168,5 @@ class Project:
             host.remove(cluster)
 
 
-_WORKDIR = "lib/kubelet/pods/*/volumes/kubernetes.io~empty-dir/workdir"
+_WORKDIR = "lib/kubelet/pods/*/volumes/kubernetes.io~empty-dir/mayfly-workdir"
 WAIT_FOR_GATE = "touch waiting-$NODE_RANK; until [ -e gate ]; do sleep 0.1; done"

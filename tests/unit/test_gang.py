@@ -14,7 +14,7 @@ from mayfly.gang.support import PodSupport
 from mayfly.gang.watch import Ending, GangWatch
 from tests.support import make_lease
 
-SUPPORT = PodSupport("ns", "image", {}, [], "sidecar", "python", [], "/busybox", "/rclone", 60)
+SUPPORT = PodSupport("ns", "image")
 DONE = Report(ended_at=5, exit_code=0, saved=True)
 TRAINING = Report()
 
@@ -56,19 +56,19 @@ def test_the_gang_asks_for_its_gpus_and_keeps_secrets_out_of_the_pods_spec():
         "None",
     )
     assert [each["metadata"]["ownerReferences"][0]["uid"] for each in (service, job)] == ["uid", "uid"]
-    holders = [each["kind"] for each in gang.prerequisites({"TOKEN": "hunter2"}) if "aHVudGVyMg" in json.dumps(each)]
+    holders = [each["kind"] for each in gang.prerequisites({"TOKEN": "hunter2"}, None) if "aHVudGVyMg" in json.dumps(each)]
     assert holders == ["Secret"]
 
 
 def test_the_sidecar_runs_on_its_config_map_and_the_standard_library_alone(tmp_path):
     gang = GangManifests(make_lease(), SUPPORT)
-    [code] = (each["data"] for each in gang.prerequisites({}) if each["metadata"]["name"].endswith("-code"))
-    [volume] = (each for each in gang.leader()["spec"]["volumes"] if each["name"] == "code")
+    [code] = (each["data"] for each in gang.prerequisites({}, None) if each["metadata"]["name"].endswith("-code"))
+    [volume] = (each for each in gang.leader()["spec"]["volumes"] if each["name"] == "mayfly-code")
     for item in volume["configMap"]["items"]:
         (tmp_path / item["path"]).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / item["path"]).write_text(code[item["key"]])
 
-    script = "import mayfly.gang.pod.pack, mayfly.gang.pod.sidecar as s; print(s.__file__)"
+    script = "import mayfly.gang.pod.pack, mayfly.gang.pod.receive, mayfly.gang.pod.sidecar as s; print(s.__file__)"
     imported = subprocess.run([sys.executable, "-S", "-E", "-c", script], cwd=tmp_path, capture_output=True, text=True)
 
     assert imported.stdout.startswith(str(tmp_path)), imported.stderr

@@ -72,7 +72,7 @@ def test_accelerators(load, typed, understood):
     [
         ("run: x\nnum_node: 2", 2, "unknown key `num_node`. Did you mean `num_nodes`?"),
         ("\nrn: x", 2, "Did you mean `run`?"),
-        ("run: x\nzzz: 1", 2, "valid keys: accelerators, envs"),
+        ("run: x\nzzz: 1", 2, "valid keys: accelerators, disk_size"),
         ("run: x\nplacements:\n- target: local\n  pyhton: a", 4, "Did you mean `python`?"),
         ("run: x\nplacements:\n- target: locl", 3, "Did you mean `local`?"),
         ("run: x\nplacements:\n- taget: local", 3, "unknown key `taget`. Did you mean `target`?"),
@@ -110,7 +110,6 @@ def test_accelerators(load, typed, understood):
         ("run: x\nname: a/b", 2, "cannot name a DAG"),
         ("run: x\nworkdir: nowhere", 2, "is no folder"),
         ("run: x\nstorage: job.yaml/models", 2, "is a file"),
-        ("run: x\nstorage: gs://bucket", 2, "folder only"),
         (b"run: caf\xe9", 1, "UTF-8"),
         ("run: &a [*a]", 1, "Check the aliases"),
     ],

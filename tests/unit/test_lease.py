@@ -45,7 +45,7 @@ def test_a_closed_lease_moves_to_the_history():
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [('{"version": 2}', "from a newer Mayfly"), ("{", "damaged"), ("[]", "damaged")]
+    ("text", "said"), [('{"version": 99}', "from a newer Mayfly"), ("{", "damaged"), ("[]", "damaged")]
 )
 def test_an_unreadable_lease_is_reported_and_left_alone(home, caplog, text, said):
     store = LeaseStore()
@@ -62,7 +62,7 @@ def test_an_unreadable_lease_is_reported_and_left_alone(home, caplog, text, said
 @given(st.text(min_size=1), st.text(), st.text())
 def test_any_job_and_run_id_give_valid_distinct_names(job, one, other):
     runs = [names.run_name(job, run_id, datetime(2026, 1, 1, tzinfo=UTC)) for run_id in (one, other)]
-    clusters = {names.cluster_name(job, run, placement) for run in runs for placement in (0, 1)}
+    clusters = {names.cluster_name("installation", job, run, placement) for run in runs for placement in (0, 1)}
 
     assert len(clusters) == (2 if one == other else 4)
     assert all(re.fullmatch(r"[a-z][a-z0-9-]{0,38}[a-z0-9]", name) for name in clusters)

@@ -30,7 +30,7 @@ def show_alive(as_json: bool) -> None:
             (
                 lease.run,
                 cluster.placement.target,
-                lease.job.size,
+                lease.at(cluster).job.size,
                 cluster.state,
                 _since(lease.created),
                 _local(lease.deadline),

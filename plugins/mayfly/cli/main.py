@@ -12,6 +12,7 @@ from mayfly.errors import BadInputError, MayflyError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A name in include/jobs/, or the path of a job file.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or that of a job with one live run.")]
 SetOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -45,12 +46,16 @@ def run(job: JobArgument, assignments: SetOption = None, target: TargetOption = 
 
 @app.command()
 def plan(
-    job: JobArgument, assignments: SetOption = None, target: TargetOption = None, as_json: JsonOption = False
+    job: JobArgument,
+    assignments: SetOption = None,
+    target: TargetOption = None,
+    as_json: JsonOption = False,
+    preview: Annotated[bool, typer.Option("--preview", help="Also ask Pulumi. This needs credentials.")] = False,
 ) -> None:
     """Show the job as understood, its resources, price and next runs. Creates nothing."""
     from mayfly.cli.plan import show_plan
 
-    show_plan(job, assignments or [], target, as_json)
+    show_plan(job, assignments or [], target, as_json, preview)
 
 
 @app.command()
@@ -98,11 +103,47 @@ def setup() -> None:
 
 
 @app.command()
-def doctor() -> None:
-    """Check this machine and the project's job files."""
-    from mayfly.cli.machine import examine
+def doctor(job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job.")] = None) -> None:
+    """Check this machine, the project's job files, and their credentials and quota."""
+    from mayfly.cli.doctor import examine
 
-    raise typer.Exit(0 if examine() else 1)
+    raise typer.Exit(0 if examine(job) else 1)
+
+
+@app.command()
+def bootstrap(
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="gke or aks.")],
+    region: Annotated[str | None, typer.Option(help="Where the storage will be.")] = None,
+    project: Annotated[str | None, typer.Option(help="Google's project. Default: that of the credentials.")] = None,
+    subscription: Annotated[str | None, typer.Option(help="Azure's subscription. Default: the connection's.")] = None,
+    storage: Annotated[str | None, typer.Option(help="The start of the buckets' names, or the account's.")] = None,
+    conn_id: Annotated[str | None, typer.Option(help="An Airflow connection with the owner's credentials.")] = None,
+    preview: Annotated[bool, typer.Option("--preview", help="Only show what would be created.")] = False,
+    permissions: Annotated[
+        bool, typer.Option("--permissions", help="Only print what Airflow's identity needs.")
+    ] = False,
+) -> None:
+    """Prepare a cloud account: create the storage, the identity and the grants that its runs share."""
+    from mayfly.cli.bootstrap import bootstrap
+
+    flags = {"region": region, "project": project, "subscription": subscription, "storage": storage, "conn_id": conn_id}
+    bootstrap(target, flags, only_preview=preview, only_permissions=permissions)
+
+
+@app.command()
+def kubeconfig(run: RunArgument) -> None:
+    """Print a kubeconfig for a live run's cluster."""
+    from mayfly.cli.kubeconfig import print_kubeconfig
+
+    print_kubeconfig(run)
+
+
+@app.command(hidden=True)
+def token(run: RunArgument) -> None:
+    """What kubectl runs when the kubeconfig's token has expired."""
+    from mayfly.cli.kubeconfig import print_token
+
+    print_token(run)
 
 
 def main() -> None:
@@ -117,3 +158,7 @@ def main() -> None:
     except OSError as error:
         complain(f"{error}. Check the permissions and the free space of MAYFLY_HOME, MAYFLY_CACHE and that path.")
         sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,7 @@
 """`plan`."""
 
+import json
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,15 +9,19 @@ from mayfly.cli.project import find_job_file, request_from
 from mayfly.cli.terminal import print_json, say
 from mayfly.job import Job, Placement
 from mayfly.job.schedule import next_runs
+from mayfly.job.units import duration_text
 from mayfly.lifecycle.admission import admit
 from mayfly.records import now
 from mayfly.targets.registry import target_of
 
 
-def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json: bool) -> None:
+def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json: bool, with_preview: bool) -> None:
     path, request = find_job_file(name), request_from(assignments, target)
     job = admit(path, request.overrides, request.target)
-    placements = [_placement(job, placement) for placement in job.placements]
+    placements = [_placement(job.at(placement), placement) for placement in job.placements]
+    if with_preview:
+        for shown, steps in zip(placements, _previews(job), strict=True):
+            shown["preview"] = steps
     times = next_runs(job.schedule, job.timezone, now(), 3) if job.schedule else []
     if as_json:
         upcoming = [time.isoformat() for time in times]
@@ -25,26 +31,56 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
     _row("size", job.size)
     for label in ("image", "workdir", "setup", "run"):
         _row(label, str(getattr(job, label) or ""))
-    _row("envs", "\n".join(f"{key}={value}" for key, value in job.envs.items()))
+    for label, pairs in (("envs", job.envs), ("labels", job.labels)):
+        _row(label, "\n".join(f"{key}={value}" for key, value in pairs.items()))
     _row("secrets", ", ".join(job.secrets))
     _row("storage", f"{job.storage}/{job.name}/<run>/")
     _row("schedule", f"{job.schedule} ({job.timezone})" if job.schedule else "none: started by hand")
     _row("next runs", "\n".join(f"{time:%a %Y-%m-%d %H:%M %z}" for time in times))
-    for number, placement in enumerate(placements, 1):
-        say(f"\nPlacement {number}: {placement['target']}", "bold")
-        _row("creates", "\n".join(placement["resources"]))
-        _row("price", f"${placement['usd_per_hour']:.2f} an hour" if placement["usd_per_hour"] else "free")
-        _row("note", "\n".join(placement["notes"]))
+    for number, (placement, shown) in enumerate(zip(job.placements, placements, strict=True), 1):
+        there = job.at(placement)
+        say(f"\nPlacement {number}: {placement.target}", "bold")
+        _row("size", there.size if there.size != job.size else "")
+        _row("creates", "\n".join(shown["resources"]))
+        _row("pod_config", json.dumps(there.pod_config, ensure_ascii=False) if there.pod_config else "")
+        _row("price", _price(shown, job))
+        _row("note", "\n".join(shown["notes"]))
+        _row("preview", "\n".join(shown.get("preview", [])))
 
 
 def _placement(job: Job, placement: Placement) -> dict[str, Any]:
     target = target_of(placement)
+    price, notes = target.price_per_hour(job, placement), target.notes(job, placement)
+    if job.bucket and not job.storage_conn_id and not target.has_identity(job, placement):
+        notes.append(
+            f"The pods have no identity for {job.bucket}, so their sidecars get the keys of Airflow's connection. "
+            "`storage_conn_id` can name one that may do less."
+        )
     return {
         "target": placement.target,
         "resources": target.resources(job, placement),
-        "usd_per_hour": target.price_per_hour(job, placement),
-        "notes": target.notes(job, placement),
+        "usd_per_hour": price,
+        "usd_at_max_duration": price and round(price * job.max_duration.total_seconds() / 3600, 2),
+        "notes": notes,
     }
+
+
+def _price(shown: dict[str, Any], job: Job) -> str:
+    if not shown["usd_per_hour"]:
+        return "unknown" if shown["usd_per_hour"] is None else "free"
+    at_most = f"${shown['usd_at_max_duration']:,.2f} at max_duration ({duration_text(job.max_duration)})"
+    return f"${shown['usd_per_hour']:,.2f} an hour, {at_most}"
+
+
+def _previews(job: Job) -> list[list[str]]:
+    from mayfly.airflow.connections import in_a_command
+    from mayfly.cli.machine import set_up
+    from mayfly.lifecycle import rehearsal
+
+    set_up(job)
+    logging.getLogger("mayfly.stacks").setLevel(logging.CRITICAL)  # the plan lists the steps, and an error is raised
+    with in_a_command():
+        return [rehearsal.preview(job, placement) for placement in job.placements]
 
 
 def _row(label: str, text: str) -> None:

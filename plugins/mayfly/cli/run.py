@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from datetime import datetime
 
+from mayfly import connections
 from mayfly.airflow.standalone import instance, pauses
 from mayfly.airflow.standalone.session import Session, airflow_session
 from mayfly.cli.machine import set_up
@@ -18,6 +19,7 @@ from mayfly.cli.ui import instance_for
 from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
 from mayfly.job import Job
 from mayfly.lease import Lease, LeaseStore
+from mayfly.lifecycle import access
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.handoff import Handoff, Request
 from mayfly.lifecycle.job_index import dag_id_for
@@ -34,7 +36,7 @@ def run_job(name: str, assignments: Sequence[str], target: str | None) -> int:
     project = path.parents[2] if path.parent.match(str(JOBS)) else current_project()
     on_interrupt()
     try:
-        set_up(job.placements)
+        set_up(job)
         with airflow_session(instance_for(project, port=0, runs_schedules=False)) as session:
             dag_id = dag_id_for(path, job.name, session.instance.jobs_folder)
             if dag_id != job.name:
@@ -78,7 +80,8 @@ class _Run:
 
     def see_through(self, job: Job, request: Request) -> int:
         on_interrupt(lambda received, _: self._signals.append(received))
-        from_shell = {name: os.environ[name] for name in job.secrets if name in os.environ}
+        wanted = [*job.secrets, *map(connections.variable_of, access.connection_ids(job))]
+        from_shell = {name: os.environ[name] for name in wanted if name in os.environ}
         handoff = Handoff(self._dag_id, self._id)
         handoff.leave(request, from_shell)
         if self._api.get("dags", self._dag_id, "dagRuns", state="running")["total_entries"] >= job.max_active_runs:
@@ -88,10 +91,11 @@ class _Run:
         if state is None:
             complain("Leaving. Airflow finishes the clean-up in the background; `mayfly ls` shows when it is done.")
             return 1
-        handoff.forget_secrets()
+        lease = self._lease()
+        if not (lease and lease.holds_a_cluster):  # a destroy that is tried again needs the connections
+            handoff.forget_secrets()
         if self._progress.refusal:
             raise BadInputError(self._progress.refusal)
-        lease = self._lease()
         if lease is None or lease.outcome is None:
             what = (
                 "was cancelled before anything was created"

@@ -17,8 +17,12 @@ def show_summary(lease: Lease, task_logs: Path) -> None:
     say(f"\n{record.run} {'succeeded' if green else 'failed'} after {took}", "bold green" if green else "bold red")
     for name, phase in record.phases.items():
         say(f"  {name:<10} {duration(phase.seconds) if phase.seconds is not None else 'cut short':>10}")
+    if record.estimated_cost_usd:
+        say(f"  estimated cost: ${record.estimated_cost_usd:,.2f}")
     folder = Path(record.location)
-    if stored := sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file()):
+    if lease.job.bucket:
+        say(f"\nFiles: {record.location}/")
+    elif stored := sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file()):
         say(f"\nFiles: {folder}")
         for path in stored[:_FILES_SHOWN]:
             say(f"  {path}")

@@ -1,14 +1,16 @@
 """The variables that the training code sees."""
 
+from collections.abc import Sequence
+
 from mayfly.gang.pod.protocol import RESULTS
 from mayfly.lease import Lease
 
 MASTER_PORT = 29500
 
 
-def train_environment(lease: Lease, master_address: str) -> dict[str, str]:
+def train_environment(lease: Lease, addresses: Sequence[str]) -> dict[str, str]:
     """The entrypoint adds NODE_RANK and PET_NODE_RANK. Secrets come by reference, never through here."""
-    job = lease.job
+    job, master_address = lease.job, addresses[0]
     identity = {"MAYFLY_RUN_ID": lease.run, "MAYFLY_ATTEMPT": str(lease.attempt)}
     port = job.envs.get("MASTER_PORT", str(MASTER_PORT))
     ours = {
@@ -24,7 +26,10 @@ def train_environment(lease: Lease, master_address: str) -> dict[str, str]:
         "PET_MASTER_ADDR": master_address,
         "PET_MASTER_PORT": port,
         "PYTHONUNBUFFERED": "1",  # output goes to a pipe, and would show up late
+        "PIP_BREAK_SYSTEM_PACKAGES": "1",  # the container is thrown away, and `setup` must be able to install
     }
+    if job.tpus_per_node and job.num_nodes > 1:
+        ours["MAYFLY_TPU_HOSTS"] = ",".join(addresses)
     return ours | {name: _expand(value, identity) for name, value in job.envs.items()}
 
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mayfly.gang.manifests import SIDECAR_CONTAINER
 from mayfly.gang.pod.protocol import Report, reports_on
+from mayfly.gang.pods import SIDECAR_CONTAINER
+from mayfly.job.pod_config import TRAIN_CONTAINER
 
 Pod = Mapping[str, Any]
 
@@ -29,7 +30,7 @@ class Rank:
 
     @property
     def succeeded(self) -> bool:
-        return bool(self.report and self.report.saved and not self.report.script_failed)
+        return bool(self.report and (self.report.saved or self.report.held) and not self.report.script_failed)
 
     @property
     def has_a_live_sidecar(self) -> bool:
@@ -65,8 +66,7 @@ class Rank:
 
     @property
     def _containers(self) -> list[Mapping[str, Any]]:
-        status = self.pod["status"] if self.pod else {}
-        return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+        return containers_of(self.pod) if self.pod else []
 
     def _pod_trouble(self) -> str | None:
         saved = self.report and self.report.saved
@@ -80,7 +80,7 @@ class Rank:
             if waiting.get("reason") in _WILL_NOT_START:
                 said = container.get("lastState", {}).get("terminated", {}).get("message") or waiting.get("message")
                 return f"its container `{container['name']}` cannot start ({waiting['reason']}): {said}"
-            if ended and not saved and container["name"] != SIDECAR_CONTAINER:
+            if ended and not saved and container["name"] != SIDECAR_CONTAINER and _ends_the_rank(container):
                 said = ended.get("message", "")
                 return f"its container ended ({ended.get('reason')}, code {ended['exitCode']}) {said}".strip()
         return None
@@ -121,6 +121,15 @@ class GangStatus:
                 if report.save_error:
                     return f"the final upload of rank {number} failed: {report.save_error}"
         return None
+
+
+def containers_of(pod: Pod) -> list[Mapping[str, Any]]:
+    return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
+
+
+def _ends_the_rank(ended: Mapping[str, Any]) -> bool:
+    """Init containers, and those of a `pod_config`, may end well."""
+    return bool(ended["name"] == TRAIN_CONTAINER or ended["state"]["terminated"]["exitCode"])
 
 
 def _exit(code: int | None) -> str:

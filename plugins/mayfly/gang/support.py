@@ -1,7 +1,24 @@
 """What a target adds to the gang's pods."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from mayfly.job import Job
+
+Manifest = dict[str, Any]
+
+# We publish no image. These are their makers' own, for x86-64 and Arm, and the two programs in them are static.
+PYTHON_IMAGE = "python:3.13-slim"
+RCLONE_IMAGE = "rclone/rclone:1.73.3"
+SHELL_IMAGE = "busybox:1.37.0-musl"
+_GPU_IMAGE = "pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime"
+
+ACCOUNT = "mayfly"  # the pods' ServiceAccount
+
+
+def image_of(job: Job) -> str:
+    return job.image or (_GPU_IMAGE if job.gpus_per_node else PYTHON_IMAGE)
 
 
 @dataclass(frozen=True)
@@ -12,18 +29,34 @@ class HostMount:
 
 
 @dataclass(frozen=True)
-class PodSupport:
-    namespace: str
-    train_image: str
-    train_env: Mapping[str, str]  # the job's own variables win over these
+class ThisMachine:
+    """The nodes share Airflow's machine. Its programs stand in for images, and its folders can be the storage."""
+
     train_mounts: Sequence[HostMount]
     sidecar_image: str
     sidecar_python: str
     sidecar_mounts: Sequence[HostMount]
-    shell_on_node: str  # a static busybox
-    rclone_on_node: str
-    start_timeout_seconds: int
+    shell: str  # a static busybox
+    rclone: str
+    loopback: str  # the address at which pods reach this machine's 127.0.0.1
 
-    def sidecar_command(self, module: str) -> list[str]:
+
+@dataclass(frozen=True)
+class PodSupport:
+    namespace: str
+    train_image: str
+    train_env: Mapping[str, str] = field(default_factory=dict)  # the job's own variables win over these
+    this_machine: ThisMachine | None = None
+    start_timeout_seconds: int = 600
+    one_pod_a_node: bool = True  # otherwise only preferred
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    tolerated_taints: Sequence[str] = ()
+    pod_labels: Mapping[str, str] = field(default_factory=dict)
+    account_annotations: Mapping[str, str] = field(default_factory=dict)
+    has_identity: bool = False  # with which the pods reach the job's bucket, so that they need no keys
+    cluster_objects: Sequence[Manifest] = ()  # created before any pod
+
+    def sidecar_command(self, module: str, *arguments: str) -> list[str]:
         """Runs a module of `mayfly.gang.pod` in the sidecar's container."""
-        return [self.sidecar_python, "-X", "utf8", "-S", "-B", "-m", f"mayfly.gang.pod.{module}"]
+        python = self.this_machine.sidecar_python if self.this_machine else "python3"
+        return [python, "-X", "utf8", "-S", "-B", "-m", f"mayfly.gang.pod.{module}", *arguments]

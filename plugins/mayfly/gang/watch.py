@@ -5,8 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
-from mayfly.gang.client import API_ERRORS, GangClient
+from mayfly.errors import StorageError
+from mayfly.gang.api import API_ERRORS, said_by
+from mayfly.gang.client import GangClient
 from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE, GRACE_WHEN_CANCELLED
 from mayfly.gang.status import GangStatus, Rank
 
@@ -30,12 +33,14 @@ class GangWatch:
     start_deadline: float
     deadline: float
     check_cluster: Callable[[], object]  # raises if the target knows that the cluster has ended
+    workdir_to_send: Path | None = None  # to pods that cannot fetch it
     clock: Callable[[], float] = time.time
 
     def __post_init__(self) -> None:
         self._answered_at = self.clock()
         self._followed_at = self.clock() - _FIRST_LOOK_BACK_SECONDS
         self._last_line = 0
+        self._sent_to: set[int] = set()
         self._announced = False
         self._failure: tuple[float, str] | None = None
 
@@ -43,13 +48,28 @@ class GangWatch:
         try:
             status = self.gang.status()
             self._answered_at = self.clock()
+            self._send_workdir(status)
             self._narrate(status)
             return Ending(None) if status.succeeded else self._ending_if_failed(status)
         except API_ERRORS as error:
-            self.check_cluster()
+            with suppress(*API_ERRORS):
+                self.check_cluster()
             if self.clock() - self._answered_at > _API_OUTAGE_SECONDS:
-                return Ending(f"the cluster's API has not answered for {_API_OUTAGE_SECONDS} s: {error}")
+                return Ending(f"the cluster's API has not answered for {_API_OUTAGE_SECONDS} s: {said_by(error)}")
             return None
+
+    def _send_workdir(self, status: GangStatus) -> None:
+        for rank in status.ranks if self.workdir_to_send else ():
+            if rank.pod and rank.has_a_live_sidecar and not rank.report and rank.number not in self._sent_to:
+                assert self.workdir_to_send is not None
+                started = self.clock()
+                try:
+                    self.gang.send_workdir(rank.pod["metadata"]["name"], self.workdir_to_send)
+                except (StorageError, *API_ERRORS) as error:
+                    log.warning("The workdir did not reach rank %d: %s", rank.number, said_by(error))
+                else:
+                    self._sent_to.add(rank.number)
+                    self.start_deadline += self.clock() - started  # a slow uplink is no late pod
 
     def _ending_if_failed(self, status: GangStatus) -> Ending | None:
         if self._failure is None:

@@ -16,6 +16,14 @@ class Null(str):
     """An unquoted `null`, `~` or nothing. It unsets a key; as a variable's value it is the text that was typed."""
 
 
+class Typed(str):
+    """Unquoted, and a whole number or a boolean to YAML. It is text too, except where Kubernetes wants the other."""
+
+    @property
+    def meaning(self) -> Any:
+        return yaml.safe_load(str(self))
+
+
 class DocumentError(Exception):
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(problem)
@@ -66,7 +74,7 @@ class Document:
         if isinstance(node, yaml.MappingNode):
             entries = _entries(node, depth=0).items()
             return {name: self._convert(value, (*location, name), _line(key)) for name, (key, value) in entries}
-        return Null(node.value) if node.tag.endswith(":null") else node.value
+        return {"null": Null, "int": Typed, "bool": Typed}.get(node.tag.rpartition(":")[2], str)(node.value)
 
 
 def _entries(mapping: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -16,13 +16,17 @@ from mayfly.job.model import Job
 Model = TypeVar("Model", bound=BaseModel)
 
 _KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs"}
-_STRUCTURED_KEYS = {"envs", "secrets", "placements"}
+_STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config"}
 _EXAMPLES = {
     "envs": "envs: {LR: 3e-4}",
     "secrets": "secrets: [HF_TOKEN]",
     "placements": "placements: [{target: local}]",
     "run": "run: torchrun train.py",
     "target": "target: local",
+    "labels": "labels: {team: vision}",
+    "pools": "pools: [{name: eval, accelerators: T4, max_nodes: 2}]",
+    "zones": "zones: [one, another]",
+    "service_account_annotations": "service_account_annotations: {name: value}",
 }
 
 
@@ -85,10 +89,10 @@ class JobFile:
     def _explain(self, model: type[BaseModel], problem: ErrorDetails, at: Location) -> str:
         location = (*at, *(part for part in problem["loc"] if part != "[key]"))
         key = ".".join(part.partition("=")[0] for part in location if isinstance(part, str))
-        example = _EXAMPLES.get(str(location[-1])) or _EXAMPLES.get(str(location[0]))
+        example = next(filter(None, (_EXAMPLES.get(str(part)) for part in reversed(location))), None)
         match problem["type"]:
             case "extra_forbidden":
-                text = _unknown_key(str(location[-1]), model.model_fields)
+                text = _unknown_key(str(location[-1]), _keys_around(model, problem["loc"]))
             case "missing" if typo := nearest(str(location[-1]), problem["input"]):
                 location, text = (*location[:-1], typo), _unknown_key(typo, [str(location[-1])])
             case "missing":
@@ -134,6 +138,14 @@ class JobFile:
         self._values["envs"] = envs | {name: text}
 
 
+def _keys_around(model: type[BaseModel], location: Location) -> Iterable[str]:
+    """The keys that the mapping takes in which the location ends."""
+    for key in (part for part in location[:-1] if part in model.model_fields):
+        inner = (each for each in get_args(model.model_fields[str(key)].annotation) if hasattr(each, "model_fields"))
+        model = next(inner, model)
+    return model.model_fields
+
+
 def _unknown_key(key: str, valid: Iterable[str]) -> str:
     valid = sorted(valid)
     if meant := nearest(key, valid) or next((name for name in valid if name.endswith(f".{key}")), None):
@@ -146,5 +158,5 @@ def _without_nulls(value: Any) -> Any:
         return [_without_nulls(item) for item in value]
     if isinstance(value, dict):
         kept = {key: item for key, item in value.items() if not isinstance(item, Null)}
-        return {key: item if key == "envs" else _without_nulls(item) for key, item in kept.items()}
+        return {key: item if key in {"envs", "labels"} else _without_nulls(item) for key, item in kept.items()}
     return value

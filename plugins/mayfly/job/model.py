@@ -1,13 +1,17 @@
 """What a job is. The lease stores this model, so a field's meaning never changes."""
 
 import re
+from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from mayfly import settings
+from mayfly.job.bucket import FORMS, Bucket
+from mayfly.job.pod_config import PodConfig, overlay
 from mayfly.job.schedule import check_cron, check_timezone
+from mayfly.job.units import Duration, Size
 
 _VARIABLES_OF_THE_GANG = {"NODE_RANK", "PET_NODE_RANK", "NNODES", "MASTER_ADDR", "JOB_COMPLETION_INDEX"}
 
@@ -53,11 +57,13 @@ def _from_job_folder(path: Path, info: ValidationInfo) -> Path:
 
 def _check_storage(storage: str, info: ValidationInfo) -> str:
     if "://" in storage:
-        raise ValueError(f"{storage} is a URL, and this version stores to a folder only. Give a folder's path.")
+        return str(Bucket.parse(storage))
+    if info.context and re.match(r"(gs|az|s3):", storage, re.IGNORECASE):
+        raise ValueError(f"a URL has two slashes, as in {FORMS}. For a folder of that name, start with ./")
     if storage.startswith("$"):
         raise ValueError("variables are not expanded here. Write the path out, or start it with ~/.")
     if not storage.strip():
-        raise ValueError("it is empty. Give a folder's path, or leave the key out.")
+        raise ValueError("it is empty. Give a folder's path or a bucket's URL, or leave the key out.")
     return str(_from_job_folder(Path(storage), info).resolve()) if info.context else storage
 
 
@@ -70,8 +76,25 @@ def _parse_accelerators(value: Any) -> Any:
     return {"name": match[1].upper(), "count": int(match[2] or 1)}
 
 
+def _parse_own_accelerators(value: Any) -> Any:
+    return "none" if str(value).lower() in {"none", "cpu"} else _parse_accelerators(value)
+
+
+def _check_label(name: str) -> str:
+    if name.lower().startswith(("mayfly-", "mayfly/")):
+        raise ValueError(f"labels that start with `{name[:7]}` are Mayfly's own. Choose another name.")
+    return name
+
+
+def _check_conn_id(conn_id: str) -> str:
+    if not re.fullmatch(r"[\w.!#()/-]{1,250}", conn_id):  # what was pasted instead may be a secret
+        raise ValueError("give the id of an Airflow connection. Credentials never stand in the file.")
+    return conn_id
+
+
 Text = Annotated[str, AfterValidator(_check_text)]
 Variable = Annotated[str, AfterValidator(_check_variable)]
+ConnectionId = Annotated[str, AfterValidator(_check_conn_id)]
 JobPath = Annotated[Path, AfterValidator(_from_job_folder)]
 
 
@@ -85,6 +108,20 @@ class Accelerators(Strict):
 
     def __str__(self) -> str:
         return f"{self.name}:{self.count}"
+
+    @property
+    def are_tpus(self) -> bool:
+        return self.name.startswith("TPU")
+
+
+OwnAccelerators = Annotated[Accelerators | Literal["none"], BeforeValidator(_parse_own_accelerators)]
+
+
+class PlacementOptions(Strict):
+    """The keys that a placement of any target may have."""
+
+    accelerators: OwnAccelerators | None = None
+    pod_config: PodConfig = {}
 
 
 class Placement(BaseModel):
@@ -116,10 +153,35 @@ class Job(Strict):
     storage: Annotated[str, AfterValidator(_check_storage)] = Field(
         default_factory=lambda: str(settings.home() / "storage")
     )
+    storage_conn_id: ConnectionId | None = None
+    registry_auth: ConnectionId | None = None
+    disk_size: Size = "256GB"
+    shm_size: Size | None = None
+    labels: dict[Annotated[Text, AfterValidator(_check_label)], Text] = {}
+    pod_config: PodConfig = {}
+    max_duration: Duration = timedelta(hours=24)
+    provision_timeout: Duration | None = None
+
+    def at(self, placement: Placement) -> "Job":
+        """The job as this placement runs it."""
+        shared = {key: value for key, value in placement.options.items() if key in PlacementOptions.model_fields}
+        own = PlacementOptions.model_validate(shared)
+        accelerators = None if own.accelerators == "none" else own.accelerators or self.accelerators
+        pod_config = overlay(self.pod_config, own.pod_config)
+        return self.model_copy(update={"accelerators": accelerators, "pod_config": pod_config})
+
+    @property
+    def bucket(self) -> Bucket | None:
+        """None if the storage is a folder."""
+        return Bucket.parse(self.storage) if "://" in self.storage else None
 
     @property
     def gpus_per_node(self) -> int:
-        return self.accelerators.count if self.accelerators else 0
+        return self.accelerators.count if self.accelerators and not self.accelerators.are_tpus else 0
+
+    @property
+    def tpus_per_node(self) -> int:
+        return self.accelerators.count if self.accelerators and self.accelerators.are_tpus else 0
 
     @property
     def size(self) -> str:

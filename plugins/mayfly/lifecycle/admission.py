@@ -1,4 +1,4 @@
-"""Everything that can be refused before anything is created."""
+"""Everything that can be refused from the job file alone."""
 
 import os
 from collections.abc import Mapping
@@ -6,38 +6,52 @@ from pathlib import Path
 
 from mayfly.errors import BadInputError
 from mayfly.job import Job, JobFile, Placement, nearest
+from mayfly.targets.base import ObjectionError
 from mayfly.targets.registry import target_names, target_of
 
 
 def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: str | None = None) -> Job:
-    """The job as it will run. Reads no more than the file and a few paths: DAG parsing calls this."""
+    """The job as it will run. Reads no more than the file, the catalog and a few paths: DAG parsing calls this."""
     file = JobFile(path, overrides)
     job = file.job()
     if job.workdir and not job.workdir.is_dir():
         raise file.refusal(("workdir",), f"workdir: {job.workdir} is no folder. The path starts at the job file's.")
-    if problem := _storage_problem(Path(job.storage)):
+    if not job.bucket and (problem := _storage_problem(Path(job.storage))):
         raise file.refusal(("storage",), f"storage: {problem}")
-    placements = [_admit_placement(file, job, index) for index in range(len(job.placements))]
-    if only_target:
-        if only_target not in target_names():
-            raise BadInputError(f"--target: {_unknown_target(only_target)}")
-        placements = [each for each in placements if each.target == only_target] or [Placement(target=only_target)]
+    if job.storage_conn_id and not job.bucket and "storage" not in (overrides or {}):
+        raise file.refusal(
+            ("storage_conn_id",), "storage_conn_id: the storage is a folder. Name a bucket as `storage`."
+        )
+    if only_target and only_target not in target_names():
+        raise BadInputError(f"--target: {unknown_target(only_target)}")
+    chosen = {index: each for index, each in enumerate(job.placements) if only_target in (None, each.target)}
+    if only_target and not chosen:
+        chosen = {len(job.placements): Placement(target=only_target)}
+    placements = [_admit_placement(file, job, index, placement) for index, placement in chosen.items()]
     workdir = job.workdir.resolve() if job.workdir else None
     return job.model_copy(update={"placements": placements, "workdir": workdir})
 
 
-def _admit_placement(file: JobFile, job: Job, index: int) -> Placement:
-    placement = job.placements[index]
+def _admit_placement(file: JobFile, job: Job, index: int, placement: Placement) -> Placement:
+    at = ("placements", index)
     if placement.target not in target_names():
-        raise file.refusal(("placements", index, "target"), _unknown_target(placement.target))
+        raise file.refusal((*at, "target"), unknown_target(placement.target))
     target = target_of(placement)
-    options = file.check(target.options, placement.options, ("placements", index))
-    for key, objection in target.objections(job).items():
-        raise file.refusal((key,), f"{key}: {objection}")
-    return Placement(target=placement.target, **options.model_dump(mode="json", exclude_unset=True))
+    options = file.check(target.options, placement.options, at)
+    checked = Placement(target=placement.target, **options.model_dump(mode="json", exclude_unset=True))
+    try:
+        return target.admit(job.at(checked), checked)
+    except ObjectionError as objection:
+        key = ".".join(part for part in objection.key if isinstance(part, str))
+        if objection.key[0] in Job.model_fields and objection.key[0] not in checked.options:
+            raise file.refusal(objection.key, f"{key}: {objection}") from None
+        if index == len(job.placements):
+            advice = f"The job has no placement on {target.name} to take it from."
+            raise BadInputError(f"--target {target.name}: {key}: {objection} {advice}") from None
+        raise file.refusal((*at, *objection.key), f"placements.{key}: {objection}") from None
 
 
-def _unknown_target(name: str) -> str:
+def unknown_target(name: str) -> str:
     hint = f"Did you mean `{meant}`? " if (meant := nearest(name, target_names())) else ""
     return f"unknown target `{name}`. {hint}This version has: {', '.join(target_names())}."
 

@@ -6,14 +6,17 @@ import os
 import shutil
 import tarfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from mayfly import files, settings
 from mayfly.errors import ProvisionError, StorageError, TrainingError
-from mayfly.gang.client import API_ERRORS, GangClient
+from mayfly.gang.api import API_ERRORS
+from mayfly.gang.client import GangClient
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.status import GangStatus, Rank
 from mayfly.lease import Lease, LeaseStore
@@ -35,20 +38,23 @@ def collect(run: str, raise_if_stopped: Callable[[], None]) -> None:
         log.info("The run has ended, and there is nothing more to collect.")
         return
     storage = RunFiles(lease)
-    if "train" in lease.phases:
-        _empty_the_pods(lease, storage, raise_if_stopped)
-    receipts = manifest.read_receipts(storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)
+    read_receipts = partial(manifest.read_receipts, storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)
+    # After a failure the storage may be what failed, and that must not keep anything from being rescued.
+    receipts = read_receipts() if lease.completed("train") else {}
+    if "train" in lease.phases and len(receipts) < lease.job.num_nodes:
+        _empty_the_pods(lease, storage, receipts, raise_if_stopped)
+        receipts = read_receipts()
     missing = sorted(set(range(lease.job.num_nodes)) - set(receipts))
     if missing and lease.completed("train"):
         raise StorageError(
-            f"rank {missing[0]} stored its files, but its receipt is no longer in {storage.layout.root}."
+            f"rank {missing[0]} succeeded, but its receipt is not in {storage.layout.root}: its files were deleted "
+            "there, or its pod was lost while it held them."
         )
     if not receipts:
         log.info("No rank has left anything.")
         return
     for rank, receipt in receipts.items():
-        for path in receipt.skipped:
-            log.warning("Rank %d: %s was not stored. It is a broken or circular link, a socket or a pipe.", rank, path)
+        _warn_of_skipped(rank, receipt.skipped)
     verified = manifest.verify(storage.rclone, storage.layout, receipts)
     text = verified.to_json().encode()
     storage.rclone.write(storage.layout.manifest, text)
@@ -58,24 +64,31 @@ def collect(run: str, raise_if_stopped: Callable[[], None]) -> None:
     log.info("Verified the artifacts (files: %d, size: %.1f MB)", len(verified.files), size / 1e6)
 
 
-def _empty_the_pods(lease: Lease, storage: RunFiles, raise_if_stopped: Callable[[], None]) -> None:
-    if lease.completed("train"):  # which takes proof that every rank has stored its files
-        return
+def _warn_of_skipped(rank: int, paths: list[str]) -> None:
+    for path in paths:
+        log.warning("Rank %d: %s was not stored. It is a broken or circular link, a socket or a pipe.", rank, path)
+
+
+def _empty_the_pods(
+    lease: Lease, storage: RunFiles, done: Container[int], raise_if_stopped: Callable[[], None]
+) -> None:
     try:
         training = Training(lease.run)
+        training.gang.request_stop(GRACE_WHEN_CANCELLED)
     except (TrainingError, ProvisionError):
         log.warning("The cluster is gone, so only what the ranks had stored by then is kept.")
         return
-    training.gang.request_stop(GRACE_WHEN_CANCELLED)
     failures = []
     for rank in _wait_for_uploads(training, raise_if_stopped).ranks:
-        if rank.report and not rank.report.saved and rank.has_a_live_sidecar:
+        if rank.report and not rank.report.saved and rank.has_a_live_sidecar and rank.number not in done:
             try:
                 _rescue(training, rank, storage)
             except StorageError as error:
                 failures.append(str(error))
     if failures:
         raise StorageError("\n".join(failures))
+    with suppress(*API_ERRORS):  # it only speeds up the destroy
+        training.gang.release()
 
 
 def _wait_for_uploads(training: Training, raise_if_stopped: Callable[[], None]) -> GangStatus:
@@ -89,14 +102,18 @@ def _wait_for_uploads(training: Training, raise_if_stopped: Callable[[], None]) 
 
 
 def _rescue(training: Training, rank: Rank, storage: RunFiles) -> None:
-    """The only time that a run's bytes pass through Airflow."""
+    """The only time that a run's results pass through Airflow."""
     assert rank.pod is not None
+    assert rank.report is not None
     lease = training.lease
     folder = settings.home() / "rescue" / lease.run / f"rank-{rank.number}"
     folder.mkdir(parents=True, exist_ok=True)
-    log.warning("Rank %d could not store its files. Fetching them from its pod.", rank.number)
+    if rank.report.held:
+        log.info("Fetching the files of rank %d from its pod.", rank.number)
+    else:
+        log.warning("Rank %d could not store its files. Fetching them from its pod.", rank.number)
     try:
-        _fetch(training.gang, rank.pod["metadata"]["name"], folder)
+        _warn_of_skipped(rank.number, _fetch(training.gang, rank.pod["metadata"]["name"], folder))
     except _FETCH_ERRORS as error:
         raise StorageError(f"The files of rank {rank.number} could not be rescued: {error}") from error
     try:
@@ -105,14 +122,17 @@ def _rescue(training: Training, rank: Rank, storage: RunFiles) -> None:
         raise StorageError(f"The files and the log of rank {rank.number} are safe in {folder}") from error
     log.info("The files of rank %d have now reached storage.", rank.number)
     files.remove_tree(folder)
+    with suppress(OSError):  # unless another rank's files had to stay
+        folder.parent.rmdir()
 
 
 # The pod holds the only copy, and `destroy` comes next.
 @retry(retry=retry_if_exception_type(_FETCH_ERRORS), stop=stop_after_attempt(6), wait=wait_exponential(), reraise=True)
-def _fetch(gang: GangClient, pod: str, folder: Path) -> None:
+def _fetch(gang: GangClient, pod: str, folder: Path) -> list[str]:
     archive = folder.with_suffix(".tar")
-    gang.download_results(pod, archive)
+    skipped = gang.download_results(pod, archive)
     _unpack(archive, folder)
+    return skipped
 
 
 def _unpack(archive: Path, folder: Path) -> None:

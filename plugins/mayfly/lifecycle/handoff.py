@@ -1,5 +1,5 @@
 """
-What `mayfly run` adds to a run: its overrides, and secrets from its own environment.
+What `mayfly run` adds to a run: its overrides, and secrets and connections from its own environment.
 
 They go by file, not in the run's conf. A conf is shown in the UI, and whoever may trigger a DAG can write one;
 that must not be enough to change a job's commands or to name other secrets.

@@ -3,33 +3,40 @@
 import logging
 import socket
 import tempfile
-from datetime import timedelta
 from pathlib import Path
 
 from mayfly import files, names, settings, workdir
 from mayfly.job import Job
-from mayfly.lease import Cluster, Lease, LeaseStore, Owner, Phase
-from mayfly.lifecycle import phases
+from mayfly.lease import Lease, LeaseStore, Owner, Phase
+from mayfly.lifecycle import access, phases
 from mayfly.records import now
 from mayfly.storage.run_files import RunFiles
 
 log = logging.getLogger(__name__)
 
-MAX_DURATION = timedelta(hours=24)
-
 
 def new_lease(job: Job, run: str, dag_id: str, dag_run_id: str) -> Lease:
-    started = now()
+    """Raises BadInputError for a missing extra or connection."""
+    access.check_offline(job)
+    access.check_registry(job)
+    started, installation = now(), settings.installation()
     return Lease(
         run=run,
         job=job,
-        owner=Owner(user=settings.user(), host=socket.gethostname(), dag_id=dag_id, dag_run_id=dag_run_id),
+        owner=Owner(
+            user=settings.user(),
+            host=socket.gethostname(),
+            dag_id=dag_id,
+            dag_run_id=dag_run_id,
+            installation=installation,
+        ),
         created=started,
-        deadline=started + MAX_DURATION,
+        deadline=started + job.max_duration,
         clusters=[
-            Cluster(name=names.cluster_name(job.name, run, index), placement=placement)
+            access.planned_cluster(names.cluster_name(installation, job.name, run, index), job, placement)
             for index, placement in enumerate(job.placements)
         ],
+        storage_conn_id=access.storage_connection(job),
         phases={"lease": Phase(started=started)},
     )
 
@@ -40,7 +47,7 @@ def open_run(lease: Lease) -> None:
     with phases.recorded(lease.run, "lease"):
         storage = RunFiles(lease)
         # Storage that cannot be written is found now, before a cluster is paid for.
-        storage.rclone.write(f"{storage.layout.transit}/probe", b"probe")
+        storage.probe()
         if lease.job.workdir:
             checksum = _upload_workdir(lease.job.workdir, lease.job, storage)
             with LeaseStore().edit(lease.run) as stored:
@@ -49,7 +56,8 @@ def open_run(lease: Lease) -> None:
 
 def _upload_workdir(folder: Path, job: Job, storage: RunFiles) -> str:
     # A job may live in the folder that holds its own results, or Mayfly's keys.
-    leave_out = {Path(job.storage), Path(job.storage, job.name), settings.home(), settings.cache()}
+    leave_out = {settings.home(), settings.cache()}
+    leave_out |= set() if job.bucket else {Path(job.storage), Path(job.storage, job.name)}
     with tempfile.TemporaryDirectory(prefix="workdir-", dir=settings.home()) as scratch:
         archive = Path(scratch, "workdir.tar.gz")
         count = workdir.freeze(folder, archive, leave_out)

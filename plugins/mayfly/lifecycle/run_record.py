@@ -10,7 +10,6 @@ from mayfly.lease import Lease
 from mayfly.lifecycle.phases import PHASES
 from mayfly.records import Record, now
 from mayfly.storage.run_files import layout_of
-from mayfly.targets.registry import target_of
 
 
 class PhaseTime(BaseModel):
@@ -28,7 +27,7 @@ class RunRecord(Record):
     started: datetime
     ended: datetime | None
     phases: dict[str, PhaseTime]
-    estimated_cost_usd: float
+    estimated_cost_usd: float | None  # None if the catalog had no price
     location: str
     workdir_sha256: str | None
     dag_id: str
@@ -60,10 +59,12 @@ class Latest(Record):
     ended: datetime
 
 
-def _estimated_cost(lease: Lease) -> float:
+def _estimated_cost(lease: Lease) -> float | None:
     cost = 0.0
     for cluster in lease.clusters:
         if cluster.since:
+            if cluster.usd_per_hour is None:
+                return None
             hours = ((cluster.until or now()) - cluster.since).total_seconds() / 3600
-            cost += hours * target_of(cluster.placement).price_per_hour(lease.job, cluster.placement)
+            cost += hours * cluster.usd_per_hour
     return round(cost, 2)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Mapping
 
-from mayfly.errors import MayflyError, StorageError
+from mayfly.errors import MayflyError, StorageError, UnreachableError
 from mayfly.lease import Lease, LeaseStore
 from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.run_record import Latest, RunRecord
@@ -15,8 +15,11 @@ from mayfly.targets.registry import target_of
 log = logging.getLogger(__name__)
 
 
-def decide(run: str, task_states: Mapping[str, str | None]) -> Lease:
-    """Writes run.json, then latest.json for a green run, and returns the lease with its outcome."""
+def decide(run: str, task_states: Mapping[str, str | None], *, may_retry: bool = False) -> Lease:
+    """
+    Writes run.json, then latest.json for a green run, and returns the lease with its outcome. With `may_retry`, a cloud
+    that cannot be asked raises UnreachableError, rather than turn a good run red.
+    """
     store = LeaseStore()
     lease = store.get(run)
     if lease.closed:
@@ -28,6 +31,8 @@ def decide(run: str, task_states: Mapping[str, str | None]) -> Lease:
         causes = causes or _missing_evidence(lease, storage)
         _publish(_with_outcome(lease, causes), storage)
     except MayflyError as error:
+        if isinstance(error, UnreachableError) and not causes and may_retry:
+            raise
         if causes:
             log.warning("run.json was not stored: %s", error)
         else:

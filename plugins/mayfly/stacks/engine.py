@@ -58,6 +58,10 @@ class Engine:
         """Lets the current steps end, then makes this and every later operation raise StoppedError."""
         self._command.stop()
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._command.stopped
+
     @contextmanager
     def sharing_lock(self, descriptor: int) -> Iterator[None]:
         """The CLI and its plugins inherit the lock, so it is free only once all of them have ended."""
@@ -76,9 +80,11 @@ class Engine:
 
     def preview(self, spec: StackSpec, *, refresh: bool = False) -> dict[str, int]:
         """Returns the number of resources by operation, as `refresh` and `destroy` do."""
-        with self._session(spec, "preview", create=True) as session:
-            session.stack.preview(refresh=refresh or None, **session.arguments)
-        return session.events.changes
+        return self._preview(spec, refresh).changes
+
+    def planned(self, spec: StackSpec) -> list[str]:
+        """A preview, as one line a step."""
+        return self._preview(spec, False).steps
 
     def refresh(self, spec: StackSpec) -> dict[str, int]:
         with self._session(spec, "refresh") as session:
@@ -105,12 +111,17 @@ class Engine:
         with self._session(StackSpec("none", "none"), "whoami") as session:
             return self._run(session.project, "whoami").strip()
 
+    def _preview(self, spec: StackSpec, refresh: bool) -> EventLog:
+        with self._session(spec, "preview", create=True) as session:
+            session.stack.preview(refresh=refresh or None, **session.arguments)
+        return session.events
+
     @contextmanager
     def _session(self, spec: StackSpec, verb: str, *, create: bool = False) -> Iterator[_Session]:
         events = EventLog()
         with tempfile.TemporaryDirectory(prefix="mayfly-pulumi-") as scratch:
             project = ScratchProject(spec, Path(scratch))
-            env = self._backend.environment()
+            env = self._backend.environment() | dict(spec.env)
             env["PATH"] = f"{self._command.search_path(env)}:{project.fallback_plugins()}"
             workspace = automation.LocalWorkspace(
                 work_dir=str(spec.work_dir or scratch),

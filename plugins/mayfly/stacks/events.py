@@ -18,6 +18,7 @@ _TRACEBACK = re.compile(
 class EventLog:
     def __init__(self) -> None:
         self.errors: list[str] = []
+        self.steps: list[str] = []
         self.changes: dict[str, int] = {}
 
     def __call__(self, event: EngineEvent) -> None:
@@ -35,7 +36,9 @@ class EventLog:
 
     def _step(self, step: StepEventMetadata, progress: str) -> None:
         if step.op != OpType.SAME and not step.type.startswith("pulumi:"):
-            log.info("%s %s %s: %s", OpType(step.op).value, step.type, step.urn.rpartition("::")[2], progress)
+            text = f"{OpType(step.op).value} {step.type} {step.urn.rpartition('::')[2]}"
+            self.steps += [text] * (progress == "planned")
+            log.info("%s: %s", text, progress)
 
     def _diagnostic(self, severity: str, message: str) -> None:
         message = _COLOUR_CODES.sub("", message).strip()

@@ -42,3 +42,4 @@ class StackSpec:
     work_dir: Path | None = None
     config: Mapping[str, Any] = field(default_factory=dict)
     secret_config: Mapping[str, str] = field(default_factory=dict, repr=False)
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # for the providers: it never reaches the state

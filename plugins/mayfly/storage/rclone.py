@@ -5,7 +5,8 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mayfly.errors import StorageError
@@ -13,11 +14,21 @@ from mayfly.errors import StorageError
 _NOT_FOUND = (3, 4)
 # rclone shows a control character in a name as its picture, and takes names in that form too.
 _PICTURES = {code: 0x2400 + code for code in range(1, 32)} | {0x7F: 0x2421}
+_SECRET_OPTION = re.compile("key|secret|token|credentials|sas_url|password")
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An object store. rclone takes no URLs, so `service` is the part of them that the remote's name replaces."""
+
+    service: str
+    options: Mapping[str, str] = field(repr=False)
 
 
 class Rclone:
-    def __init__(self, program: str | Path) -> None:
+    def __init__(self, program: str | Path, remote: Remote | None = None) -> None:
         self._program = str(program)
+        self._remote = remote
 
     def read(self, remote: str) -> bytes | None:
         """None if it is missing. Object stores answer that with success and no bytes."""
@@ -55,6 +66,9 @@ class Rclone:
     def _run(self, what: str, arguments: list[str], stdin: bytes = b"", *, missing_ok: bool = False) -> bytes:
         # The user's own RCLONE_* settings, such as a filter or a dry run, must not reach these commands.
         env = {name: value for name, value in os.environ.items() if not name.startswith("RCLONE_")}
+        if remote := self._remote:  # by the environment, since anybody can read a command line
+            env |= {f"RCLONE_CONFIG_STORE_{name.upper()}": value for name, value in remote.options.items()}
+            arguments = [re.sub(f"^{re.escape(remote.service)}", "store:", each) for each in arguments]
         command = [self._program, "--config=", "--retries-sleep=1s", *arguments]
         if missing_ok:
             command.append("--retries=1")
@@ -63,8 +77,15 @@ class Rclone:
             return answer.stdout
         if missing_ok and answer.returncode in _NOT_FOUND:
             return b""
-        said = (answer.stderr.decode(errors="replace").strip().splitlines() or [f"exit code {answer.returncode}"])[-1]
-        raise StorageError(f"could not {what}: {re.sub(r'^[0-9/: ]+[A-Z]+ ?: ', '', said)}")
+        said = self._last_message(answer.stderr.decode(errors="replace")) or f"exit code {answer.returncode}"
+        raise StorageError(f"could not {what}: {said}")
+
+    def _last_message(self, log: str) -> str:
+        """Azure's and Google's errors run over several lines, and may quote a signed URL."""
+        message = re.split(r"(?m)^[0-9/: ]{19,}[A-Z]+ *: ", log.strip())[-1]
+        for name, value in self._remote.options.items() if self._remote else ():
+            message = message.replace(value, "***") if _SECRET_OPTION.search(name) else message
+        return " ".join(re.sub(r"sig=[^&\s\"]+", "sig=***", message).replace("-" * 80, "").split())[:600]
 
 
 def _listing(paths: Iterable[str]) -> bytes:

@@ -1,8 +1,10 @@
 """One run's place in storage, seen from outside the cluster."""
 
+from mayfly.errors import StorageError
 from mayfly.lease import Lease
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
+from mayfly.storage.remotes import remote_of
 from mayfly.toolchain import RCLONE
 
 
@@ -12,5 +14,20 @@ def layout_of(lease: Lease) -> RunLayout:
 
 class RunFiles:
     def __init__(self, lease: Lease) -> None:
-        self.rclone = Rclone(RCLONE.path())
+        bucket = lease.job.bucket
+        self.rclone = Rclone(RCLONE.path(), remote_of(bucket, lease.storage_conn_id) if bucket else None)
         self.layout = layout_of(lease)
+        self._identity = bucket and (
+            f"the connection {lease.storage_conn_id}" if lease.storage_conn_id else "this machine"
+        )
+
+    def probe(self) -> None:
+        try:
+            self.rclone.write(f"{self.layout.transit}/probe", b"probe")
+        except StorageError as error:
+            if not self._identity:
+                raise
+            advice = (
+                f"Check that the bucket exists and that {self._identity} may write to it, or set `storage_conn_id`."
+            )
+            raise StorageError(f"{error}\n{advice}") from error

@@ -39,8 +39,8 @@ def _save_tree(rclone: Rclone, folder: Path, remote: str, skipped: list[str]) ->
     for path in walk(folder) if folder.is_dir() else ():
         relative = path.relative_to(folder).as_posix()
         if not path.is_file():
-            skipped.append(f"{folder.name}/{relative}".encode(errors="replace").decode())
-        elif relative.encode(errors="replace").decode() != relative:
+            skipped.append(printable(f"{folder.name}/{relative}"))
+        elif printable(relative) != relative:
             raise StorageError(f"the name {relative!a} is not UTF-8, which storage needs")
         else:
             entries.append({"path": relative, **_measure(path)})
@@ -49,6 +49,10 @@ def _save_tree(rclone: Rclone, folder: Path, remote: str, skipped: list[str]) ->
         if missing := sorted(set(paths) - set(rclone.inspect(remote, paths, md5=False))):
             raise StorageError(f"{len(missing)} files did not arrive in {remote}, among them {missing[0]}")
     return entries
+
+
+def printable(name: str) -> str:
+    return name.encode(errors="replace").decode()
 
 
 def walk(folder: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -1,26 +1,72 @@
 """What the rest of Mayfly asks of a target."""
 
+import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
+from mayfly.errors import BadInputError
 from mayfly.gang.support import PodSupport
+from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
+from mayfly.job.model import PlacementOptions
 from mayfly.lease import Cluster, Lease
 from mayfly.toolchain import Tool
 
+Finding = tuple[bool | None, str]  # whether it is fine (None: not checked), and what was found
+
+
+class ObjectionError(Exception):
+    """Why a job cannot run at a placement. `key` leads to what is at fault, in the placement or else in the job."""
+
+    def __init__(self, problem: str, *key: str | int) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+@dataclass(frozen=True)
+class LastingStack:
+    """`mayfly bootstrap`'s stack. Its program is in include/pulumi_programs/<target>_bootstrap.py."""
+
+    name: str
+    env: dict[str, str]
+    inputs: dict[str, Any]
+    next_steps: Callable[[dict[str, Any]], str]  # from the stack's outputs
+    # The pattern of a failure that comes only in an account that never had a cluster, and where to make a brief one.
+    first_cluster: tuple[str, Placement] | None = None
+
 
 class Target(ABC):
-    """The Pulumi program of a target is `program` in include/pulumi_programs/<target>.py."""
+    """
+    The Pulumi program of a target is `program` in include/pulumi_programs/<target>.py. A job or lease that is passed
+    with a placement or cluster is the one at that placement: see `Job.at`.
+    """
 
-    options: ClassVar[type[BaseModel]]
+    name: ClassVar[str]
+    options: ClassVar[type[PlacementOptions]]
     """The keys that a placement may have besides `target`."""
+    extra_modules: ClassVar[Sequence[str]] = ()
+    """What the package's extra of the target's name installs."""
+    pulls_images: ClassVar[bool] = True
+    usual_conn_id: ClassVar[str | None] = None
+    own_store: ClassVar[str | None] = None
+    """The scheme of the buckets that the placement's connection reaches too."""
+    symptoms: ClassVar[Sequence[Symptom]] = ()
+    """Of a failed create."""
+    passing_failure: ClassVar[str | None] = None
+    """The pattern of a failed `up` that another `up` can mend."""
+    bootstrap_options: ClassVar[type[BaseModel] | None] = None
+    permissions: ClassVar[str] = ""
+    """The least that Airflow's identity needs, for people."""
+
+    # Offline, fast, and without the extra: DAG parsing and `plan` call these.
 
     @abstractmethod
-    def objections(self, job: Job) -> dict[str, str]:
-        """Why the job cannot run here, by the job's key at fault. Offline and fast: DAG parsing calls it."""
+    def admit(self, job: Job, placement: Placement) -> Placement:
+        """The placement with its choices made, such as the machine. Raises ObjectionError."""
 
     @abstractmethod
     def resources(self, job: Job, placement: Placement) -> list[str]:
@@ -28,36 +74,89 @@ class Target(ABC):
 
     @abstractmethod
     def notes(self, job: Job, placement: Placement) -> list[str]:
-        """Where a run here differs from what the job file asks for."""
+        """Where a run here differs from what the job file asks for, or from what its writer may expect."""
 
-    @abstractmethod
-    def price_per_hour(self, job: Job, placement: Placement) -> float:
-        """In USD."""
+    def price_per_hour(self, job: Job, placement: Placement) -> float | None:
+        """In USD. None if it is unknown."""
+        return 0.0
 
-    @abstractmethod
-    def check_machine(self) -> None:
+    def has_identity(self, job: Job, placement: Placement) -> bool:
+        """Whether the pods reach the job's bucket without keys."""
+        return False
+
+    # This machine.
+
+    def check_extra(self) -> None:
+        for module in self.extra_modules:
+            parts = module.split(".")  # one by one, since `find_spec` raises for a missing parent
+            if not all(importlib.util.find_spec(".".join(parts[: end + 1])) for end in range(len(parts))):
+                raise BadInputError(
+                    f"The target `{self.name}` needs an extra: {module} is missing. Install Mayfly again with "
+                    f"[{self.name}] after its path, as in: pip install '/path/to/mayfly[{self.name}]'"
+                )
+
+    def check_machine(self) -> None:  # noqa: B027
         """Raises MachineError, within seconds, if this machine cannot drive the target."""
 
-    @abstractmethod
     def tools(self, placement: Placement) -> Sequence[Tool]:
         """The programs that it needs besides Pulumi and rclone."""
+        return ()
+
+    # A cluster's life.
+
+    def locate(self, job: Job, placement: Placement) -> dict[str, str]:
+        """
+        Fixes where the cluster will be, as `Cluster.found`: asked elsewhere, "not found" would prove nothing.
+        Raises BadInputError. It asks no cloud, since an outage at one placement must not refuse the run.
+        """
+        return {}
+
+    def prepare(self, job: Job, cluster: Cluster) -> dict[str, str]:
+        """Looks up what else belongs in `Cluster.found`, just before the create."""
+        return {}
+
+    def provider_environment(self, cluster: Cluster) -> dict[str, str]:
+        """The credentials of its Pulumi provider."""
+        return {}
 
     @abstractmethod
     def program_inputs(self, lease: Lease, cluster: Cluster) -> dict[str, Any]:
         """The keyword arguments of its Pulumi program."""
 
+    def patience(self, job: Job, placement: Placement) -> Patience | None:
+        """How to wait for the nodes after `up`. None if they are ready by then."""
+        return None
+
     @abstractmethod
     def exists(self, cluster: Cluster) -> bool:
-        """The target's own word, never Pulumi's. Raises when it cannot tell."""
+        """The target's own word, never Pulumi's. Raises UnreachableError when it cannot tell."""
 
     @abstractmethod
     def remove_by_name(self, cluster: Cluster) -> None:
-        """Deletes what Pulumi's state forgot. Removing something already gone succeeds."""
+        """Deletes what Pulumi's state forgot, and waits for that. Removing something already gone succeeds."""
 
     @abstractmethod
     def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
-        """Built afresh by whoever needs it, and never stored in Airflow. Raises if the cluster has ended."""
+        """Built afresh by whoever needs it, and never stored. Raises ProvisionError if the cluster has ended."""
+
+    def exec_credential(self, cluster: Cluster) -> Callable[[], dict[str, str]] | None:
+        """If the kubeconfig's token expires before the cluster does: makes the `status` of an ExecCredential."""
+        return None
 
     @abstractmethod
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
         """What the gang's pods need in order to run on this cluster."""
+
+    # The account.
+
+    def has_visible_credentials(self, placement: Placement) -> bool:
+        """Whether any are set up here, short of asking a metadata server."""
+        return True
+
+    def examine(self, job: Job, cluster: Cluster) -> Iterator[Finding]:
+        """Checks credentials, permissions and quota, and creates nothing."""
+        yield from ()
+
+    def bootstrap(self, options: Any) -> LastingStack:
+        """Takes an instance of `bootstrap_options`."""
+        raise NotImplementedError

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from airflow.sdk import Context
 
 from mayfly.airflow.stoppable import EngineOperator
-from mayfly.airflow.tasks.common import current_run, final_when_explained
+from mayfly.airflow.tasks.common import current_run, final_when_explained, with_connections
 from mayfly.errors import MayflyError
 from mayfly.lifecycle import phases
 
@@ -36,7 +36,7 @@ class ProvisionOperator(ClusterOperator):
         from mayfly.lifecycle import clusters
 
         run = current_run(context)
-        with final_when_explained(), phases.recorded(run, "provision"):
+        with with_connections(context), final_when_explained(), phases.recorded(run, "provision"):
             clusters.provision(run, self.engine)
             self.raise_if_stopped()
 
@@ -44,7 +44,8 @@ class ProvisionOperator(ClusterOperator):
 class DestroyOperator(ClusterOperator):
     def operate(self, context: Context) -> None:
         try:
-            self.destroy(current_run(context))
+            with with_connections(context):
+                self.destroy(current_run(context))
         except MayflyError as error:
             log.warning("Try %d of %d failed: %s", context["ti"].try_number, (self.retries or 0) + 1, error)
             raise

@@ -3,12 +3,13 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from airflow.sdk import Context, Variable
 from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.log import mask_secret
 
+from mayfly.airflow.connections import in_airflow
 from mayfly.errors import BadInputError, MayflyError, StoppedError
 from mayfly.lease import Lease, LeaseStore
 from mayfly.lifecycle.handoff import Handoff
@@ -30,6 +31,10 @@ def handoff(context: Context) -> Handoff:
     return Handoff(context["dag_run"].dag_id, context["dag_run"].run_id)
 
 
+def with_connections(context: Context) -> AbstractContextManager[None]:
+    return in_airflow(handoff(context))
+
+
 def resolve_secrets(names: Iterable[str], context: Context) -> dict[str, str]:
     environment = {**os.environ, **handoff(context).secrets()}
     found = {name: Variable.get(name, default=environment.get(name)) for name in names}
@@ -44,13 +49,13 @@ def resolve_secrets(names: Iterable[str], context: Context) -> dict[str, str]:
 
 
 @contextmanager
-def final_when_explained() -> Iterator[None]:
+def final_when_explained(*worth_a_retry: type[MayflyError]) -> Iterator[None]:
     """A failure with a known cause is not retried. A stop is: a worker may only have been restarted."""
     try:
         yield
-    except StoppedError:
-        raise
     except MayflyError as error:
+        if isinstance(error, (StoppedError, *worth_a_retry)):
+            raise
         if isinstance(error, BadInputError):
             logging.getLogger("mayfly.refusal").error("%s", error)  # `mayfly run` exits 2 on this
         raise AirflowFailException(str(error)) from None

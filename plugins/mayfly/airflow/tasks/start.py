@@ -8,7 +8,7 @@ from airflow.sdk import Context
 
 from mayfly.airflow.params import overrides_from
 from mayfly.airflow.tasks.cluster import ClusterOperator
-from mayfly.airflow.tasks.common import final_when_explained, handoff, resolve_secrets, rounds
+from mayfly.airflow.tasks.common import final_when_explained, handoff, resolve_secrets, rounds, with_connections
 from mayfly.errors import BadInputError, MayflyError
 from mayfly.job import Job
 from mayfly.lease import LeaseStore
@@ -24,7 +24,7 @@ class LeaseOperator(ClusterOperator):
 
     def operate(self, context: Context) -> str:
         earlier, run = rounds(context)
-        with final_when_explained():
+        with with_connections(context), final_when_explained():
             if earlier and not earlier.closed:
                 self._end_earlier_round(earlier.run)
             job = self._job(context)
@@ -36,7 +36,7 @@ class LeaseOperator(ClusterOperator):
         if self.job_file is None:
             raise BadInputError("The job's file is gone. Put it back, and start the job again.")
         path, request = Path(self.job_file), handoff(context).request()
-        from_conf = overrides_from(context["dag_run"].conf or {}, admit(path, request.overrides))
+        from_conf = overrides_from(context["dag_run"].conf or {}, admit(path, request.overrides, request.target))
         return admit(path, request.overrides | from_conf, request.target)
 
     def _end_earlier_round(self, run: str) -> None:

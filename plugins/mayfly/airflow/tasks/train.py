@@ -15,13 +15,16 @@ from airflow.sdk import Context, conf
 from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from mayfly.airflow.tasks.common import current_run, resolve_secrets
+from mayfly.airflow.connections import in_airflow
+from mayfly.airflow.tasks.common import current_run, resolve_secrets, with_connections
 from mayfly.errors import MayflyError, StoppedError, TrainingError
-from mayfly.gang.client import API_ERRORS
-from mayfly.gang.manifests import TRAIN_CONTAINER
+from mayfly.gang.api import API_ERRORS
+from mayfly.gang.credentials import remote_for_pods
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.watch import POLL_SECONDS
+from mayfly.job.pod_config import TRAIN_CONTAINER
 from mayfly.lifecycle import phases
+from mayfly.lifecycle.handoff import Handoff
 from mayfly.lifecycle.training import Training
 
 log = logging.getLogger(__name__)
@@ -44,9 +47,11 @@ class GangTrigger(BaseTrigger):
         # scheduler takes that report for the end of the resumed task, and fails it.
         not_before = time.monotonic() + conf.getint("workers", "min_heartbeat_interval") + _SCHEDULER_LAG_SECONDS
         try:
-            watch = await asyncio.to_thread(lambda: Training(self.run_name).watch())
-            while (ending := await asyncio.to_thread(watch.poll)) is None:
-                await asyncio.sleep(POLL_SECONDS)
+            training = await asyncio.to_thread(Training, self.run_name)
+            watch, owner = training.watch(), training.lease.owner
+            with in_airflow(Handoff(owner.dag_id, owner.dag_run_id)):
+                while (ending := await asyncio.to_thread(watch.poll)) is None:
+                    await asyncio.sleep(POLL_SECONDS)
             cause = ending.cause
         except Exception as error:
             cause = phases.describe(error)
@@ -84,7 +89,7 @@ class TrainOperator(KubernetesPodOperator):
     def execute(self, context: Context) -> None:
         run = current_run(context)
         phases.begin(run, "train")
-        with self._recording_the_end(run):
+        with with_connections(context), self._recording_the_end(run):
             self._training = training = Training(run)
             self._launch(training, context)
             watch = training.watch()
@@ -107,14 +112,16 @@ class TrainOperator(KubernetesPodOperator):
         if lease.ending or lease.cancelled:
             raise StoppedError("the run is ending. To train again, clear the whole run or start a new one.")
         log.info("Starting the gang (ranks: %d)", lease.job.num_nodes)
-        training.gang.create(manifests.prerequisites(resolve_secrets(lease.job.secrets, context)))
+        secrets, remote = resolve_secrets(lease.job.secrets, context), remote_for_pods(lease, manifests.support)
+        training.api.create(manifests.prerequisites(secrets, remote))
         # Set only now, after Airflow has rendered templates: a {{ in the user's text must stay as it is.
         self.full_pod_spec = PodGenerator.deserialize_model_dict(manifests.leader())
         self.pod_request_obj = self.build_pod_request_obj(context)
         namespace = manifests.support.namespace
         self.pod = self.find_pod(namespace, context) or self.pod_manager.create_pod(self.pod_request_obj)
         assert self.pod.metadata is not None
-        training.gang.create(manifests.owned_by_leader(str(self.pod.metadata.uid)))
+        training.api.create(manifests.owned_by_leader(str(self.pod.metadata.uid)))
+        training.gang.evict_placeholders()  # only now, so that the gang is first in line for their nodes
 
     def _conclude(self, cause: str | None) -> None:
         self._raise_if_killed()

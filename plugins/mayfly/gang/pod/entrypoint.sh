@@ -9,6 +9,12 @@ trap 'MAYFLY_TERMINATED=yes' TERM INT
 # Rank 0 is a pod of its own; the others come from an Indexed Job.
 export NODE_RANK=$((${JOB_COMPLETION_INDEX:--1} + 1))
 export PET_NODE_RANK=$NODE_RANK
+# GKE would number a TPU slice's hosts by the Job alone, which lacks rank 0.
+[ -z "$MAYFLY_TPU_HOSTS" ] || export TPU_WORKER_HOSTNAMES=$MAYFLY_TPU_HOSTS TPU_WORKER_ID=$NODE_RANK
+# GKE mounts the GPU's driver here, where only some images look.
+if [ -d /usr/local/nvidia/lib64 ]; then
+  export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+fi
 
 tool() { /mayfly/tools/busybox "$@"; }
 

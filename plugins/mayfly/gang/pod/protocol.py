@@ -12,16 +12,20 @@ from pathlib import Path
 
 CODE = Path("/mayfly/code")
 SCRIPTS = Path("/mayfly/scripts")
-SHELL = Path("/mayfly/tools/busybox")
-RCLONE = Path("/mayfly/tools/rclone")
+TOOLS = Path("/mayfly/tools")
+SHELL = TOOLS / "busybox"
+RCLONE = TOOLS / "rclone"
 CONTROL = Path("/mayfly/control")  # files by which the sidecar and entrypoint.sh signal each other
+WORKDIR_ARCHIVE = CONTROL / "workdir.tar.gz"
 RESULTS = Path("/mayfly/results")
 WORKDIR = Path("/mayfly/workdir")
-STORAGE = Path("/mayfly/storage")
+STORAGE = Path("/mayfly/storage")  # the run's folder, if the node has it
+REMOTE = Path("/mayfly/remote/remote.json")  # else how rclone reaches its bucket, if it has one
 SECRETS = Path("/mayfly/secrets")
 API_ACCESS = Path("/mayfly/api")
 
 STOP = "stop"  # the board's key; its value is the seconds between SIGTERM and SIGKILL
+RELEASE = "release"  # the board's key, once `collect` needs nothing more from the pods
 GRACE_AFTER_A_FAILURE = 5
 GRACE_WHEN_CANCELLED = 30
 
@@ -35,6 +39,7 @@ class Report:
     error: str | None = None  # a failure that is not the script's
     last_lines: list[str] = field(default_factory=list)
     saved: bool = False
+    held: bool = False  # the pod cannot reach the storage, by design, and keeps its files for `collect`
     save_error: str | None = None
 
     @property
@@ -47,7 +52,7 @@ class Report:
 
     @property
     def done_saving(self) -> bool:
-        return self.saved or self.save_error is not None
+        return self.saved or self.held or self.save_error is not None
 
     def to_board(self, rank: int) -> dict[str, str]:
         return {f"rank-{rank}": json.dumps(asdict(self))}

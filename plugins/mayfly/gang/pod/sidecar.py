@@ -1,6 +1,7 @@
 """A rank's sidecar: fetches the workdir, starts the script with the gang, and stores what it leaves."""
 
 import hashlib
+import json
 import os
 import signal
 import socket
@@ -16,19 +17,23 @@ from mayfly.gang.pod.output import Masker, Output, last_words
 from mayfly.gang.pod.protocol import (
     CONTROL,
     RCLONE,
+    RELEASE,
+    REMOTE,
     RESULTS,
     SECRETS,
     STORAGE,
     WORKDIR,
+    WORKDIR_ARCHIVE,
     Report,
     grace_if_stopping,
     reports_on,
 )
 from mayfly.storage.layout import RunLayout
-from mayfly.storage.rclone import Rclone
+from mayfly.storage.rclone import Rclone, Remote
 from mayfly.storage.upload import KINDS, LOG, save_rank
 
 _LOG_UPLOAD_SECONDS = 60
+_SECONDS_FOR_A_NEW_IDENTITY = 60
 
 
 class Sidecar:
@@ -37,8 +42,10 @@ class Sidecar:
     def __init__(self) -> None:
         self.rank = int(os.environ.get("JOB_COMPLETION_INDEX", "-1")) + 1
         self.attempt = int(os.environ["MAYFLY_ATTEMPT"])
-        self.rclone = Rclone(RCLONE)
-        self.layout = RunLayout(str(STORAGE))
+        self.remote = Remote(**json.loads(REMOTE.read_bytes())) if REMOTE.exists() else None
+        self.rclone = Rclone(RCLONE, self.remote)
+        self.reaches_storage = bool(os.environ["MAYFLY_LOCATION"])
+        self.layout = RunLayout(os.environ["MAYFLY_LOCATION"] if self.remote else str(STORAGE))
         self.report = Report()
         self.board = Board(os.environ["MAYFLY_BOARD"], self.rank)
         # Kubernetes sends this only once the main container has ended.
@@ -62,12 +69,14 @@ class Sidecar:
             self.report.last_lines = last_words(list(self.output.recent_lines))
             self.board.post(self.report)
             self._save()
+        self._wait(lambda: self.terminated or RELEASE in self.board.entries)
+        _signal("release")
         self._wait(lambda: self.terminated)
 
     def _start(self) -> bool:
         try:
-            # Proves that this pod can write to storage, before any training is at stake.
-            self.rclone.write(self.layout.log(self.attempt, self.rank), b"")
+            if self.reaches_storage:
+                self._prove_that_it_can_write()
             self._fetch_workdir()
         except (StorageError, OSError, tarfile.TarError) as error:
             self.report.error = f"could not start: {_for_the_user(error)}"
@@ -80,11 +89,29 @@ class Sidecar:
         _signal("go")
         return True
 
+    def _prove_that_it_can_write(self) -> None:
+        """Before any training is at stake. The first requests of a new workload identity can be refused."""
+        has_identity = self.remote and "env_auth" in self.remote.options
+        deadline = time.monotonic() + (_SECONDS_FOR_A_NEW_IDENTITY if has_identity else 0)
+        while True:
+            try:
+                return self.rclone.write(self.layout.log(self.attempt, self.rank), b"")
+            except StorageError as error:
+                if time.monotonic() >= deadline or self._must_stop():
+                    advice = "Grant the pods' identity access, or set" if has_identity else "Check"
+                    raise StorageError(f"{error}\n{advice} `storage_conn_id`" if self.remote else error) from error
+                time.sleep(5)
+
     def _fetch_workdir(self) -> None:
         if not (expected := os.environ["MAYFLY_WORKDIR_SHA256"]):
             return
-        archive = CONTROL / "workdir.tar.gz"
-        self.rclone.copy_file(self.layout.workdir, archive)
+        archive = WORKDIR_ARCHIVE
+        if self.reaches_storage:
+            self.rclone.copy_file(self.layout.workdir, archive)
+        else:
+            self._wait(lambda: archive.exists() or self._must_stop())
+            if not archive.exists():
+                return
         with archive.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != expected:
                 raise StorageError("the workdir's archive changed in storage after the run froze it")
@@ -126,7 +153,7 @@ class Sidecar:
     def _upload_log_until(self, ended: threading.Event) -> None:
         """If the node is lost, its log up to the last minute is not."""
         uploaded = 0
-        while not ended.wait(_LOG_UPLOAD_SECONDS):
+        while self.reaches_storage and not ended.wait(_LOG_UPLOAD_SECONDS):
             if (size := (RESULTS / LOG).stat().st_size) > uploaded:
                 with suppress(StorageError):
                     self.rclone.copy_file(RESULTS / LOG, self.layout.log(self.attempt, self.rank), still_growing=True)
@@ -135,10 +162,11 @@ class Sidecar:
     def _save(self) -> None:
         try:
             trouble_with_links = self._await_linked_files()
-            save_rank(self.rclone, RESULTS, self.layout, self.attempt, self.rank)
+            if self.reaches_storage:
+                save_rank(self.rclone, RESULTS, self.layout, self.attempt, self.rank)
             if trouble_with_links:
                 raise StorageError(trouble_with_links)
-            self.report.saved = True
+            self.report.saved, self.report.held = self.reaches_storage, not self.reaches_storage
         except (StorageError, OSError) as error:
             self.report.save_error = _for_the_user(error)
         self.board.post(self.report)

@@ -13,14 +13,14 @@ from pydantic import AfterValidator
 
 from mayfly import settings
 from mayfly.errors import ProvisionError
-from mayfly.gang.support import HostMount, PodSupport
+from mayfly.gang.support import HostMount, PodSupport, ThisMachine
 from mayfly.job import Job, Placement
-from mayfly.job.model import JobPath, Strict
+from mayfly.job.model import JobPath, PlacementOptions
 from mayfly.lease import Cluster, Lease
-from mayfly.targets.base import Target
+from mayfly.targets.base import ObjectionError, Target
 from mayfly.targets.local import machine
 from mayfly.targets.local.cluster import host
-from mayfly.targets.local.cluster.spec import IMAGE, MAX_NODES, layer_on_node
+from mayfly.targets.local.cluster.spec import HOST_LOOPBACK, IMAGE, MAX_NODES, layer_on_node
 from mayfly.targets.local.interpreter import Interpreter
 from mayfly.toolchain import BUSYBOX, CLUSTER_TOOLS, RCLONE, TRAINING_PYTHON, Tool
 
@@ -34,17 +34,20 @@ def _check_python(python: Path) -> Path:
     return python
 
 
-class LocalOptions(Strict):
+class LocalOptions(PlacementOptions):
     python: Annotated[JobPath, AfterValidator(_check_python)] | None = None
     host_tools: bool = True
 
 
 class LocalTarget(Target):
+    name = "local"
     options = LocalOptions
+    pulls_images = False
 
-    def objections(self, job: Job) -> dict[str, str]:
-        too_many = f"`local` runs at most {MAX_NODES} nodes, not {job.num_nodes}."
-        return {"num_nodes": too_many} if job.num_nodes > MAX_NODES else {}
+    def admit(self, job: Job, placement: Placement) -> Placement:
+        if job.num_nodes > MAX_NODES:
+            raise ObjectionError(f"`local` runs at most {MAX_NODES} nodes, not {job.num_nodes}.", "num_nodes")
+        return placement
 
     def resources(self, job: Job, placement: Placement) -> list[str]:
         nodes = f"{job.num_nodes} node{'s' if job.num_nodes > 1 else ''}"
@@ -52,15 +55,12 @@ class LocalTarget(Target):
 
     def notes(self, job: Job, placement: Placement) -> list[str]:
         notes = ["Training is on CPU."]
-        if job.accelerators:
+        if job.gpus_per_node:
             notes = [f"Training is on CPU: the nodes advertise {job.accelerators} only so that scheduling is real."]
         if job.image:
             python = _options(placement).python or "a Python with CPU PyTorch"
             notes.append(f"`local` ignores the image {job.image}. The pods get {python} instead.")
         return notes
-
-    def price_per_hour(self, job: Job, placement: Placement) -> float:
-        return 0.0
 
     def check_machine(self) -> None:
         machine.check()
@@ -70,7 +70,7 @@ class LocalTarget(Target):
 
     def program_inputs(self, lease: Lease, cluster: Cluster) -> dict[str, Any]:
         trainer, sidecar = _trainer(cluster.placement), _sidecar()
-        shared = [lease.job.storage, RCLONE.path(), *trainer.folders, *sidecar.folders]
+        shared = [*[lease.job.storage] * (not lease.job.bucket), RCLONE.path(), *trainer.folders, *sidecar.folders]
         return {
             "name": cluster.name,
             "folder": str(_folder(cluster)),
@@ -90,7 +90,6 @@ class LocalTarget(Target):
     def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
         if not host.is_running(_folder(cluster)):
             raise ProvisionError(f"The local cluster {cluster.name} is not running. Start the job again.")
-        settings.keep_loopback_off_the_proxy()
         return dict(json.loads((_folder(cluster) / "kubeconfig").read_text()))
 
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
@@ -110,18 +109,21 @@ class LocalTarget(Target):
             max(1, (os.cpu_count() or 1) // (lease.job.num_nodes * (lease.job.gpus_per_node or 1)))
         )
         if certificates := ssl.get_default_verify_paths().cafile or (Path(_CERTIFICATES).exists() and _CERTIFICATES):
-            mounts.append(HostMount(certificates, _CERTIFICATES))
+            system.append(HostMount(certificates, _CERTIFICATES))
             env |= dict.fromkeys(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"], _CERTIFICATES)
         return PodSupport(
             namespace="default",
             train_image=IMAGE,
             train_env=env,
-            train_mounts=[*system, *mounts],
-            sidecar_image=IMAGE,
-            sidecar_python=str(sidecar.binary),
-            sidecar_mounts=[*system, *map(_as_is, sidecar.folders)],
-            shell_on_node=str(BUSYBOX.path()),
-            rclone_on_node=str(RCLONE.path()),
+            this_machine=ThisMachine(
+                train_mounts=[*system, *mounts],
+                sidecar_image=IMAGE,
+                sidecar_python=str(sidecar.binary),
+                sidecar_mounts=[*system, *map(_as_is, sidecar.folders)],
+                shell=str(BUSYBOX.path()),
+                rclone=str(RCLONE.path()),
+                loopback=HOST_LOOPBACK,
+            ),
             start_timeout_seconds=180,
         )
 

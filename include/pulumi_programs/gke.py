@@ -1,0 +1,147 @@
+"""
+A GKE cluster for one run. Its pools are inline, so that it takes one create and one delete, and all but the system
+pool start empty, so that no accelerator bills while the control plane is built.
+"""
+
+from typing import TypedDict
+
+import pulumi
+from pulumi_gcp import container
+
+
+class SystemPool(TypedDict):
+    name: str
+    machine_type: str
+    disk_gb: int
+
+
+class Pool(SystemPool):
+    gpu_type: str | None
+    gpus: int
+    tpu_topology: str | None  # of a slice of several hosts
+    spot: bool
+    flex_start: bool
+    reservation: str | None
+    min_nodes: int
+    max_nodes: int
+    gvnic: bool
+    fast_socket: bool
+
+
+def program(
+    *,
+    name: str,
+    project: str,
+    location: str,
+    zones: list[str],
+    labels: dict[str, str],
+    kubernetes_version: str | None,
+    network: str | None,
+    subnetwork: str | None,
+    node_service_account: str | None,
+    gpu_driver: str,
+    no_upgrades: list[str],
+    system_pool: SystemPool,
+    pools: list[Pool],
+) -> None:
+    def node_config(pool: SystemPool) -> container.ClusterNodePoolNodeConfigArgs:
+        return container.ClusterNodePoolNodeConfigArgs(
+            machine_type=pool["machine_type"],
+            disk_size_gb=pool["disk_gb"],
+            service_account=node_service_account,
+            oauth_scopes=["https://www.googleapis.com/auth/cloud-platform"],
+            resource_labels=labels,
+            workload_metadata_config=container.ClusterNodePoolNodeConfigWorkloadMetadataConfigArgs(mode="GKE_METADATA"),
+        )
+
+    system = container.ClusterNodePoolArgs(
+        name=system_pool["name"],
+        initial_node_count=1,  # in each zone
+        node_locations=zones[:1] or None,
+        node_config=node_config(system_pool),
+    )
+    cluster = container.Cluster(
+        name,
+        container.ClusterArgs(
+            name=name,  # or Pulumi would add a suffix that no lease knows
+            project=project,
+            location=location,
+            node_locations=zones or None,
+            deletion_protection=False,
+            resource_labels=labels,
+            min_master_version=kubernetes_version,
+            network=network,
+            subnetwork=subnetwork,
+            networking_mode="VPC_NATIVE",
+            workload_identity_config=container.ClusterWorkloadIdentityConfigArgs(
+                workload_pool=f"{project}.svc.id.goog"
+            ),
+            logging_config=container.ClusterLoggingConfigArgs(enable_components=["SYSTEM_COMPONENTS", "WORKLOADS"]),
+            monitoring_config=container.ClusterMonitoringConfigArgs(enable_components=["SYSTEM_COMPONENTS"]),
+            maintenance_policy=_no_upgrades(*no_upgrades),
+            node_pools=[system, *(_autoscaling(pool, node_config(pool), zones, gpu_driver) for pool in pools)],
+        ),
+    )
+    pulumi.export("name", cluster.name)
+
+
+def _no_upgrades(start: str, end: str) -> container.ClusterMaintenancePolicyArgs:
+    """A cluster on a release channel may not turn `auto_upgrade` off, but it may exclude a span of time."""
+    return container.ClusterMaintenancePolicyArgs(
+        # The provider takes no policy without a window.
+        daily_maintenance_window=container.ClusterMaintenancePolicyDailyMaintenanceWindowArgs(start_time="12:00"),
+        maintenance_exclusions=[
+            container.ClusterMaintenancePolicyMaintenanceExclusionArgs(
+                exclusion_name="training",
+                start_time=start,
+                end_time=end,
+                exclusion_options=container.ClusterMaintenancePolicyMaintenanceExclusionExclusionOptionsArgs(
+                    scope="NO_UPGRADES"
+                ),
+            )
+        ],
+    )
+
+
+def _autoscaling(
+    pool: Pool, config: container.ClusterNodePoolNodeConfigArgs, zones: list[str], gpu_driver: str
+) -> container.ClusterNodePoolArgs:
+    config.spot = pool["spot"]
+    if pool["gpu_type"]:  # GKE taints the nodes, installs the driver and runs the device plugin
+        driver = container.ClusterNodePoolNodeConfigGuestAcceleratorGpuDriverInstallationConfigArgs(
+            gpu_driver_version=gpu_driver
+        )
+        config.guest_accelerators = [
+            container.ClusterNodePoolNodeConfigGuestAcceleratorArgs(
+                type=pool["gpu_type"], count=pool["gpus"], gpu_driver_installation_config=driver
+            )
+        ]
+    if pool["gvnic"]:
+        config.gvnic = container.ClusterNodePoolNodeConfigGvnicArgs(enabled=True)
+    if pool["fast_socket"]:
+        config.fast_socket = container.ClusterNodePoolNodeConfigFastSocketArgs(enabled=True)
+    if pool["reservation"]:
+        config.reservation_affinity = container.ClusterNodePoolNodeConfigReservationAffinityArgs(
+            consume_reservation_type="SPECIFIC_RESERVATION",
+            key="compute.googleapis.com/reservation-name",
+            values=[pool["reservation"]],
+        )
+    if pool["flex_start"]:
+        config.flex_start = True
+        config.reservation_affinity = container.ClusterNodePoolNodeConfigReservationAffinityArgs(
+            consume_reservation_type="NO_RESERVATION"
+        )
+    topology = pool["tpu_topology"]
+    return container.ClusterNodePoolArgs(
+        name=pool["name"],
+        initial_node_count=0,
+        node_locations=zones or None,
+        autoscaling=container.ClusterNodePoolAutoscalingArgs(
+            total_min_node_count=pool["min_nodes"], total_max_node_count=pool["max_nodes"], location_policy="ANY"
+        ),
+        management=container.ClusterNodePoolManagementArgs(auto_repair=not pool["flex_start"], auto_upgrade=True),
+        placement_policy=container.ClusterNodePoolPlacementPolicyArgs(type="COMPACT", tpu_topology=topology)
+        if topology
+        else None,
+        node_config=config,
+    )

@@ -1,0 +1,58 @@
+"""What the GKE runs of one project share: its APIs, two buckets, the nodes' identity, and the pods' grant."""
+
+import pulumi
+from pulumi_gcp import organizations, projects, serviceaccount, storage
+
+_APIS = ("cloudresourcemanager", "compute", "container", "iam", "storage")
+_NODE_ROLES = ("container.defaultNodeServiceAccount", "artifactregistry.reader")
+
+
+def program(*, project: str, region: str, bucket_prefix: str, kubernetes_account: str) -> None:
+    apis = [
+        projects.Service(
+            api, projects.ServiceArgs(project=project, service=f"{api}.googleapis.com", disable_on_destroy=False)
+        )
+        for api in _APIS
+    ]
+    buckets = {
+        purpose: storage.Bucket(
+            purpose,
+            storage.BucketArgs(
+                name=f"{bucket_prefix}-{purpose}",
+                project=project,
+                location=region.upper(),
+                uniform_bucket_level_access=True,
+                public_access_prevention="enforced",
+                versioning=storage.BucketVersioningArgs(enabled=purpose == "state"),
+                labels={"mayfly-bootstrap": "true"},
+            ),
+            pulumi.ResourceOptions(depends_on=apis, protect=True),  # another name or region must not replace one
+        )
+        for purpose in ("artifacts", "state")
+    }
+    nodes = serviceaccount.Account(
+        "nodes",
+        serviceaccount.AccountArgs(project=project, account_id="mayfly-nodes", display_name="Mayfly's GKE nodes"),
+        pulumi.ResourceOptions(depends_on=apis),
+    )
+    node_grants = [
+        projects.IAMMember(role, projects.IAMMemberArgs(project=project, role=f"roles/{role}", member=nodes.member))
+        for role in _NODE_ROLES
+    ]
+    # The lookup needs one of the APIs, so it waits for them.
+    number = organizations.get_project_output(project, opts=pulumi.InvokeOutputOptions(depends_on=apis)).number
+    pool = f"locations/global/workloadIdentityPools/{project}.svc.id.goog"
+    # It names no cluster, so one grant serves every run. It comes last, since it fails until there has been one.
+    storage.BucketIAMMember(
+        "pods",
+        storage.BucketIAMMemberArgs(
+            bucket=buckets["artifacts"].name,
+            role="roles/storage.objectAdmin",
+            member=pulumi.Output.concat(
+                "principal://iam.googleapis.com/projects/", number, f"/{pool}/subject/{kubernetes_account}"
+            ),
+        ),
+        pulumi.ResourceOptions(depends_on=node_grants),
+    )
+    for purpose, bucket in buckets.items():
+        pulumi.export(purpose, bucket.name)

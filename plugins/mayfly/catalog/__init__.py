@@ -1,0 +1,105 @@
+"""Which machine has which accelerators, and what it costs: one CSV file a cloud, under the user's own rows."""
+
+import csv
+import io
+from functools import cache
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from mayfly import settings
+from mayfly.errors import BadInputError
+
+
+class Machine(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    instance_type: str
+    accelerator: str = ""
+    count: int = Field(default=0, ge=0)
+    vcpus: int | None = Field(default=None, ge=1)
+    usd_per_hour: float | None = Field(default=None, ge=0)
+    spot_usd_per_hour: float | None = Field(default=None, ge=0)
+    price_date: str = "undated"
+    price_source: str = ""
+    device: str = ""  # the cloud's own name of the accelerator
+    quota: str = ""
+    network: str = ""
+    needs: str = ""
+
+    @field_validator("accelerator")
+    @classmethod
+    def _upper_case(cls, name: str) -> str:
+        return name.upper()
+
+    @property
+    def accelerators(self) -> str:
+        return f"{self.accelerator}:{self.count}" if self.accelerator else "CPU"
+
+
+def user_file(target: str) -> Path:
+    return settings.home() / "catalog" / f"{target}.csv"
+
+
+def machines(target: str) -> list[Machine]:
+    """The user's rows come first, and the first that fits a job is its default."""
+    shipped = Path(__file__).with_name(f"{target}.csv")
+    try:
+        own = user_file(target).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        own = b""
+    except OSError as error:
+        raise BadInputError(f"{user_file(target)}: cannot be read ({error.strerror}). Mend or remove it.") from error
+    return _merged(shipped, user_file(target), own)
+
+
+@cache
+def _merged(shipped: Path, own: Path, own_content: bytes) -> list[Machine]:
+    known = [_machine(place, row) for place, row in _rows(shipped, shipped.read_bytes())]
+    added = []
+    for place, row in _rows(own, own_content):
+        new = _machine(place, row)
+        same = (each for each in known if each.instance_type.lower() == new.instance_type.lower())
+        if old := next((each for each in same if new.accelerators in {"CPU", each.accelerators}), None):
+            # The shipped date and source say nothing about the user's price.
+            changes = new.model_dump(exclude_unset=True, exclude={"instance_type"})
+            if row.keys() & {"usd_per_hour", "spot_usd_per_hour"}:
+                changes = {"price_date": "undated", "price_source": str(own)} | changes
+            known[known.index(old)] = old.model_copy(update=changes)
+        else:
+            added.append(new.model_copy(update={"price_source": new.price_source or str(own)}))
+    return added + known
+
+
+def _rows(path: Path, content: bytes) -> list[tuple[str, dict[str, str]]]:
+    """Also as spreadsheets save them: with a byte order mark, or with semicolons and decimal commas."""
+    is_utf16 = content[:2] in {b"\xff\xfe", b"\xfe\xff"}
+    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        lines = [(f"{path}:{reader.line_num}", [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise BadInputError(f"{path}:{reader.line_num}: this is no CSV file ({error}). Mend or remove it.") from error
+    lines = [(place, cells) for place, cells in lines if any(cells) and not cells[0].startswith(("#", "sep="))]
+    header = [name.lower() for name in lines[0][1]] if lines else []
+    rows = []
+    for place, cells in lines[1:]:
+        if any(cells[len(header) :]):
+            raise BadInputError(f"{place}: the row has more cells than the header. Write a price as in 1.25.")
+        row = {name: cell for name, cell in zip(header, cells, strict=False) if cell}
+        prices = {name: cell.replace(",", ".") for name, cell in row.items() if name.endswith("per_hour")}
+        rows.append((place, row | prices))
+    return rows
+
+
+def _machine(place: str, row: dict[str, str]) -> Machine:
+    try:
+        machine = Machine.model_validate(row)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        columns = ", ".join(Machine.model_fields)
+        raise BadInputError(f"{place}: {problem['loc'][0]}: {problem['msg'].lower()}. Columns: {columns}.") from None
+    if bool(machine.accelerator) != bool(machine.count):
+        raise BadInputError(f"{place}: give `accelerator` and `count` together, or neither.")
+    return machine

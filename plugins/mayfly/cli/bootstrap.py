@@ -1,0 +1,34 @@
+"""`bootstrap`."""
+
+from collections.abc import Mapping
+
+from mayfly.airflow.connections import in_a_command
+from mayfly.cli.terminal import on_interrupt, say
+from mayfly.errors import BadInputError, StoppedError
+from mayfly.job import Placement
+from mayfly.targets.registry import target_names, target_of
+from mayfly.toolchain import PULUMI
+
+
+def bootstrap(name: str, flags: Mapping[str, str | None], *, only_preview: bool, only_permissions: bool) -> None:
+    clouds = {each: target_of(Placement(target=each)) for each in target_names()}
+    clouds = {each: target for each, target in clouds.items() if target.bootstrap_options}
+    if not (target := clouds.get(name)):
+        raise BadInputError(f"There is nothing to bootstrap for `{name}`. Name one of: {', '.join(clouds)}.")
+    if only_permissions:
+        say(target.permissions)
+        return
+    from mayfly.lifecycle import bootstrap as lasting
+
+    on_interrupt()
+    try:
+        with in_a_command():
+            stack = lasting.describe(target, {flag: value for flag, value in flags.items() if value is not None})
+            PULUMI.install()
+            if only_preview:
+                say("\n".join(lasting.preview(target, stack)) or "Nothing would change.")
+            else:
+                next_steps = lasting.create(target, stack)
+                say(f"\n{target.permissions}\n\n{next_steps}")
+    except KeyboardInterrupt:
+        raise StoppedError("Interrupted. Run the command again to finish.") from None

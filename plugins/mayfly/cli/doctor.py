@@ -1,0 +1,84 @@
+"""`doctor`."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+
+from mayfly import settings
+from mayfly.airflow.connections import in_a_command
+from mayfly.cli.machine import every_target, tools_of
+from mayfly.cli.project import JOBS, current_project, find_job_file
+from mayfly.cli.terminal import say
+from mayfly.errors import BadInputError, MachineError
+from mayfly.job import Job, Placement
+from mayfly.lifecycle.admission import admit
+from mayfly.lifecycle.job_index import JobIndex
+from mayfly.targets.base import Finding
+from mayfly.targets.registry import target_of
+
+_ENOUGH_DISK = 2 * 10**9
+_MARKS = {True: ("ok", ""), False: ("FAIL", "red"), None: ("--", "dim")}
+
+
+def examine(job: str | None) -> bool:
+    healthy = True
+    with in_a_command():
+        for is_fine, finding in _findings(admit(find_job_file(job)) if job else None):
+            mark, style = _MARKS[is_fine]
+            say(f"{mark:<6}" + finding.replace("\n", "\n      "), style)
+            healthy &= is_fine is not False
+    return healthy
+
+
+def _findings(only: Job | None) -> Iterator[Finding]:
+    project = None if only else current_project()
+    index = JobIndex.of(project / JOBS) if project else JobIndex()
+    jobs = [only] if only else list(index.jobs.values())
+    # What no job uses may be missing: a Mac cannot run `local`, and needs none of its programs.
+    placements = [placement for job in jobs for placement in job.placements] or every_target()
+    yield from _machine(placements)
+    yield from ((False, problem) for problem in index.problems)
+    for job in jobs:
+        yield True, f"job {job.name}" + ("" if only else f": {index.paths.get(job.name, '')}")
+        for placement in job.placements:
+            findings = _account(job, placement, insist=bool(only))
+            yield from ((is_fine, f"job {job.name} on {placement.target}: {text}") for is_fine, text in findings)
+
+
+def _machine(placements: Iterable[Placement]) -> Iterator[Finding]:
+    for target in dict.fromkeys(map(target_of, placements)):
+        try:
+            target.check_machine()
+            target.check_extra()
+            yield True, f"this machine can run the `{target.name}` target"
+        except MachineError as error:
+            yield False, str(error)
+        except BadInputError as error:  # a job that needs the extra fails below
+            yield None, str(error)
+    for variable, folder in (("MAYFLY_HOME", settings.home()), ("MAYFLY_CACHE", settings.cache())):
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        free = shutil.disk_usage(existing).free
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            yield False, f"{variable}: {existing} is no folder that you may write to. Set {variable} to one."
+        else:
+            advice = "" if free > _ENOUGH_DISK else ". Free some space, or move it"
+            yield not advice, f"{variable}: {folder}, {free / 1e9:.0f} GB free{advice}"
+    for tool in tools_of(placements):
+        found = tool.find()
+        yield bool(found), f"{tool.name}: {found[tool.programs[0]] if found else 'missing. Run `mayfly setup`.'}"
+
+
+def _account(job: Job, placement: Placement, *, insist: bool) -> Iterator[Finding]:
+    target = target_of(placement)
+    if not target.usual_conn_id and not job.bucket:
+        return
+    try:
+        if not insist and not target.has_visible_credentials(placement):
+            yield None, f"no credentials are set up. `mayfly doctor {job.name}` also tries this machine's own identity."
+            return
+    except BadInputError as error:
+        yield False, str(error)
+        return
+    from mayfly.lifecycle import rehearsal
+
+    yield from rehearsal.examine(job, placement)

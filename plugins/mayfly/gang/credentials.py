@@ -1,0 +1,47 @@
+"""What the pods need from Airflow's connections: access to the storage, and to the image's registry."""
+
+import base64
+import json
+import re
+from dataclasses import replace
+
+from mayfly import connections
+from mayfly.errors import BadInputError
+from mayfly.gang.support import PodSupport
+from mayfly.job import Job
+from mayfly.lease import Lease
+from mayfly.storage.rclone import Remote
+from mayfly.storage.remotes import remote_of
+
+_DOCKER_HUB = "https://index.docker.io/v1/"
+_LOOPBACK = re.compile(r"(?<=//)(localhost|127\.0\.0\.1)(?=[:/]|$)")
+
+
+def remote_for_pods(lease: Lease, support: PodSupport) -> Remote | None:
+    """Airflow's own keys stay out of pods that have an identity, unless the job names a connection for the storage."""
+    if not (bucket := lease.job.bucket):
+        return None
+    remote = remote_of(
+        bucket, lease.storage_conn_id, with_keys=bool(lease.job.storage_conn_id) or not support.has_identity
+    )
+    if machine := support.this_machine:
+        addresses = {name: url for name, url in remote.options.items() if name in {"endpoint", "sas_url"}}
+        inside = {name: _LOOPBACK.sub(machine.loopback, url) for name, url in addresses.items()}
+        return replace(remote, options={**remote.options, **inside})
+    return remote
+
+
+def docker_config(job: Job) -> str | None:
+    if not job.registry_auth:
+        return None
+    connection = connections.get(job.registry_auth)
+    if not connection.login or not connection.password:
+        raise BadInputError(f"registry_auth: the connection {connection.conn_id} needs a login and a password.")
+    # The kubelet picks credentials by the image's host, so that is where they are filed unless the connection says.
+    first, slash, _ = (job.image or "").partition("/")
+    host = first if slash and re.search(r"[.:]|^localhost$", first) else _DOCKER_HUB
+    if connection.host:
+        host = f"{connection.host}:{connection.port}" if connection.port else connection.host
+    host = _DOCKER_HUB if re.search(r"(^|[/.])docker\.(io|com)\b", host) else host
+    login = base64.b64encode(f"{connection.login}:{connection.password}".encode()).decode()
+    return json.dumps({"auths": {host: {"username": connection.login, "password": connection.password, "auth": login}}})

@@ -1,0 +1,150 @@
+"""Waits until a placeholder runs on each of the gang's nodes, and says why if that will not happen."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mayfly.errors import BadImageError, NoPermissionError, ProvisionError, QuotaError, StockOutError
+from mayfly.gang.api import API_ERRORS, KubernetesApi, may_pass, said_by
+from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS
+from mayfly.gang.status import containers_of
+from mayfly.gang.symptoms import Patience, Symptom, diagnose
+from mayfly.job.pod_config import TRAIN_CONTAINER
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 2.0
+
+_PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+_NO_SUCH_IMAGE = re.compile(r"not found|manifest unknown|no match for platform|InvalidImageName|NeverPull", re.I)
+_PULL_REFUSED = re.compile(r"denied|unauthori[sz]ed|authoriz|forbidden|\b40[13]\b|no basic auth", re.I)
+_SECONDS_FOR_A_FAILING_REGISTRY = 120
+_WORTH_TELLING = {"TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp", "FailedToScaleUpGroup", "Pulling"}
+_SCALE_UP_FAILURES = {"FailedScaleUp", "FailedToScaleUpGroup"}
+_REFUSED_PODS = (
+    Symptom(
+        QuotaError, "exceeded quota|failed quota", "Raise the namespace's ResourceQuota, or fit it in `pod_config`."
+    ),
+    Symptom(
+        NoPermissionError, "forbidden|denied", "A policy of the cluster refuses the pods. Meet it in `pod_config`."
+    ),
+)
+
+
+@dataclass
+class NodeWatch:
+    api: KubernetesApi
+    namespace: str
+    size: int
+    deadline: float
+    patience: Patience
+    clock: Callable[[], float] = time.time
+    _told: set[str] = field(default_factory=set)
+    _failing_since: dict[str, float] = field(default_factory=dict)
+    _stock_out: ProvisionError | None = None
+
+    def all_ready(self) -> bool:
+        """One look. A running placeholder proves that its node is ready, has the accelerators, and has the image."""
+        try:
+            pods, events = self._look()
+        except API_ERRORS as error:
+            if may_pass(error) and self.clock() < self.deadline:
+                return False
+            raise ProvisionError(f"the cluster's API does not answer: {said_by(error)}") from None
+        ready = sum(map(_is_running, pods))
+        if ready:
+            self._tell(f"Nodes ready: {ready} of {self.size}")
+        if ready >= self.size:
+            return True
+        for pod in pods:
+            self._check_containers(pod, events)
+        for event in events:
+            self._check_event(event)
+        if waiting := _why_unscheduled(pods):
+            self._tell(f"Waiting for nodes: {waiting}")
+        if self.clock() > self.deadline:
+            raise self._stock_out or self._timeout(pods, ready)
+        return False
+
+    def _look(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        here = f"/api/v1/namespaces/{self.namespace}"
+        pods = self.api.items(f"{here}/pods", labelSelector=f"{GANG_LABEL}={PLACEHOLDERS}")
+        events = self.api.items(f"{here}/events")
+        events = [each for each in events if each["involvedObject"].get("name", "").startswith(PLACEHOLDERS)]
+        if elsewhere := self.patience.autoscaler_namespace:
+            events += self.api.items(
+                f"/api/v1/namespaces/{elsewhere}/events", fieldSelector="reason=FailedToScaleUpGroup"
+            )
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]], events
+
+    def _check_event(self, event: Mapping[str, Any]) -> None:
+        reason, message = event.get("reason"), event.get("message", "")
+        if reason in _WORTH_TELLING:
+            self._tell(message)
+        if reason == "FailedCreate" and (error := diagnose(_REFUSED_PODS, message)):
+            raise error
+        if reason in _SCALE_UP_FAILURES and (error := diagnose(self.patience.symptoms, message)):
+            if not (isinstance(error, StockOutError) and self.patience.outlasts_a_stock_out):
+                raise error
+            self._stock_out = error
+
+    def _check_containers(self, pod: Mapping[str, Any], events: Sequence[Mapping[str, Any]]) -> None:
+        for container in containers_of(pod):
+            waiting, ended = container["state"].get("waiting", {}), container["state"].get("terminated", {})
+            if waiting.get("reason") in _PULL_FAILURES:
+                # Between two pulls the status may say only "back-off". The events keep the registry's answer.
+                about_it = (each for each in events if each["involvedObject"].get("name") == pod["metadata"]["name"])
+                failures = [
+                    each["message"] for each in about_it if each.get("message", "").startswith("Failed to pull")
+                ]
+                self._check_pull(container, (failures or [f"{waiting['reason']}: {waiting.get('message')}"])[-1])
+            elif waiting.get("reason") == "CreateContainerConfigError" or _failed_by_itself(ended):
+                said = waiting.get("message") or ended.get("message") or f"exit code {ended['exitCode']}"
+                raise ProvisionError(
+                    f"the container `{container['name']}` cannot start. Check its image and `pod_config`.\n{said}"
+                )
+
+    def _check_pull(self, container: Mapping[str, Any], said: str) -> None:
+        failing_for = self.clock() - self._failing_since.setdefault(container["name"], self.clock())
+        if _PULL_REFUSED.search(said):
+            limit = self.patience.seconds_for_a_new_grant
+            advice = "Check its name. If it is private, set `registry_auth`, or let the nodes' identity read it."
+        elif _NO_SUCH_IMAGE.search(said):
+            limit, advice = 0, "Check its name and tag, and that it is built for the nodes' architecture."
+        else:
+            limit = _SECONDS_FOR_A_FAILING_REGISTRY
+            advice = "Check that the nodes reach its registry, and that the registry does not limit their pulls."
+        if container["name"] != TRAIN_CONTAINER:
+            advice += f" `pod_config` can give the init container `{container['name']}` another image."
+        if failing_for >= limit or self.clock() > self.deadline:
+            raise BadImageError(f"bad image: the nodes cannot pull {container['image']}. {advice}\n{said}")
+        self._tell(f"{said} (trying again)")
+
+    def _timeout(self, pods: Sequence[Mapping[str, Any]], ready: int) -> ProvisionError:
+        headline = f"only {ready} of {self.size} nodes were ready in time."
+        if not (waiting := _why_unscheduled(pods)):
+            return ProvisionError(f"{headline} The others still pull or start: raise `provision_timeout`.")
+        return StockOutError(f"no capacity: {headline} {self.patience.advice_on_a_timeout}\n{waiting}")
+
+    def _tell(self, news: str) -> None:
+        if news not in self._told:
+            self._told.add(news)
+            log.info("%s", news)
+
+
+def _is_running(pod: Mapping[str, Any]) -> bool:
+    return any(each["name"] == TRAIN_CONTAINER and "running" in each["state"] for each in containers_of(pod))
+
+
+def _failed_by_itself(ended: Mapping[str, Any]) -> bool:
+    """Not by a signal, as when its node goes."""
+    return ended.get("reason") in {"StartError", "Error"} and ended["exitCode"] <= 128
+
+
+def _why_unscheduled(pods: Sequence[Mapping[str, Any]]) -> str | None:
+    conditions = (condition for pod in pods for condition in pod["status"].get("conditions", []))
+    refusals = (each for each in conditions if (each["type"], each["status"]) == ("PodScheduled", "False"))
+    return next((each.get("message", "").partition(" preemption:")[0] for each in refusals), None)

@@ -1,0 +1,229 @@
+"""A rank's pod, and the placeholder that asks for the same node before it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from mayfly import names
+from mayfly.gang.environment import train_environment
+from mayfly.gang.pod import protocol
+from mayfly.gang.support import (
+    ACCOUNT,
+    PYTHON_IMAGE,
+    RCLONE_IMAGE,
+    SHELL_IMAGE,
+    HostMount,
+    Manifest,
+    PodSupport,
+)
+from mayfly.job import Job
+from mayfly.job.pod_config import TRAIN_CONTAINER, overlay
+from mayfly.job.units import megabytes
+from mayfly.lease import Lease
+from mayfly.storage.run_files import layout_of
+
+GANG_LABEL = "mayfly/gang"
+SIDECAR_CONTAINER = "mayfly"
+PLACEHOLDERS = "placeholders"
+PULL_SECRET = "mayfly-registry"
+GPU, TPU = "nvidia.com/gpu", "google.com/tpu"
+POD_CODE = (
+    "errors.py",
+    "storage/layout.py",
+    "storage/rclone.py",
+    "storage/upload.py",
+    "gang/pod/board.py",
+    "gang/pod/output.py",
+    "gang/pod/pack.py",
+    "gang/pod/protocol.py",
+    "gang/pod/receive.py",
+    "gang/pod/sidecar.py",
+    "gang/pod/entrypoint.sh",
+)
+_SECONDS_TO_SAVE_WHEN_DELETED = 120
+_KEEP_THE_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
+_SCRATCH: Manifest = {"emptyDir": {}}
+
+Volumes = dict[str, Manifest]
+
+
+def gang_name(lease: Lease) -> str:
+    return f"gang-{names.digest(lease.run, length=8)}-a{lease.attempt}"
+
+
+def account_of(job: Job) -> str:
+    return str(job.pod_config.get("spec", {}).get("serviceAccountName", ACCOUNT))
+
+
+def code_key(path: str) -> str:
+    return path.replace("/", ".")
+
+
+@dataclass(frozen=True)
+class Pods:
+    """Pod templates, with the job's `pod_config` laid over them. The lease's job is the one at its placement."""
+
+    lease: Lease
+    support: PodSupport
+
+    @cached_property
+    def name(self) -> str:
+        return gang_name(self.lease)
+
+    @property
+    def relays_files(self) -> bool:
+        """Whether the storage is a folder that the pods cannot see, so that files go by exec."""
+        return not self.lease.job.bucket and not self.support.this_machine
+
+    def rank(self) -> Manifest:
+        volumes: Volumes = {}
+        spec = {
+            "subdomain": self.name,
+            "terminationGracePeriodSeconds": _SECONDS_TO_SAVE_WHEN_DELETED,
+            "initContainers": [*self._tool_copiers(volumes), self._sidecar(volumes)],
+            "containers": [self._train_container(volumes)],
+        }
+        return self._template(self.name, spec, volumes)
+
+    def placeholder(self) -> Manifest:
+        """Pulls every image and holds the accelerators, but needs none of the gang's objects."""
+        volumes: Volumes = {}
+        sidecar = {"name": SIDECAR_CONTAINER, "image": PYTHON_IMAGE, "command": ["python3", "--version"]}
+        train = self._train_basics() | {"command": [str(protocol.SHELL), "sleep", str(2**31 - 1)]}
+        spec = {
+            "terminationGracePeriodSeconds": 1,
+            "initContainers": [*self._tool_copiers(volumes), sidecar],
+            "containers": [train | {"volumeMounts": _mounts(volumes, {protocol.TOOLS: _SCRATCH})}],
+        }
+        return self._template(PLACEHOLDERS, spec, volumes)
+
+    def _template(self, group: str, spec: Manifest, volumes: Volumes) -> Manifest:
+        job, support = self.lease.job, self.support
+        apart = {"labelSelector": {"matchLabels": {GANG_LABEL: group}}, "topologyKey": "kubernetes.io/hostname"}
+        spread: Manifest = {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+        if not support.one_pod_a_node:
+            spread = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}
+        template = {
+            "metadata": {"labels": {**support.pod_labels}, "annotations": _KEEP_THE_NODE},
+            "spec": {
+                "restartPolicy": "Never",
+                "serviceAccountName": account_of(job),
+                "automountServiceAccountToken": False,  # the sidecar alone gets the token
+                "enableServiceLinks": False,
+                "affinity": {"podAntiAffinity": spread},
+                "nodeSelector": dict(support.node_selector),
+                "tolerations": [
+                    {"key": key, "operator": "Exists"} for key in (*self._accelerators, *support.tolerated_taints)
+                ],
+                "imagePullSecrets": [{"name": PULL_SECRET}] if job.registry_auth and not support.this_machine else [],
+                "volumes": [{"name": name, **source} for name, source in volumes.items()],
+                **spec,
+            },
+        }
+        return dict(overlay(overlay(template, job.pod_config), {"metadata": {"labels": {GANG_LABEL: group}}}))
+
+    def _tool_copiers(self, volumes: Volumes) -> list[Manifest]:
+        if self.support.this_machine:
+            return []
+        tools = {"shell": (SHELL_IMAGE, "/bin/busybox"), "rclone": (RCLONE_IMAGE, "/usr/local/bin/rclone")}
+        mounts = _mounts(volumes, {protocol.TOOLS: _SCRATCH})
+        return [
+            {"name": f"mayfly-{name}", "image": image, "command": ["cp", path, f"{protocol.TOOLS}/"]}
+            | {"volumeMounts": mounts}
+            for name, (image, path) in tools.items()
+        ]
+
+    @property
+    def _accelerators(self) -> dict[str, str]:
+        job = self.lease.job
+        counts = {GPU: job.gpus_per_node, TPU: 0 if self.support.this_machine else job.tpus_per_node}
+        return {resource: str(count) for resource, count in counts.items() if count}
+
+    def _train_basics(self) -> Manifest:
+        resources = {"limits": self._accelerators} if self._accelerators else {}
+        return {"name": TRAIN_CONTAINER, "image": self.support.train_image, "resources": resources}
+
+    def _train_container(self, volumes: Volumes) -> Manifest:
+        job, machine = self.lease.job, self.support.this_machine
+        plain = {**self.support.train_env, **train_environment(self.lease, self._addresses)}
+        secret = [{"name": key, "valueFrom": {"secretKeyRef": {"name": self.name, "key": key}}} for key in job.secrets]
+        # The default of 64 MB is too small for a DataLoader's workers and for NCCL. Unlimited, it grows with the node.
+        limit = {"sizeLimit": f"{megabytes(job.shm_size)}Mi"} if job.shm_size else {}
+        own = {
+            protocol.SCRIPTS: {"configMap": {"name": f"{self.name}-scripts"}},
+            Path("/dev/shm"): {"emptyDir": {"medium": "Memory", **limit}},
+        }
+        from_node = [*machine.train_mounts, HostMount(machine.shell, str(protocol.SHELL))] if machine else []
+        return self._train_basics() | {
+            "command": [str(protocol.SHELL), "sh", f"{protocol.CODE}/mayfly/gang/pod/entrypoint.sh"],
+            "workingDir": str(protocol.WORKDIR),
+            "env": [*_env({name: value for name, value in plain.items() if name not in job.secrets}), *secret],
+            "volumeMounts": _mounts(volumes, self._shared_volumes() | own, from_node),
+        }
+
+    def _sidecar(self, volumes: Volumes) -> Manifest:
+        lease, machine = self.lease, self.support.this_machine
+        env = {
+            "PYTHONPATH": str(protocol.CODE),
+            "MAYFLY_BOARD": self.name,
+            "MAYFLY_ATTEMPT": str(lease.attempt),
+            "MAYFLY_LOCATION": "" if self.relays_files else layout_of(lease).root,
+            "MAYFLY_WORKDIR_SHA256": lease.workdir_sha256 or "",
+            "NNODES": str(lease.job.num_nodes),
+            "MASTER_ADDR": self._addresses[0],
+        }
+        api_access = [
+            {"serviceAccountToken": {"path": "token"}},
+            {"configMap": {"name": "kube-root-ca.crt"}},
+            {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}]}},
+        ]
+        own: dict[Path, Manifest] = {
+            protocol.SECRETS: {"secret": {"secretName": self.name}},
+            protocol.API_ACCESS: {"projected": {"sources": api_access}},
+        }
+        from_node = [*machine.sidecar_mounts, HostMount(machine.rclone, str(protocol.RCLONE))] if machine else []
+        if lease.job.bucket:
+            own[protocol.REMOTE.parent] = {"secret": {"secretName": f"{self.name}-storage"}}
+        elif machine:
+            from_node.append(HostMount(layout_of(lease).root, str(protocol.STORAGE), writable=True))
+        return {
+            "name": SIDECAR_CONTAINER,
+            "image": machine.sidecar_image if machine else PYTHON_IMAGE,
+            "restartPolicy": "Always",  # makes this init container a sidecar
+            "command": self.support.sidecar_command("sidecar"),
+            "env": _env(env),
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": _mounts(volumes, self._shared_volumes() | own, from_node),
+        }
+
+    def _shared_volumes(self) -> dict[Path, Manifest]:
+        items = [{"key": code_key(path), "path": f"mayfly/{path}"} for path in POD_CODE]
+        scratch = [protocol.CONTROL, protocol.RESULTS, protocol.WORKDIR]
+        scratch += [] if self.support.this_machine else [protocol.TOOLS]
+        code = {"configMap": {"name": f"{self.name}-code", "items": items}}
+        return {protocol.CODE: code} | dict.fromkeys(scratch, _SCRATCH)
+
+    @property
+    def _addresses(self) -> list[str]:
+        """By rank. An Indexed Job's pods are named after it."""
+        hosts = [f"{self.name}-0", *(f"{self.name}-workers-{index}" for index in range(self.lease.job.num_nodes - 1))]
+        return [f"{host}.{self.name}.{self.support.namespace}.svc" for host in hosts]
+
+
+def _env(variables: Mapping[str, str]) -> list[Manifest]:
+    # Kubernetes would expand $(NAME), and turn $$ into $.
+    return [{"name": name, "value": value.replace("$", "$$")} for name, value in variables.items()]
+
+
+def _mounts(volumes: Volumes, own: Mapping[Path, Manifest], from_node: Sequence[HostMount] = ()) -> list[Manifest]:
+    """A container's mounts. Their volumes are added to `volumes`, under names that a `pod_config` will not pick."""
+    mounts: list[Manifest] = []
+    for path, source in own.items():
+        volumes[f"mayfly-{path.name}"] = source
+        mounts.append({"name": f"mayfly-{path.name}", "mountPath": str(path)})
+    for mount in from_node:
+        name = f"node-{names.digest(mount.on_node, length=8)}"
+        volumes[name] = {"hostPath": {"path": mount.on_node}}
+        mounts.append({"name": name, "mountPath": mount.in_pod, "readOnly": not mount.writable})
+    return mounts

@@ -1,0 +1,37 @@
+"""From what a cloud or a cluster said, to the kind of failure and what to do about it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from mayfly.errors import NoPermissionError, ProvisionError, QuotaError, StockOutError
+
+_HEADLINES = {QuotaError: "quota: ", StockOutError: "stock-out: ", NoPermissionError: "missing permission: "}
+
+
+@dataclass(frozen=True)
+class Symptom:
+    kind: type[ProvisionError]
+    pattern: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Patience:
+    """What a target knows about why its nodes do not come."""
+
+    symptoms: Sequence[Symptom] = ()  # of its autoscaler's events
+    usual_timeout: timedelta = timedelta(minutes=30)
+    autoscaler_namespace: str | None = None  # if it reports its reasons there, and not on the pod
+    outlasts_a_stock_out: bool = False  # it queues the request, or goes on to another zone
+    seconds_for_a_new_grant: int = 0  # during which the registry may still refuse the nodes
+    advice_on_a_timeout: str = "Try again later, add another placement, or raise `provision_timeout`."
+
+
+def diagnose(symptoms: Iterable[Symptom], said: str) -> ProvisionError | None:
+    """The first symptom that fits wins, so list a quota before a permission: both come as a 403."""
+    for symptom in symptoms:
+        if re.search(symptom.pattern, said, re.IGNORECASE):
+            return symptom.kind(f"{_HEADLINES.get(symptom.kind, '')}{symptom.advice}\n{said}")
+    return None

@@ -1,0 +1,62 @@
+"""The URL of a place in an object store."""
+
+import re
+from dataclasses import dataclass
+
+FORMS = "gs://bucket, az://account/container or s3://bucket"
+
+_BUCKET = (r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]", "bucket", "lower-case letters, digits, '-', '_' and '.', at least 3")
+_ACCOUNT = (r"[a-z0-9]{3,24}", "storage account", "3 to 24 lower-case letters and digits")
+_CONTAINER = (r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]", "container", "3 to 63 lower-case letters, digits and '-'")
+_LEADING_PARTS = {"gs": (_BUCKET,), "s3": (_BUCKET,), "az": (_ACCOUNT, _CONTAINER)}
+# What the clouds' consoles and other tools call the same place.
+_OTHER_SPELLINGS = (
+    (r"(?:gcs://|https://storage\.(?:googleapis|cloud\.google)\.com/)(.*)", r"gs://\1"),
+    (r"https://console\.cloud\.google\.com/storage/browser/([^;?]*).*", r"gs://\1"),
+    (r"https://(\w+)\.(?:blob|dfs)\.core\.windows\.net/([^?]*).*", r"az://\1/\2"),
+    (r"(?:abfs|wasb)s?://([\w-]+)@(\w+)[^/]*(.*)", r"az://\2/\1\3"),
+    (r"s3[an]://(.*)", r"s3://\1"),
+    (r"file://(/.*)", r"\1"),
+)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    scheme: str
+    parts: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, url: str) -> "Bucket":
+        """No message repeats more than one name of the URL: a pasted one may hold a key."""
+        scheme, _, path = url.strip().partition("://")
+        if scheme.lower() not in _LEADING_PARTS:
+            for spelling, ours in _OTHER_SPELLINGS:
+                if match := re.fullmatch(spelling, url.strip()):
+                    raise ValueError(f"write it as {match.expand(ours)}.")
+            raise ValueError(f"this kind of URL is unknown. Write {FORMS}, or a folder's path.")
+        bucket = cls(scheme.lower(), tuple(filter(None, path.split("/"))))
+        if re.search(r"[?\x00-\x1f]|^[^/]*[@:]", path) or {".", ".."} & set(bucket.parts):
+            raise ValueError(f"give the place alone, as in {FORMS}. Keys go in the connection `storage_conn_id`.")
+        rules = _LEADING_PARTS[bucket.scheme]
+        if len(bucket.parts) < len(rules):
+            raise ValueError(f"the URL names no {rules[-1][1]}. Write {FORMS}.")
+        for part, (pattern, kind, rule) in zip(bucket.parts, rules, strict=False):
+            if not re.fullmatch(pattern, part):
+                raise ValueError(f"{part!r} cannot name a {kind}, which takes {rule}. Write {FORMS}.")
+        return bucket
+
+    @property
+    def account(self) -> str | None:
+        return self.parts[0] if self.scheme == "az" else None
+
+    @property
+    def name(self) -> str:
+        return self.parts[1 if self.account else 0]
+
+    @property
+    def service(self) -> str:
+        """The start of the URL, up to the bucket's name."""
+        return f"az://{self.account}/" if self.account else f"{self.scheme}://"
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{'/'.join(self.parts)}"

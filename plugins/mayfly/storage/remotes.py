@@ -1,0 +1,107 @@
+"""A bucket and a connection, as the options of an rclone remote."""
+
+import json
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from mayfly import connections
+from mayfly.connections import Connection
+from mayfly.errors import BadInputError
+from mayfly.job.bucket import Bucket
+from mayfly.storage.google_key import google_key
+from mayfly.storage.rclone import Remote
+
+USUAL_CONNECTIONS = {"gs": ("google_cloud_default",), "az": ("wasb_default", "azure_default"), "s3": ("aws_default",)}
+
+Options = dict[str, str | None]
+
+
+def remote_of(bucket: Bucket, conn_id: str | None, *, with_keys: bool = True) -> Remote:
+    """Without keys, rclone takes the identity of the machine or pod that it runs on."""
+    connection = connections.get(conn_id) if conn_id else Connection("none")
+    describe, types = _STORES[bucket.scheme]
+    if connection.conn_type not in {*types, "generic", ""}:
+        raise BadInputError(
+            f"The connection {conn_id} has the type {connection.conn_type}, and {bucket} needs "
+            f"{' or '.join(types)}. Name another as `storage_conn_id`."
+        )
+    own = connection.setting("rclone") or {}
+    if not isinstance(own, dict):
+        raise BadInputError(f'The extra `rclone` of the connection {conn_id} must be a mapping, as in {{"acl": "x"}}.')
+    settings, keys = describe(bucket, connection)
+    options = settings | (keys if with_keys and any(keys.values()) else {"env_auth": "true"}) | own
+    texts = {name: json.dumps(value) if isinstance(value, bool) else value for name, value in options.items()}
+    return Remote(bucket.service, {name: str(value) for name, value in texts.items() if value})
+
+
+def has_keys(remote: Remote) -> bool:
+    return "env_auth" not in remote.options
+
+
+# Without the no_check_ options, a mistyped bucket would be created.
+def _google(_: Bucket, connection: Connection) -> tuple[Options, Options]:
+    settings: Options = {"type": "gcs", "bucket_policy_only": "true", "no_check_bucket": "true"}
+    settings["endpoint"] = connection.setting("endpoint_url")
+    if connection.flag("is_anonymous"):
+        return settings, {"anonymous": "true"}
+    key = google_key(connection)
+    return settings, {"service_account_credentials": json.dumps(key) if key else None}
+
+
+def _azure(bucket: Bucket, connection: Connection) -> tuple[Options, Options]:
+    settings: Options = {"type": "azureblob", "no_check_container": "true"}
+    parts = (part.partition("=") for part in str(connection.setting("connection_string") or "").split(";"))
+    named = {name.strip().lower(): value.strip() for name, _, value in parts}
+    endpoint = named.get("blobendpoint") or _azure_endpoint(connection)
+    tenant = connection.setting("tenant_id", "tenantId")
+    owner = named.get("accountname") or (connection.login if not tenant and connection.conn_type == "wasb" else None)
+    if owner and owner != bucket.account:
+        raise BadInputError(
+            f"The connection {connection.conn_id} is for the storage account {owner}, not {bucket.account}. "
+            "Name another as `storage_conn_id`."
+        )
+    settings |= {"account": bucket.account, "endpoint": endpoint}
+    if token := connection.setting("sas_token") or named.get("sharedaccesssignature"):
+        service = (endpoint or f"https://{bucket.account}.blob.core.windows.net").rstrip("/")
+        url = token if "://" in token else f"{service}/{bucket.name}?{token.lstrip('?')}"
+        return settings, {"sas_url": url}
+    if tenant and connection.password:
+        return settings, {"tenant": tenant, "client_id": connection.login, "client_secret": connection.password}
+    return settings, {"key": named.get("accountkey") or connection.setting("shared_access_key") or connection.password}
+
+
+def _azure_endpoint(connection: Connection) -> str | None:
+    """Airflow's `host` is an account's URL, its host name, or its bare name."""
+    host = connection.host or ""
+    if "://" not in host and "." not in host:
+        return None
+    url = urlsplit(host if "://" in host else f"https://{host}")
+    return (
+        url._replace(netloc=f"{url.netloc}:{connection.port}") if connection.port and not url.port else url
+    ).geturl()
+
+
+def _s3(_: Bucket, connection: Connection) -> tuple[Options, Options]:
+    connection.refuse("profile_name")
+    endpoint = connection.setting("endpoint_url")
+    settings: Options = {
+        "type": "s3",
+        "provider": "Other" if endpoint and "amazonaws.com" not in endpoint else "AWS",
+        "no_check_bucket": "true",
+        "endpoint": endpoint,
+        "region": connection.setting("region_name"),
+        "role_arn": connection.setting("role_arn"),
+        "role_external_id": connection.setting("external_id"),
+    }
+    return settings, {
+        "access_key_id": connection.login or connection.setting("aws_access_key_id"),
+        "secret_access_key": connection.password or connection.setting("aws_secret_access_key"),
+        "session_token": connection.setting("aws_session_token"),
+    }
+
+
+_STORES: dict[str, tuple[Callable[[Bucket, Connection], tuple[Options, Options]], tuple[str, ...]]] = {
+    "gs": (_google, ("google_cloud_platform",)),
+    "az": (_azure, ("wasb", "azure")),
+    "s3": (_s3, ("aws",)),
+}

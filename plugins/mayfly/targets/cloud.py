@@ -1,0 +1,100 @@
+"""What the targets share that create a managed Kubernetes: pools, prices, notes and the connection."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from mayfly import catalog, connections
+from mayfly.gang.support import image_of
+from mayfly.job import Job, Placement
+from mayfly.job.bucket import FORMS
+from mayfly.targets.base import Finding, ObjectionError, Target
+from mayfly.targets.pools import Pool, canonical
+
+NAMESPACE = "mayfly"
+
+
+class CloudTarget(Target):
+    cluster_fee: ClassVar[float] = 0.0
+    price_region: ClassVar[str]
+    credential_variables: ClassVar[Sequence[str]]
+
+    @abstractmethod
+    def pools(self, job: Job, placement: Placement) -> list[Pool]:
+        """The system pool, the training pool, and then the placement's own. Raises ObjectionError."""
+
+    @abstractmethod
+    def login_file(self) -> Path:
+        """What the cloud's command line leaves after a login."""
+
+    def admit(self, job: Job, placement: Placement) -> Placement:
+        machine = self.pools(job, placement)[1].machine
+        if not job.bucket:
+            raise ObjectionError(
+                f"pods on {self.name} cannot reach a folder of this machine. Name a bucket: {FORMS}.", "storage"
+            )
+        chosen: dict[str, Any] = {"instance_type": machine.instance_type}
+        if machine.accelerator:
+            wanted = canonical(job.accelerators) if job.accelerators else None
+            # A pod takes all the chips of a TPU host.
+            count = wanted.count if wanted and not wanted.are_tpus else machine.count
+            chosen["accelerators"] = {"name": machine.accelerator, "count": count}
+        return Placement(target=self.name, **placement.options | chosen)
+
+    def price_per_hour(self, job: Job, placement: Placement) -> float | None:
+        total = self.cluster_fee
+        for pool in self.pools(job, placement):
+            if pool.paid_nodes and pool.node_price is None:
+                return None
+            total += pool.paid_nodes * (pool.node_price or 0)
+        return round(total, 4)
+
+    def has_identity(self, job: Job, placement: Placement) -> bool:
+        return job.bucket is not None and job.bucket.scheme == self.own_store
+
+    def notes(self, job: Job, placement: Placement) -> list[str]:
+        pools = self.pools(job, placement)
+        notes = [] if job.image else [f"The job names no `image`, so it runs in {image_of(job)}."]
+        notes += [self._price_note(pool) for pool in pools[1:] if pool.paid_nodes]
+        machine = pools[1].machine
+        if job.num_nodes > 1 and (machine.network not in {"", "gvnic"} or machine.accelerator in {"H100", "H200"}):
+            notes.append(
+                f"Warning: these {machine.accelerator} nodes talk by plain TCP, since a faster network takes more than "
+                "a pool setting. Training across them can be several times slower; prefer fewer, larger nodes."
+            )
+        if pools[1].spot:
+            notes.append("A spot node can be taken back at any time, which fails the run.")
+        return notes
+
+    def connection_id(self, placement: Placement) -> str:
+        """Empty for the machine's own credentials."""
+        assert self.usual_conn_id is not None
+        if named := placement.options.get("conn_id"):
+            return connections.get(named).conn_id
+        return self.usual_conn_id if connections.find(self.usual_conn_id) else ""
+
+    def has_visible_credentials(self, placement: Placement) -> bool:
+        in_environment = any(map(os.environ.get, self.credential_variables))
+        return bool(self.connection_id(placement) or in_environment or self.login_file().exists())
+
+    def _price_note(self, pool: Pool) -> str:
+        machine = pool.machine
+        if pool.node_price is None:
+            return f"The catalog has no price for {machine.instance_type}. Add a row to {catalog.user_file(self.name)}."
+        ceiling = " That is on demand: no spot price is known." if pool.spot and not machine.spot_usd_per_hour else ""
+        where = "" if machine.price_source == str(catalog.user_file(self.name)) else f" in {self.price_region}"
+        return (
+            f"{machine.instance_type} counts as ${pool.node_price:.2f} an hour{where} "
+            f"({machine.price_date}, {machine.price_source}), without disks and traffic.{ceiling}"
+        )
+
+
+def quota_findings(needed: Mapping[str, int], free: Mapping[str, float], where: str, page: str) -> Iterator[Finding]:
+    for name, amount in needed.items():
+        if name in free:
+            advice = "" if free[name] >= amount else f". Ask for more under {page}."
+            yield not advice, f"quota {name} {where}: the job needs {amount}, and {free[name]:g} are free{advice}"
+        else:
+            yield None, f"quota {name} {where}: not reported, so not checked"

@@ -1,0 +1,135 @@
+"""Google's own word on a cluster, a project's quota and an identity's permissions. Needs the extra."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+import google.auth
+import requests
+from google.api_core import exceptions, retry
+from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
+from google.auth.transport.requests import AuthorizedSession, Request
+from google.cloud import container_v1
+from google.cloud.container_v1.services.cluster_manager.transports import ClusterManagerRestTransport
+
+from mayfly import settings
+from mayfly.connections import Connection
+from mayfly.errors import BadInputError, UnreachableError
+from mayfly.storage.google_key import google_key
+
+log = logging.getLogger(__name__)
+
+# Without the second, GKE's RBAC and audit log know a service account only by its number.
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform", "https://www.googleapis.com/auth/userinfo.email"]
+_TIMEOUT = 30
+_PASSING = (
+    exceptions.TooManyRequests,
+    exceptions.ServerError,
+    TransportError,
+    requests.ConnectionError,
+    requests.Timeout,
+)
+_PATIENTLY = retry.Retry(lambda error: isinstance(error, _PASSING), initial=0.5, maximum=8, timeout=20)
+
+
+def _endpoint(service: str, usual: str) -> str:
+    """The Pulumi provider reads the same variables, so both always ask the same server."""
+    return (os.environ.get(f"GOOGLE_{service}_CUSTOM_ENDPOINT") or usual).rstrip("/")
+
+
+class GoogleApi:
+    def __init__(self, connection: Connection) -> None:
+        settings.keep_loopback_off_the_proxy()
+        self._key = google_key(connection)
+        self._credentials: Any
+        try:
+            self._credentials, own_project = (
+                google.auth.load_credentials_from_dict(self._key, scopes=_SCOPES)
+                if self._key
+                else google.auth.default(scopes=_SCOPES)
+            )
+        except DefaultCredentialsError:  # whose text may show the key
+            problem = (
+                f"The key in the connection {connection.conn_id} is damaged"
+                if self._key
+                else "Google knows nobody here"
+            )
+            raise BadInputError(
+                f"{problem}. Put a service account's key in the connection google_cloud_default or the placement's "
+                "`conn_id`, or run `gcloud auth application-default login`."
+            ) from None
+        self.default_project: str | None = connection.setting("project") or own_project
+
+    def provider_environment(self) -> dict[str, str]:
+        # The provider prefers these to all else. Left as they are, it might act as somebody else than this class.
+        unset = ("GOOGLE_CREDENTIALS", "GOOGLE_CLOUD_KEYFILE_JSON", "GCLOUD_KEYFILE_JSON", "GOOGLE_OAUTH_ACCESS_TOKEN")
+        return dict.fromkeys(unset, "") | ({"GOOGLE_CREDENTIALS": json.dumps(self._key)} if self._key else {})
+
+    def token(self) -> dict[str, str]:
+        """A new one, as the `status` of an ExecCredential."""
+        with _asking("for a token"):
+            _PATIENTLY(self._credentials.refresh)(Request())
+        expiry = self._credentials.expiry
+        ends = {"expirationTimestamp": f"{expiry.replace(tzinfo=UTC):%Y-%m-%dT%H:%M:%SZ}"} if expiry else {}
+        return {"token": self._credentials.token, **ends}
+
+    def cluster(self, path: str) -> container_v1.Cluster | None:
+        """None only for a 404."""
+        with _asking(f"about {path}"):
+            try:
+                return self._clusters.get_cluster(name=path, retry=_PATIENTLY, timeout=_TIMEOUT)
+            except exceptions.NotFound:
+                return None
+
+    def delete_or_see_gone(self, path: str) -> bool:
+        if (cluster := self.cluster(path)) is None:
+            return True
+        if cluster.status != container_v1.Cluster.Status.STOPPING:
+            with _asking(f"to delete {path}"):
+                try:
+                    self._clusters.delete_cluster(name=path, retry=_PATIENTLY, timeout=_TIMEOUT)
+                except (exceptions.BadRequest, exceptions.NotFound, exceptions.Conflict) as error:
+                    log.info("GKE cannot delete it yet: %s", error.message)  # as during its create
+        return False
+
+    def free_quota(self, project: str, region: str | None = None) -> dict[str, tuple[float, float]]:
+        """The limit and what is free of it, by metric. Without a region, those of the whole project."""
+        root = _endpoint("COMPUTE", "https://compute.googleapis.com/compute/v1/")
+        answer = self._call("GET", f"{root}/projects/{project}" + (f"/regions/{region}" if region else ""))
+        return {each["metric"]: (each["limit"], each["limit"] - each["usage"]) for each in answer.get("quotas", [])}
+
+    def missing_permissions(self, project: str, wanted: Sequence[str]) -> list[str]:
+        root = _endpoint("RESOURCE_MANAGER", "https://cloudresourcemanager.googleapis.com/v1/")
+        answer = self._call("POST", f"{root}/projects/{project}:testIamPermissions", {"permissions": list(wanted)})
+        return [each for each in wanted if each not in answer.get("permissions", [])]
+
+    def _call(self, method: str, url: str, body: object = None) -> dict[str, Any]:
+        def once() -> dict[str, Any]:
+            reply = AuthorizedSession(self._credentials).request(method, url, json=body, timeout=_TIMEOUT)
+            if not reply.ok:
+                raise exceptions.from_http_response(reply)
+            return dict(reply.json())
+
+        with _asking(f"about {urlsplit(url).path}"):
+            return dict(_PATIENTLY(once)())
+
+    @cached_property
+    def _clusters(self) -> container_v1.ClusterManagerClient:
+        url = urlsplit(_endpoint("CONTAINER", "https://container.googleapis.com/v1/"))
+        transport = ClusterManagerRestTransport(host=f"{url.scheme}://{url.netloc}", credentials=self._credentials)
+        return container_v1.ClusterManagerClient(transport=transport)
+
+
+@contextmanager
+def _asking(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.GoogleAPIError, GoogleAuthError, requests.RequestException) as error:
+        cause = error.cause if isinstance(error, exceptions.RetryError) else error
+        raise UnreachableError(f"Google was asked {what}, and said: {cause}") from None

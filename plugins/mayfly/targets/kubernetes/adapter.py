@@ -1,0 +1,173 @@
+"""The `kubernetes` target: a namespace on a cluster that the user has. Nothing outside it is changed, or even read."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mayfly import connections
+from mayfly.connections import Connection
+from mayfly.errors import BadInputError, NoPermissionError, ProvisionError, UnreachableError
+from mayfly.gang.support import PodSupport, image_of
+from mayfly.gang.symptoms import Patience, Symptom
+from mayfly.job import Job, Placement
+from mayfly.job.model import ConnectionId, JobPath, PlacementOptions, Text
+from mayfly.lease import Cluster, Lease
+from mayfly.targets.base import Finding, ObjectionError, Target
+from mayfly.targets.kubernetes.kubeconfigs import Kubeconfigs, usual_files
+from mayfly.targets.pools import OLDEST_KUBERNETES
+from mayfly.targets.remote import connection_of, kubeconfig_for
+
+if TYPE_CHECKING:
+    from mayfly.targets.kubernetes.namespaces import Namespaces
+
+KUBECONFIG_VARIABLE = "MAYFLY_KUBECONFIG"  # how the plugin gets it, so that it never stands in Pulumi's state
+
+_LABEL_PART = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_SYMPTOMS = (
+    Symptom(NoPermissionError, r"said: 401", "The cluster refuses the credentials. Log in again, or renew them."),
+    Symptom(NoPermissionError, r"said: 403", "`mayfly doctor JOB` lists the rights that the cluster's user lacks."),
+    Symptom(ProvisionError, r"Connection refused|timed out|resolve", "The cluster does not answer. Is it running?"),
+)
+
+
+class KubernetesOptions(PlacementOptions):
+    context: str | None = None
+    kubeconfig: JobPath | None = None
+    conn_id: ConnectionId | None = None
+    workload_identity: bool = False
+    service_account_annotations: dict[Text, Text] = {}
+
+
+class KubernetesTarget(Target):
+    name = "kubernetes"
+    options = KubernetesOptions
+    usual_conn_id = "kubernetes_default"
+    symptoms = _SYMPTOMS
+
+    def admit(self, job: Job, placement: Placement) -> Placement:
+        for name, value in job.labels.items():
+            name_fits = re.fullmatch(rf"([a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_LABEL_PART}", name, re.ASCII)
+            if not name_fits or not re.fullmatch(f"({_LABEL_PART})?", value, re.ASCII):
+                rule = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+                raise ObjectionError(f"in Kubernetes a label's name and its value have {rule}.", "labels", name)
+        return placement
+
+    def resources(self, job: Job, placement: Placement) -> list[str]:
+        options = _options(placement)
+        by_file = options.context or options.kubeconfig
+        where = by_file or f"the cluster of the connection {options.conn_id or self.usual_conn_id}"
+        return [f"mayfly:kubernetes:Namespace: on {where}"]
+
+    def notes(self, job: Job, placement: Placement) -> list[str]:
+        notes = [] if job.image else [f"The job names no `image`, so it runs in {image_of(job)}."]
+        if job.accelerators:
+            kind = "TPUs" if job.tpus_per_node else "GPUs"
+            notes.append(f"Any node with {job.accelerators.count} free {kind} will do. `pod_config` can select a kind.")
+        if job.disk_size != Job.model_fields["disk_size"].default:
+            notes.append("`disk_size` is ignored: the nodes have the disks that they have.")
+        if not job.bucket:
+            notes.append("The storage is a folder, so the workdir and the results pass through Airflow.")
+        return notes
+
+    def has_identity(self, job: Job, placement: Placement) -> bool:
+        return _options(placement).workload_identity
+
+    def locate(self, job: Job, placement: Placement) -> dict[str, str]:
+        options = _options(placement)
+        by_file = options.context or options.kubeconfig
+        connection = connections.get(options.conn_id) if options.conn_id else None
+        if not connection and not by_file:
+            connection = connections.find("kubernetes_default")
+        files = [options.kubeconfig] if options.kubeconfig else usual_files()
+        known = Kubeconfigs(connection or Connection("none"), files)
+        context = options.context or (connection and connection.setting("cluster_context"))
+        # Never just the current one of ~/.kube/config: tonight that may be production.
+        if options.kubeconfig or (
+            connection and any(map(connection.setting, ("kube_config", "kube_config_path", "in_cluster")))
+        ):
+            context = context or known.current
+        if not context:
+            raise BadInputError(
+                f"The `kubernetes` placement names no cluster. Give it a `context` ({known.contexts}), or a `conn_id`."
+            )
+        return {
+            "conn_id": connection.conn_id if connection else "",
+            "files": os.pathsep.join(map(str, files)),
+            "context": str(context),
+            "server": known.server_and_user(str(context))[0]["server"],
+        }
+
+    def prepare(self, job: Job, cluster: Cluster) -> dict[str, str]:
+        if (version := self._namespaces(cluster).version()) < OLDEST_KUBERNETES:
+            has, needs = (".".join(map(str, each)) for each in (version, OLDEST_KUBERNETES))
+            raise ProvisionError(
+                f"the cluster runs Kubernetes {has}. Upgrade it to {needs} or later, for native sidecars."
+            )
+        return {}
+
+    def provider_environment(self, cluster: Cluster) -> dict[str, str]:
+        return {KUBECONFIG_VARIABLE: json.dumps(self.kubeconfig(cluster), default=str)}
+
+    def program_inputs(self, lease: Lease, cluster: Cluster) -> dict[str, Any]:
+        return {"name": cluster.name, "labels": lease.labels}
+
+    def patience(self, job: Job, placement: Placement) -> Patience:
+        advice = (
+            "Free some nodes or raise `provision_timeout`. On a cluster without GPUs, set `accelerators: none` here."
+        )
+        return Patience(advice_on_a_timeout=advice)
+
+    def exists(self, cluster: Cluster) -> bool:
+        return self._namespaces(cluster).exists(cluster.name)
+
+    def remove_by_name(self, cluster: Cluster) -> None:
+        self._namespaces(cluster).delete(cluster.name)
+
+    def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
+        found = cluster.found
+        try:
+            known = Kubeconfigs(connection_of(found), [Path(path) for path in found["files"].split(os.pathsep)])
+            server, user = known.server_and_user(found["context"])
+        except BadInputError as error:  # as while kubectl rewrites the file
+            raise UnreachableError(str(error)) from None
+        if server["server"] != found["server"]:
+            raise UnreachableError(
+                f"The context {found['context']} now leads to {server['server']}, not to {found['server']}. "
+                "Point it back until the run has ended."
+            )
+        return kubeconfig_for(cluster, server, user)
+
+    def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
+        options = _options(cluster.placement)
+        return PodSupport(
+            namespace=cluster.name,
+            train_image=image_of(lease.job),
+            one_pod_a_node=False,  # kind and Docker Desktop have a single node
+            pod_labels=lease.labels,
+            account_annotations=options.service_account_annotations,
+            has_identity=options.workload_identity,
+        )
+
+    def examine(self, job: Job, cluster: Cluster) -> Iterator[Finding]:
+        missing = self._namespaces(cluster).missing_rights(cluster.name)
+        yield True, f"{cluster.found['server']} accepts the credentials"
+        if missing:
+            yield False, f"they lack these rights, for which docs/kubernetes.md has a ClusterRole: {', '.join(missing)}"
+        else:
+            yield True, "they have the rights that a run needs"
+
+    def _namespaces(self, cluster: Cluster) -> "Namespaces":
+        from mayfly.targets.kubernetes.namespaces import Namespaces
+
+        return Namespaces(partial(self.kubeconfig, cluster))
+
+
+def _options(placement: Placement) -> KubernetesOptions:
+    return KubernetesOptions.model_validate(placement.options)
+
+
+TARGET = KubernetesTarget()

@@ -1,0 +1,92 @@
+"""One context of the user's kubeconfig, or of a connection, as a kubeconfig that stands alone."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mayfly.connections import Connection
+from mayfly.errors import BadInputError
+
+_IN_CLUSTER = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+
+def usual_files() -> list[Path]:
+    named = filter(None, os.environ.get("KUBECONFIG", "").split(os.pathsep))
+    return [Path(path).expanduser().absolute() for path in named] or [Path.home() / ".kube" / "config"]
+
+
+class Kubeconfigs:
+    """Several files, merged as kubectl does: the first to name something wins."""
+
+    def __init__(self, connection: Connection, files: Sequence[Path]) -> None:
+        """The connection's own kubeconfig, if it has one, takes the place of the files."""
+        self._entries: dict[str, dict[str, dict[str, Any]]] = {"cluster": {}, "user": {}, "context": {}}
+        self.current: str | None = None
+        self._insecure = connection.flag("disable_verify_ssl")
+        if connection.flag("in_cluster"):
+            self.origin = "this pod's service account"
+            self._add(_in_cluster(connection), _IN_CLUSTER)
+        elif text := connection.setting("kube_config"):
+            self.origin = f"the connection {connection.conn_id}"
+            self._add(text, Path.cwd())
+        else:
+            files = [Path(own).expanduser()] if (own := connection.setting("kube_config_path")) else files
+            self.origin = ", ".join(map(str, files))
+            for path in filter(Path.exists, files):
+                try:
+                    self._add(path.read_bytes(), path.parent)
+                except OSError as error:
+                    raise BadInputError(
+                        f"{path} cannot be read ({error.strerror}). Name another as `kubeconfig`."
+                    ) from None
+
+    @property
+    def contexts(self) -> str:
+        return f"{self.origin} has: {', '.join(self._entries['context']) or 'none'}"
+
+    def server_and_user(self, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        if (context := self._entries["context"].get(name)) is None:
+            raise BadInputError(
+                f"There is no context `{name}` ({self.contexts}). Name one, or its file as `kubeconfig`."
+            )
+        server = self._entries["cluster"].get(context.get("cluster", ""), {})
+        if "server" not in server:
+            raise BadInputError(f"The context `{name}` in {self.origin} names no server. Mend it.")
+        if self._insecure:
+            server = {"server": server["server"], "insecure-skip-tls-verify": True}
+        return server, self._entries["user"].get(context.get("user", ""), {})
+
+    def _add(self, source: str | bytes | Mapping[str, Any], folder: Path) -> None:
+        try:
+            config = source if isinstance(source, Mapping) else yaml.safe_load(source) or {}
+            self.current = self.current or config.get("current-context")
+            for kind, entries in self._entries.items():
+                for entry in config.get(f"{kind}s") or []:
+                    entries.setdefault(str(entry["name"]), _anchored(entry[kind] or {}, folder))
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError):  # whose text may show a key
+            raise BadInputError(
+                f"What is in {self.origin} is no kubeconfig. Check it with `kubectl config view`."
+            ) from None
+
+
+def _anchored(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
+    entry = entry | {key: str(folder / entry[key]) for key in _PATHS if entry.get(key)}
+    if "/" in (entry.get("exec") or {}).get("command", ""):
+        entry["exec"] = entry["exec"] | {"command": str(folder / entry["exec"]["command"])}
+    return entry
+
+
+def _in_cluster(connection: Connection) -> dict[str, Any]:
+    if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
+        raise BadInputError(f"The connection {connection.conn_id} says `in_cluster`, and this is no pod. Name another.")
+    server = f"https://{f'[{host}]' if ':' in host else host}:{os.environ.get('KUBERNETES_SERVICE_PORT', '443')}"
+    return {
+        "current-context": "in-cluster",
+        "clusters": [{"name": "own", "cluster": {"server": server, "certificate-authority": "ca.crt"}}],
+        "users": [{"name": "own", "user": {"tokenFile": "token"}}],
+        "contexts": [{"name": "in-cluster", "context": {"cluster": "own", "user": "own"}}],
+    }

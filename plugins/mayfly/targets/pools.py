@@ -1,0 +1,173 @@
+"""A placement's node pools on a cloud: its keys, and the machine that the catalog has for each."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from mayfly import catalog
+from mayfly.catalog import Machine
+from mayfly.job import Accelerators, Job
+from mayfly.job.model import ConnectionId, OwnAccelerators, PlacementOptions, Strict
+from mayfly.job.units import Size, megabytes
+from mayfly.targets.base import ObjectionError
+
+TRAIN_POOL, SYSTEM_POOL = "train", "system"
+OLDEST_KUBERNETES = (1, 29)  # native sidecars, and a Job's limit of retries per index
+
+_ALIASES = {"TPU": "TPU-V6E", "A100-40GB": "A100", "H100-80GB": "H100"}
+
+
+def _check_pool_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9]{0,11}", name) or name in {TRAIN_POOL, SYSTEM_POOL}:
+        raise ValueError(f"use up to 12 lower-case letters and digits, other than {TRAIN_POOL} and {SYSTEM_POOL}.")
+    return name
+
+
+def _check_version(version: str) -> str:
+    match = re.fullmatch(r"v?((\d+)\.(\d+)(\.\d+(-gke\.\d+)?)?)", version)
+    if not match or (int(match[2]), int(match[3])) < OLDEST_KUBERNETES:
+        raise ValueError(f"write a version from {'.'.join(map(str, OLDEST_KUBERNETES))} on, as in 1.34.")
+    return match[1]
+
+
+class PoolOptions(Strict):
+    name: Annotated[str, AfterValidator(_check_pool_name)]
+    instance_type: str | None = None
+    accelerators: OwnAccelerators | None = None
+    use_spot: bool = False
+    min_nodes: int = Field(default=0, ge=0, le=1000)
+    max_nodes: int | None = Field(default=None, ge=1, le=1000)
+    disk_size: Size | None = None
+
+
+class CloudOptions(PlacementOptions):
+    conn_id: ConnectionId | None = None
+    instance_type: str | None = None
+    use_spot: bool = False
+    min_nodes: int = Field(default=0, ge=0, le=1000)
+    max_nodes: int | None = Field(default=None, ge=1, le=1000)
+    kubernetes_version: Annotated[str, AfterValidator(_check_version)] | None = None
+    pools: list[PoolOptions] = []
+
+
+@dataclass(frozen=True)
+class Pool:
+    name: str
+    machine: Machine
+    spot: bool
+    min_nodes: int
+    max_nodes: int
+    paid_nodes: int  # how many there are while the job trains
+    disk_gb: int
+
+    @property
+    def has_tpus(self) -> bool:
+        return self.machine.accelerator.startswith("TPU")
+
+    @property
+    def gpus(self) -> int:
+        return 0 if self.has_tpus else self.machine.count
+
+    @property
+    def node_price(self) -> float | None:
+        """Spot is never dearer than on demand, so that stands in for a missing spot price."""
+        spot = self.machine.spot_usd_per_hour if self.spot else None
+        return self.machine.usd_per_hour if spot is None else spot
+
+    def __str__(self) -> str:
+        size = self.min_nodes if self.min_nodes == self.max_nodes else f"{self.min_nodes} to {self.max_nodes}"
+        kind = "spot" if self.spot else "on demand"
+        machine = f"{self.machine.instance_type} ({self.machine.accelerators})"
+        return f"pool {self.name}: {size} x {machine}, {kind}, {self.disk_gb} GB disk"
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a cloud sells."""
+
+    target: str
+    system_machine: str
+    machine_pattern: str
+    disk_gb: range
+    attaches_gpus_to: str = "(?!)"  # the machines that come without GPUs, and take some on request
+
+    def pools(self, job: Job, options: CloudOptions, system_nodes: int = 1) -> list[Pool]:
+        """The system pool, the training pool, and then the placement's own."""
+        system = self._machine(self.system_machine, None, ())
+        size = job.num_nodes
+        if options.max_nodes is not None and options.max_nodes < size:
+            raise ObjectionError(f"the job needs {size} nodes, and the pool may have {options.max_nodes}.", "max_nodes")
+        pools = [
+            Pool(SYSTEM_POOL, system, False, system_nodes, system_nodes, system_nodes, 64),
+            self._pool(TRAIN_POOL, options, job.accelerators, size, job.disk_size, ()),
+        ]
+        for index, own in enumerate(options.pools):
+            if any(pool.name == own.name for pool in pools):
+                raise ObjectionError(f"there is a pool `{own.name}` already. Rename one.", "pools", index, "name")
+            accelerators = own.accelerators if isinstance(own.accelerators, Accelerators) else None
+            pools.append(self._pool(own.name, own, accelerators, 0, own.disk_size or job.disk_size, ("pools", index)))
+        return pools
+
+    def _pool(
+        self,
+        name: str,
+        options: CloudOptions | PoolOptions,
+        accelerators: Accelerators | None,
+        needed: int,
+        disk_size: str,
+        at: tuple[str | int, ...],
+    ) -> Pool:
+        least = max(needed, options.min_nodes)
+        most = options.max_nodes or max(least, 1)
+        if options.min_nodes > most:
+            raise ObjectionError(f"it is above `max_nodes`, which is {most}. Lower it.", *at, "min_nodes")
+        disk_gb = math.ceil(megabytes(disk_size) / 1024)
+        if disk_gb not in self.disk_gb:
+            limits = f"{self.disk_gb[0]}GB to {self.disk_gb[-1]}GB"
+            key = (*at, "disk_size") if getattr(options, "disk_size", None) else ("disk_size",)
+            raise ObjectionError(f"a node on {self.target} has a disk of {limits}, not {disk_size}.", *key)
+        machine = self._machine(options.instance_type, accelerators, at)
+        return Pool(name, machine, options.use_spot, options.min_nodes, most, least, disk_gb)
+
+    def _machine(self, instance_type: str | None, wanted: Accelerators | None, at: tuple[str | int, ...]) -> Machine:
+        known = catalog.machines(self.target)
+        name, count = (canonical(wanted).name, wanted.count) if wanted else ("", 0)
+        of_that_kind = [each for each in known if each.accelerator == name]
+        if instance_type is None:
+            if machine := next((each for each in of_that_kind if each.count == count), None):
+                return machine
+            raise ObjectionError(self._lacks(name, count, known), *at, "accelerators")
+        if not re.fullmatch(self.machine_pattern, instance_type, re.IGNORECASE):
+            example = (of_that_kind or known)[0].instance_type
+            raise ObjectionError(
+                f"{instance_type!r} is no machine of {self.target}. One is {example}.", *at, "instance_type"
+            )
+        same = [each for each in known if each.instance_type.lower() == instance_type.lower()]
+        if machine := next((each for each in same if (each.accelerator, each.count) == (name, count)), None):
+            return machine
+        if same and not re.match(self.attaches_gpus_to, instance_type):
+            if not wanted or (same[0].accelerator == name and same[0].count > count):
+                return same[0]
+            problem = f"{same[0].instance_type} has {same[0].accelerators}, not {name}:{count}."
+            raise ObjectionError(
+                f"{problem} Give the placement `accelerators` that fit, or drop this key.", *at, "instance_type"
+            )
+        like = of_that_kind[0] if wanted and of_that_kind else Machine(instance_type="")
+        return Machine(instance_type=instance_type, accelerator=name, count=count, device=like.device)
+
+    def _lacks(self, name: str, count: int, known: list[Machine]) -> str:
+        offered = list(dict.fromkeys(each.accelerators for each in known if each.accelerator))
+        if kin := [each for each in offered if each.startswith((f"{name}:", f"{name}-"))]:
+            return f"{self.target} has no machine with {name}:{count}. It has {', '.join(kin)}."
+        names = list(dict.fromkeys(each.partition(":")[0] for each in offered))
+        return (
+            f"{self.target} has no {name}. It has {', '.join(names)}. A placement may name `accelerators` of its "
+            f"own, and {catalog.user_file(self.target)} may add machines."
+        )
+
+
+def canonical(accelerators: Accelerators) -> Accelerators:
+    return Accelerators(name=_ALIASES.get(accelerators.name, accelerators.name), count=accelerators.count)

@@ -1,0 +1,66 @@
+"""Projects and leases that use the stand-in clouds."""
+
+import json
+import os
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from mayfly import processes
+from tests.standins.azure import Azure
+from tests.standins.emulators import emulator
+from tests.standins.google import Google
+from tests.support import needs_local_clusters
+from tests.support.project import Project
+
+GKE = {"target": "gke", "zone": "us-central1-a"}
+AKS = {"target": "aks", "region": "eastus"}
+
+
+@dataclass
+class World:
+    project: Project
+    google: Google
+    azure: Azure
+    stores: dict
+
+    def storage(self, scheme):
+        """The keys of a job that stores in this emulator."""
+        return {"storage": self.stores[scheme].url, "storage_conn_id": f"{scheme}_emulator"}
+
+    def stored(self, scheme, job, path):
+        run = self.project.json("history", job)[0]["run"]
+        return self.stores[scheme].read(f"{job}/{run}/{path}")
+
+    def record(self, scheme, job):
+        return json.loads(self.stored(scheme, job, "run.json"))
+
+    def assert_nothing_is_left(self, *lasting):
+        assert self.google.inventory() + self.azure.inventory() == sorted(lasting)
+        self.project.assert_nothing_is_left()
+
+
+@contextmanager
+def world(folder, schemes):
+    """Both clouds, these stores, and an Airflow that has their connections in its database."""
+    needs_local_clusters()
+    with ExitStack() as stack:
+        google = stack.enter_context(Google(folder / "google", kubernetes=True))
+        azure = stack.enter_context(Azure(folder / "azure", kubernetes=True))
+        stores = {scheme: stack.enter_context(emulator(scheme, folder / scheme)) for scheme in schemes}
+        path = f"{google.bin}:{azure.bin}:{os.environ['PATH']}"
+        project = Project(folder, PATH=path, **google.env, **azure.env)
+        stack.callback(project.end_what_we_started)
+        project.start("ui", "--port", str(processes.free_port())).wait_to_print("Airflow is at http://127.0.0.1:")
+        project.add_connection("google_cloud_default", google.connection)
+        project.add_connection("azure_default", azure.connection)
+        for scheme, store in stores.items():
+            project.add_connection(f"{scheme}_emulator", store.connection)
+        yield World(project, google, azure, stores)
+
+
+def use(cloud, conn_id, monkeypatch):
+    """Points this process, and the commands that it starts, at the cloud."""
+    variables = cloud.env | {f"AIRFLOW_CONN_{conn_id.upper()}": json.dumps(cloud.connection)}
+    for name, value in (variables | {"PATH": f"{cloud.bin}:{os.environ['PATH']}"}).items():
+        monkeypatch.setenv(name, value)
+    return cloud
