@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo ui test test-unit test-install lint setup bench requirements check-python check-machine
+.PHONY: demo ui test test-unit test-targets test-cloud test-install lint setup emulators bench requirements check-python check-machine
 
 demo: check-machine $(INSTALLED)
 	$(BIN)/mayfly run demo
@@ -13,11 +13,21 @@ ui: setup
 setup: $(INSTALLED)
 	$(BIN)/mayfly setup
 
-test: setup
+emulators: $(INSTALLED)
+	$(BIN)/python -m tests.standins.emulators
+
+test: setup emulators
 	$(BIN)/pytest tests/unit tests/integration tests/e2e
 
 test-unit: $(INSTALLED)
 	$(BIN)/pytest tests/unit
+
+test-targets: setup emulators
+	$(BIN)/pytest tests/targets
+
+# Spends money. JOB is a job file whose storage and placements are yours.
+test-cloud: $(INSTALLED)
+	$(BIN)/pytest --confcutdir=tests/real_cloud tests/real_cloud -s --job="$(JOB)"
 
 # Builds the package, installs it outside the checkout and runs the demo there. Needs a package registry.
 test-install: setup

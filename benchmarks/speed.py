@@ -56,7 +56,7 @@ def main() -> None:
             print(f"{label:<29} {seconds:6.1f} s  {peak:.2f} GB  {seconds / bare:.1f}x and {peak / bare_peak:.1f}x")
         floor = seconds_of([sys.executable, "-c", "import pydantic.main, rich.console, typer"])
         print(f"importing the CLI's libraries {floor:6.2f} s")
-        for arguments in (["--help"], ["ls"], ["plan", "demo"]):
+        for arguments in (["--help"], ["ls"], ["plan", "demo"], ["plan", "nightly-gke"]):
             seconds = seconds_of([MAYFLY, *arguments])
             print(f"mayfly {' '.join(arguments):<22} {seconds:6.2f} s  {seconds / floor:.1f}x")
 

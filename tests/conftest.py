@@ -18,7 +18,8 @@ os.environ["AIRFLOW_HOME"] = _airflow_home.name
 # No test may find the developer's own cloud accounts, or probe a metadata address for one.
 for _name in [name for name in os.environ if name.startswith(("ARM_", "AWS_", "AZURE_", "CLOUDSDK_", "GOOGLE_"))]:
     del os.environ[_name]
-os.environ |= {"NO_GCE_CHECK": "True", "GCE_METADATA_HOST": "127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ |= {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ |= dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], "127.0.0.1:9")
 os.environ |= {"AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential"}
 os.environ |= dict.fromkeys(["CLOUDSDK_CONFIG", "AZURE_CONFIG_DIR", "KUBECONFIG"], f"{_airflow_home.name}/none")
 

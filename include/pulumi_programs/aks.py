@@ -8,6 +8,9 @@ from typing import Any, TypedDict
 import pulumi
 from pulumi_azure_native import authorization, containerservice, managedidentity, resources
 
+# At a price of -1, a node goes only for lack of capacity.
+_SPOT: dict[str, Any] = {"scale_set_priority": "Spot", "scale_set_eviction_policy": "Delete", "spot_max_price": -1}
+
 
 class Pool(TypedDict):
     name: str
@@ -65,49 +68,54 @@ def program(
         count=system_pool["min_nodes"],
         tags=tags,
     )
+    # By keyword: the SDK fails on the ...Args class of a resource that has an input called `resource_name`.
     cluster = containerservice.ManagedCluster(
         name,
-        containerservice.ManagedClusterArgs(
-            resource_name=name,
-            resource_group_name=group.name,
-            node_resource_group=node_resource_group,
-            location=region,
-            dns_prefix=name,
-            tags=tags,
-            kubernetes_version=kubernetes_version,
-            enable_rbac=True,
-            identity=containerservice.ManagedClusterIdentityArgs(
-                type=containerservice.ResourceIdentityType.SYSTEM_ASSIGNED
-            ),
-            linux_profile=_login(ssh_public_key) if ssh_public_key else None,
-            network_profile=containerservice.ContainerServiceNetworkProfileArgs(
-                network_plugin="azure", network_plugin_mode="overlay"
-            ),
-            oidc_issuer_profile=containerservice.ManagedClusterOIDCIssuerProfileArgs(enabled=True),
-            security_profile=containerservice.ManagedClusterSecurityProfileArgs(
-                workload_identity=containerservice.ManagedClusterSecurityProfileWorkloadIdentityArgs(enabled=True)
-            ),
-            # By default AKS would reimage a node under a running job.
-            auto_upgrade_profile=containerservice.ManagedClusterAutoUpgradeProfileArgs(
-                upgrade_channel="none", node_os_upgrade_channel="None"
-            ),
-            agent_pool_profiles=[system, *inline],
+        resource_name_=name,
+        resource_group_name=group.name,
+        node_resource_group=node_resource_group,
+        location=region,
+        dns_prefix=name,
+        tags=tags,
+        kubernetes_version=kubernetes_version,
+        enable_rbac=True,
+        identity=containerservice.ManagedClusterIdentityArgs(
+            type=containerservice.ResourceIdentityType.SYSTEM_ASSIGNED
         ),
-        with_the_group,
+        linux_profile=_login(ssh_public_key) if ssh_public_key else None,
+        network_profile=containerservice.ContainerServiceNetworkProfileArgs(
+            network_plugin="azure", network_plugin_mode="overlay"
+        ),
+        oidc_issuer_profile=containerservice.ManagedClusterOIDCIssuerProfileArgs(enabled=True),
+        security_profile=containerservice.ManagedClusterSecurityProfileArgs(
+            workload_identity=containerservice.ManagedClusterSecurityProfileWorkloadIdentityArgs(enabled=True)
+        ),
+        # By default AKS would reimage a node under a running job.
+        auto_upgrade_profile=containerservice.ManagedClusterAutoUpgradeProfileArgs(
+            upgrade_channel="none", node_os_upgrade_channel="None"
+        ),
+        agent_pool_profiles=[system, *inline],
+        opts=with_the_group,
     )
     for pool in later:
-        containerservice.AgentPool(pool["name"], _added_pool(pool, zones, tags, group, cluster), with_the_group)
+        containerservice.AgentPool(
+            pool["name"],
+            agent_pool_name=pool["name"],
+            resource_group_name=group.name,
+            resource_name_=cluster.name,
+            opts=with_the_group,
+            **_autoscaling(pool, zones, tags),
+            **(_SPOT if pool["spot"] else {}),
+        )
     if federation:
         managedidentity.FederatedIdentityCredential(
             name,
-            managedidentity.FederatedIdentityCredentialArgs(
-                federated_identity_credential_resource_name=name,
-                resource_group_name=federation["resource_group"],
-                resource_name=federation["identity"],
-                issuer=cluster.oidc_issuer_profile.apply(lambda profile: profile.issuer_url if profile else ""),
-                subject=federation["subject"],
-                audiences=["api://AzureADTokenExchange"],
-            ),
+            federated_identity_credential_resource_name=name,
+            resource_group_name=federation["resource_group"],
+            resource_name_=federation["identity"],
+            issuer=cluster.oidc_issuer_profile.apply(lambda profile: profile.issuer_url if profile else ""),
+            subject=federation["subject"],
+            audiences=["api://AzureADTokenExchange"],
         )
     if registry_grant:
         # Images are pulled by the kubelets' identity, not by the cluster's.
@@ -135,24 +143,6 @@ def _inline_pool(
     pool: Pool, zones: list[str], tags: dict[str, str]
 ) -> containerservice.ManagedClusterAgentPoolProfileArgs:
     return containerservice.ManagedClusterAgentPoolProfileArgs(name=pool["name"], **_autoscaling(pool, zones, tags))
-
-
-def _added_pool(
-    pool: Pool,
-    zones: list[str],
-    tags: dict[str, str],
-    group: resources.ResourceGroup,
-    cluster: containerservice.ManagedCluster,
-) -> containerservice.AgentPoolArgs:
-    # At -1 a spot node goes for lack of capacity, never for its price.
-    spot: dict[str, Any] = {"scale_set_priority": "Spot", "scale_set_eviction_policy": "Delete", "spot_max_price": -1}
-    return containerservice.AgentPoolArgs(
-        agent_pool_name=pool["name"],
-        resource_group_name=group.name,
-        resource_name=cluster.name,
-        **_autoscaling(pool, zones, tags),
-        **(spot if pool["spot"] else {}),
-    )
 
 
 def _autoscaling(pool: Pool, zones: list[str], tags: dict[str, str]) -> dict[str, Any]:

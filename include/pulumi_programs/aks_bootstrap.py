@@ -35,10 +35,7 @@ def program(*, region: str, resource_group: str, identity: str, account: str, bl
         for purpose in ("artifacts", "state")
     }
     pods = managedidentity.UserAssignedIdentity(
-        "pods",
-        managedidentity.UserAssignedIdentityArgs(
-            resource_name=identity, resource_group_name=group.name, location=region, tags=tags
-        ),
+        "pods", resource_name_=identity, resource_group_name=group.name, location=region, tags=tags
     )
     authorization.RoleAssignment(
         "pods",

@@ -14,8 +14,9 @@ def program(*, project: str, region: str, bucket_prefix: str, kubernetes_account
         )
         for api in _APIS
     ]
-    buckets = {
-        purpose: storage.Bucket(
+    buckets: dict[str, storage.Bucket] = {}
+    for purpose in ("artifacts", "state"):
+        buckets[purpose] = storage.Bucket(
             purpose,
             storage.BucketArgs(
                 name=f"{bucket_prefix}-{purpose}",
@@ -26,10 +27,9 @@ def program(*, project: str, region: str, bucket_prefix: str, kubernetes_account
                 versioning=storage.BucketVersioningArgs(enabled=purpose == "state"),
                 labels={"mayfly-bootstrap": "true"},
             ),
-            pulumi.ResourceOptions(depends_on=apis, protect=True),  # another name or region must not replace one
+            # Another name or region must not replace one. So they come in turn: a taken name leaves the choice open.
+            pulumi.ResourceOptions(depends_on=[*apis, *buckets.values()], protect=True),
         )
-        for purpose in ("artifacts", "state")
-    }
     nodes = serviceaccount.Account(
         "nodes",
         serviceaccount.AccountArgs(project=project, account_id="mayfly-nodes", display_name="Mayfly's GKE nodes"),

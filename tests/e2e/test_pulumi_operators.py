@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.support import notes_plugin, stacks_in, wait_for
+from tests.support import notes, stacks_in, wait_for
 
 DAGS = """
 from airflow.sdk import DAG
@@ -54,7 +54,7 @@ def backend(project):
 
 
 def test_a_stack_goes_through_its_life_without_showing_a_secret(project, backend, tmp_path):
-    notes_plugin.install(project.bin)
+    notes.install(project.bin)
     project.api.trigger("notes", "whole", {"folder": str(tmp_path)})
 
     assert project.wait_for_run("notes", "whole") == "success"
@@ -73,7 +73,7 @@ def test_a_stack_goes_through_its_life_without_showing_a_secret(project, backend
 
 
 def test_sigterm_fails_the_task_and_keeps_the_step_under_way_in_the_state(project, backend, tmp_path):
-    interrupted = notes_plugin.install(project.bin)
+    interrupted = notes.install(project.bin)
     (tmp_path / "first.hold").touch()
     project.api.trigger("notes", "killed", {"folder": str(tmp_path)})
     wait_for((tmp_path / "first.busy").exists, "the first create")

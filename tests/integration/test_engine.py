@@ -14,7 +14,7 @@ from pulumi import dynamic
 from mayfly.airflow.hooks import PulumiHook
 from mayfly.errors import StackError, StackLockedError, StoppedError
 from mayfly.stacks import Backend, Engine, StackSpec
-from tests.support import notes_plugin, stacks_in, wait_for
+from tests.support import notes, stacks_in, wait_for
 
 SECRET = "s3cret value\nwith a second line\n"
 
@@ -23,7 +23,7 @@ SECRET = "s3cret value\nwith a second line\n"
 def backend(tmp_path):
     for name in ("state", "bin"):
         (tmp_path / name).mkdir()
-    notes_plugin.install(tmp_path / "bin")
+    notes.install(tmp_path / "bin")
     return Backend((tmp_path / "state").as_uri(), "passphrase", env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"})
 
 

@@ -5,7 +5,15 @@ import os
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from mayfly import processes
+import yaml
+
+from mayfly import names, processes
+from mayfly.lease import LeaseStore
+from mayfly.lifecycle import clusters
+from mayfly.lifecycle.admission import admit
+from mayfly.lifecycle.opening import new_lease
+from mayfly.records import now
+from mayfly.stacks import Backend, Engine
 from tests.standins.azure import Azure
 from tests.standins.emulators import emulator
 from tests.standins.google import Google
@@ -64,3 +72,34 @@ def use(cloud, conn_id, monkeypatch):
     for name, value in (variables | {"PATH": f"{cloud.bin}:{os.environ['PATH']}"}).items():
         monkeypatch.setenv(name, value)
     return cloud
+
+
+class Run:
+    """A job's cluster, through the real engine, without Airflow and without waiting for nodes."""
+
+    def __init__(self, folder, run_id="one", **keys):
+        path = folder / "my job.yaml"
+        path.write_text(yaml.safe_dump({"run": "train"} | keys))
+        job = admit(path)
+        self.name = names.run_name(job.name, run_id, now())
+        LeaseStore().add(new_lease(job, self.name, job.name, run_id))
+
+    @property
+    def lease(self):
+        return LeaseStore().get(self.name)
+
+    @property
+    def states(self):
+        return [cluster.state for cluster in self.lease.clusters]
+
+    def provision(self):
+        clusters.provision(self.name, Engine(Backend.of_mayfly()), with_nodes=False)
+        return self.lease.ready_cluster
+
+    def destroy(self):
+        clusters.destroy(self.name, Engine(Backend.of_mayfly()))
+
+
+def created(cloud, kind):
+    """The properties of each resource of this type that the cloud was ever asked for."""
+    return [properties for token, properties in cloud.created if token.endswith(f":{kind}")]

@@ -38,13 +38,5 @@ class Notes(provider.Provider):
         Path(sys.argv[1]).touch()
 
 
-def install(folder):
-    """Returns the file that appears when the engine has been interrupted."""
-    program, interrupted = folder / "pulumi-resource-notes", folder / "interrupted"
-    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -P "{__file__}" "{interrupted}" "$@"\n')
-    program.chmod(0o755)
-    return interrupted
-
-
 if __name__ == "__main__":
     server.main(sys.argv[2:], "1.0.0", Notes())

@@ -56,7 +56,9 @@ def test_the_gang_asks_for_its_gpus_and_keeps_secrets_out_of_the_pods_spec():
         "None",
     )
     assert [each["metadata"]["ownerReferences"][0]["uid"] for each in (service, job)] == ["uid", "uid"]
-    holders = [each["kind"] for each in gang.prerequisites({"TOKEN": "hunter2"}, None) if "aHVudGVyMg" in json.dumps(each)]
+    holders = [
+        each["kind"] for each in gang.prerequisites({"TOKEN": "hunter2"}, None) if "aHVudGVyMg" in json.dumps(each)
+    ]
     assert holders == ["Secret"]
 
 

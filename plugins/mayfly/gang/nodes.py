@@ -22,6 +22,7 @@ _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrIm
 _NO_SUCH_IMAGE = re.compile(r"not found|manifest unknown|no match for platform|InvalidImageName|NeverPull", re.I)
 _PULL_REFUSED = re.compile(r"denied|unauthori[sz]ed|authoriz|forbidden|\b40[13]\b|no basic auth", re.I)
 _SECONDS_FOR_A_FAILING_REGISTRY = 120
+_NOT_YET_KNOWN = re.compile("error looking up service account|status unknown for quota")
 _WORTH_TELLING = {"TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp", "FailedToScaleUpGroup", "Pulling"}
 _SCALE_UP_FAILURES = {"FailedScaleUp", "FailedToScaleUpGroup"}
 _REFUSED_PODS = (
@@ -45,6 +46,7 @@ class NodeWatch:
     _told: set[str] = field(default_factory=set)
     _failing_since: dict[str, float] = field(default_factory=dict)
     _stock_out: ProvisionError | None = None
+    _refusal: str = ""
 
     def all_ready(self) -> bool:
         """One look. A running placeholder proves that its node is ready, has the accelerators, and has the image."""
@@ -84,8 +86,11 @@ class NodeWatch:
         reason, message = event.get("reason"), event.get("message", "")
         if reason in _WORTH_TELLING:
             self._tell(message)
-        if reason == "FailedCreate" and (error := diagnose(_REFUSED_PODS, message)):
-            raise error
+        if reason == "FailedCreate":
+            self._refusal = message
+            # A new namespace's account and quota take a moment to be known.
+            if not _NOT_YET_KNOWN.search(message) and (error := diagnose(_REFUSED_PODS, message)):
+                raise error
         if reason in _SCALE_UP_FAILURES and (error := diagnose(self.patience.symptoms, message)):
             if not (isinstance(error, StockOutError) and self.patience.outlasts_a_stock_out):
                 raise error
@@ -125,6 +130,8 @@ class NodeWatch:
 
     def _timeout(self, pods: Sequence[Mapping[str, Any]], ready: int) -> ProvisionError:
         headline = f"only {ready} of {self.size} nodes were ready in time."
+        if not pods:
+            return ProvisionError(f"{headline} The cluster created no pod. {self._refusal}")
         if not (waiting := _why_unscheduled(pods)):
             return ProvisionError(f"{headline} The others still pull or start: raise `provision_timeout`.")
         return StockOutError(f"no capacity: {headline} {self.patience.advice_on_a_timeout}\n{waiting}")

@@ -53,7 +53,7 @@ class Google(Cloud):
             "GOOGLE_RESOURCE_MANAGER_CUSTOM_ENDPOINT": f"{self.url}/v1/",
             "GCE_METADATA_HOST": self.closed_address,
             "GCE_METADATA_IP": self.closed_address,
-            "NO_GCE_CHECK": "True",
+            "NO_GCE_CHECK": "true",
             "CLOUDSDK_CONFIG": str(self.folder / "gcloud"),
         }
 

@@ -17,6 +17,7 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, Tra
 from google.auth.transport.requests import AuthorizedSession, Request
 from google.cloud import container_v1
 from google.cloud.container_v1.services.cluster_manager.transports import ClusterManagerRestTransport
+from google.oauth2 import service_account
 
 from mayfly import settings
 from mayfly.connections import Connection
@@ -43,18 +44,23 @@ def _endpoint(service: str, usual: str) -> str:
     return (os.environ.get(f"GOOGLE_{service}_CUSTOM_ENDPOINT") or usual).rstrip("/")
 
 
+def _credentials_from(key: dict[str, Any] | None) -> tuple[Any, str | None]:
+    """With the project that they name."""
+    if key is None:
+        return google.auth.default(scopes=_SCOPES)
+    if key["type"] == "service_account":
+        return service_account.Credentials.from_service_account_info(key, scopes=_SCOPES), key.get("project_id")
+    credentials, project = google.auth.load_credentials_from_dict(key, scopes=_SCOPES)
+    return credentials, project
+
+
 class GoogleApi:
     def __init__(self, connection: Connection) -> None:
         settings.keep_loopback_off_the_proxy()
         self._key = google_key(connection)
-        self._credentials: Any
         try:
-            self._credentials, own_project = (
-                google.auth.load_credentials_from_dict(self._key, scopes=_SCOPES)
-                if self._key
-                else google.auth.default(scopes=_SCOPES)
-            )
-        except DefaultCredentialsError:  # whose text may show the key
+            self._credentials, own_project = _credentials_from(self._key)
+        except (DefaultCredentialsError, ValueError):  # whose text may show the key
             problem = (
                 f"The key in the connection {connection.conn_id} is damaged"
                 if self._key

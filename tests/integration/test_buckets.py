@@ -1,0 +1,79 @@
+"""Real rclone against each store's emulator, from the lease to the verdict."""
+
+import hashlib
+import json
+import random
+
+import pytest
+
+from mayfly.errors import StorageError
+from mayfly.lifecycle import phases, verdict
+from mayfly.lifecycle.collecting import collect
+from mayfly.lifecycle.opening import open_run
+from mayfly.storage.run_files import RunFiles
+from mayfly.storage.upload import LOG, save_rank
+from tests.standins.emulators import SCHEMES, emulator
+from tests.support import make_lease
+
+FILES = {"model.pt": random.Random(0).randbytes(9_000_000), "empty": b"", "a b/café #1 50%?.txt": b"text"}
+
+
+@pytest.fixture(scope="module", params=SCHEMES)
+def store(request, tmp_path_factory):
+    with emulator(request.param, tmp_path_factory.mktemp("store")) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def connection(store, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_STORE", json.dumps(store.connection))
+
+
+def trained(store, tmp_path, job):
+    lease = make_lease(name=job, storage=f"{store.url}/team/", storage_conn_id="store")
+    open_run(lease)
+    for path, content in {LOG: b"said", **{f"artifacts/{name}": data for name, data in FILES.items()}}.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_bytes(content)
+    storage = RunFiles(lease)
+    save_rank(storage.rclone, tmp_path, storage.layout, 1, 0)
+    for name in ("provision", "train", "destroy"):
+        phases.end(lease.run, name)
+    return lease.run
+
+
+def test_a_green_run_leaves_the_usual_layout(store, tmp_path):
+    run = trained(store, tmp_path, "grün")
+
+    with phases.recorded(run, "collect"):
+        collect(run, lambda: None)
+    assert verdict.decide(run, dict.fromkeys(phases.PHASES, "success")).outcome == "success"
+
+    root = f"team/grün/{run}"
+    stored = ["logs/attempt-1/rank-0.log", "manifest.json", "run.json", *(f"artifacts/{name}" for name in FILES)]
+    assert {path for path in store.paths() if "grün" in path} == {
+        "team/grün/latest.json",
+        *(f"{root}/{path}" for path in stored),
+    }
+    manifest = json.loads(store.read(f"{root}/manifest.json"))["files"]
+    assert {entry["path"]: entry["sha256"] for entry in manifest} == {
+        name: hashlib.sha256(store.read(f"{root}/artifacts/{name}")).hexdigest() for name in FILES
+    }
+    assert store.read(f"{root}/artifacts/model.pt") == FILES["model.pt"]
+    assert json.loads(store.read(f"{root}/run.json"))["location"] == f"{store.url}/{root}"
+
+
+@pytest.mark.parametrize(("harm", "said"), [("write", "differs from what the rank wrote"), ("delete", "is missing")])
+def test_a_store_that_answers_success_for_anything_cannot_make_a_run_green(store, tmp_path, harm, said):
+    run = trained(store, tmp_path, harm)
+    getattr(store, harm)(f"team/{harm}/{run}/artifacts/a b/café #1 50%?.txt", *[b"test"] * (harm == "write"))
+
+    with pytest.raises(StorageError, match=said):
+        collect(run, lambda: None)
+
+
+def test_a_mistyped_bucket_is_found_at_once_and_not_created(store):
+    with pytest.raises(StorageError, match=r"(?s)could not copy to .*Check that the bucket exists"):
+        open_run(make_lease(storage=f"{store.url}s", storage_conn_id="store"))
+
+    assert store.buckets() == ["models"]

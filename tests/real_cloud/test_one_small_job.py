@@ -1,0 +1,35 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from mayfly.airflow.connections import in_a_command
+from mayfly.lease import LeaseStore
+from mayfly.lifecycle.admission import admit
+from mayfly.storage.run_files import RunFiles
+from mayfly.targets.registry import target_of
+from tests.support.project import MAYFLY
+
+KEPT = {"storage", "storage_conn_id", "placements", "accelerators", "labels", "pod_config", "provision_timeout"}
+SCRIPT = """
+[ "$GPUS_PER_NODE" = 0 ] || nvidia-smi -L
+echo "$MAYFLY_RUN_ID" > "$MAYFLY_OUTPUT_DIR/run.txt"
+"""
+
+
+def test_a_small_job_stores_its_file_and_leaves_no_cluster(request, tmp_path):
+    if not (theirs := request.config.getoption("--job")):
+        pytest.exit("Name a job file with your storage and placements: make test-cloud JOB=path/to/job.yaml", 2)
+    keys = admit(Path(theirs).absolute()).model_dump(mode="json", include=KEPT, exclude_defaults=True)
+    # In the user's own MAYFLY_HOME, so that `mayfly ls` knows of the cluster whatever becomes of this test.
+    job = tmp_path / "mayfly-test-cloud.yaml"
+    job.write_text(json.dumps(keys | {"run": SCRIPT, "disk_size": "100GB", "max_duration": "1h"}, ensure_ascii=False))
+
+    assert subprocess.run([MAYFLY, "run", job]).returncode == 0
+
+    lease = [each for each in LeaseStore().closed() if each.job.name == job.stem][-1]
+    with in_a_command():
+        storage = RunFiles(lease)
+        assert storage.rclone.read(f"{storage.layout.tree('artifacts')}/run.txt") == f"{lease.run}\n".encode()
+        assert not target_of(lease.latest_cluster.placement).exists(lease.latest_cluster)

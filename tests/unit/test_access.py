@@ -1,0 +1,186 @@
+"""Connections: how they are read, who gets whose keys, and what is refused before anything is created."""
+
+import base64
+import json
+import sys
+
+import pytest
+from airflow.sdk import Connection as AirflowConnection
+
+from mayfly.connections import Connection
+from mayfly.errors import BadInputError
+from mayfly.gang.credentials import docker_config, remote_for_pods
+from mayfly.gang.manifests import GangManifests
+from mayfly.job import Job
+from mayfly.job.bucket import Bucket
+from mayfly.storage.remotes import remote_of
+from mayfly.targets.registry import target_of
+from tests.standins.google import Google
+from tests.support import make_lease
+
+AZURE = {"conn_type": "azure", "login": "app", "password": "hunter2", "extra": {"tenantId": "t", "subscriptionId": "s"}}
+GKE = {"target": "gke", "zone": "us-central1-a"}
+AKS = {"target": "aks", "region": "eastus"}
+
+
+@pytest.fixture
+def connect(monkeypatch):
+    def connect(**by_id):
+        for conn_id, connection in by_id.items():
+            monkeypatch.setenv(f"AIRFLOW_CONN_{conn_id.upper()}", json.dumps(connection))
+
+    return connect
+
+
+@pytest.fixture
+def google_key(tmp_path):
+    with Google(tmp_path) as google:
+        return google.connection
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"conn_type": "aws", "login": "AK/IA", "password": "s3+cr/et@:", "extra": '{"region_name": "eu-west-1"}'},
+        {"conn_type": "wasb", "host": "https://acme.blob.core.windows.net", "login": "acme", "password": "a=="},
+        {"conn_type": "docker", "host": "registry.example", "port": 5000, "login": "me", "password": "ü"},
+        {"conn_type": "google_cloud_platform", "extra": '{"keyfile_dict": {"type": "x", "key": "a\\nb://c"}}'},
+    ],
+)
+def test_a_connection_reads_the_same_from_both_of_airflows_forms(fields):
+    theirs = AirflowConnection(conn_id="c", **fields)
+
+    expected = Connection("c", **fields | {"extra": json.loads(fields.get("extra", "{}"))})
+    assert Connection.parse("c", theirs.get_uri()) == Connection.parse("c", theirs.as_json()) == expected
+
+
+@pytest.mark.parametrize(
+    ("url", "connection", "options"),
+    [
+        ("gs://models", None, {"env_auth": "true", "bucket_policy_only": "true", "no_check_bucket": "true"}),
+        ("az://acme/models", None, {"env_auth": "true", "account": "acme", "no_check_container": "true"}),
+        ("s3://models", None, {"env_auth": "true", "provider": "AWS", "no_check_bucket": "true"}),
+        ("gs://models", {"extra": {"keyfile_dict": '{"type": "x"}'}}, {"service_account_credentials": '{"type": "x"}'}),
+        ("az://acme/models", AZURE, {"client_id": "app", "client_secret": "hunter2", "tenant": "t"}),
+        ("az://acme/models", {"extra": {"connection_string": "AccountName=acme;AccountKey=a=="}}, {"key": "a=="}),
+        (
+            "az://acme/models",
+            {"conn_type": "wasb", "extra": {"extra__wasb__sas_token": "?sig=x"}},
+            {"sas_url": "https://acme.blob.core.windows.net/models?sig=x"},
+        ),
+        (
+            "s3://models",
+            {"login": "id", "password": "key", "extra": {"rclone": {"server_side_encryption": "aws:kms"}}},
+            {"access_key_id": "id", "secret_access_key": "key", "server_side_encryption": "aws:kms"},
+        ),
+    ],
+)
+def test_a_connection_becomes_an_rclone_remote(connect, url, connection, options):
+    connect(store=connection or {})
+
+    remote = remote_of(Bucket.parse(url), "store" if connection else None)
+
+    assert options.items() <= remote.options.items()
+    assert ("env_auth" in remote.options) == (connection is None)
+
+
+def objects_of(lease):
+    [cluster] = lease.clusters
+    cluster.found["client_id"] = "client"
+    support = target_of(cluster.placement).pod_support(lease, cluster)
+    gang = GangManifests(lease, support)
+    remote = remote_for_pods(lease, support)
+    return remote.options, gang.groundwork(None), gang.prerequisites({}, remote), gang.leader()
+
+
+def test_pods_with_a_workload_identity_get_none_of_airflows_keys(connect, google_key):
+    connect(google_cloud_default=google_key, azure_default=AZURE)
+
+    options, groundwork, _, pod = objects_of(make_lease(storage="gs://models", placements=[GKE]))
+    assert set(options) == {"type", "env_auth", "bucket_policy_only", "no_check_bucket"}
+    assert (pod["metadata"]["namespace"], pod["spec"]["serviceAccountName"]) == ("mayfly", "mayfly")
+
+    options, groundwork, _, pod = objects_of(make_lease(storage="az://acme/models", placements=[AKS]))
+    assert set(options) == {"type", "env_auth", "account", "no_check_container"}
+    assert groundwork[-1]["metadata"]["annotations"] == {"azure.workload.identity/client-id": "client"}
+    assert pod["metadata"]["labels"]["azure.workload.identity/use"] == "true"
+
+
+def test_in_another_cloud_the_sidecar_alone_gets_the_keys(connect, google_key):
+    connect(google_cloud_default=google_key, azure_default=AZURE)
+
+    options, _, prerequisites, pod = objects_of(make_lease(storage="gs://models", placements=[AKS]))
+
+    assert "PRIVATE KEY" in options["service_account_credentials"]
+    [secret] = (each for each in prerequisites if "remote.json" in each.get("data", {}))
+    assert b"PRIVATE KEY" in base64.b64decode(secret["data"]["remote.json"])
+    assert "/mayfly/remote" in json.dumps(pod["spec"]["initContainers"][-1])
+    assert "/mayfly/remote" not in json.dumps(pod["spec"]["containers"])
+    assert "PRIVATE KEY" not in json.dumps(pod)
+
+
+@pytest.mark.parametrize(
+    ("image", "host", "filed_under"),
+    [
+        ("ghcr.io/acme/train:1", None, "ghcr.io"),
+        ("acme/train:1", None, "https://index.docker.io/v1/"),
+        ("acme/train:1", "registry-1.docker.io", "https://index.docker.io/v1/"),
+        ("registry.example:5000/train", "registry.example:5000", "registry.example:5000"),
+    ],
+)
+def test_registry_auth_is_filed_where_the_kubelet_looks(connect, image, host, filed_under):
+    connect(registry={"login": "me", "password": "pw", "host": host})
+
+    config = docker_config(Job(name="job", run="x", image=image, registry_auth="registry"))
+
+    assert json.loads(config) == {"auths": {filed_under: {"username": "me", "password": "pw", "auth": "bWU6cHc="}}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"placements": [AKS | {"conn_id": "typo"}]}, r"no connection `typo`.*AIRFLOW_CONN_TYPO"),
+        ({"placements": [AKS], "registry_auth": "typo"}, "no connection `typo`"),
+        (
+            {"placements": [AKS], "storage": "s3://models"},
+            "no identity for s3://models, and there is no connection aws_",
+        ),
+        ({"placements": [AKS | {"conn_id": "empty"}]}, "No Azure subscription is named"),
+        ({"placements": [GKE], "storage": "gs://models"}, "Google knows nobody here"),
+        (
+            {"placements": [GKE | {"conn_id": "broken"}], "storage": "gs://models"},
+            "key in the connection broken is damaged",
+        ),
+        (
+            {"placements": [GKE | {"conn_id": "disguised"}], "storage": "gs://models"},
+            "cannot use `impersonation_chain`",
+        ),
+        ({"storage_conn_id": "empty"}, "the connection empty holds no keys"),
+        (
+            {"storage": "s3://models", "storage_conn_id": "azure_default"},
+            "has the type azure, and s3://models needs aws",
+        ),
+        ({"storage_conn_id": "other_account"}, "is for the storage account other, not acme"),
+        ({"placements": [{"target": "kubernetes"}]}, r"names no cluster. Give it a `context` \(.* has: kind-kind\)"),
+        ({"placements": [{"target": "kubernetes", "context": "knid"}]}, r"no context `knid` \(.* has: kind-kind\)"),
+        ({"pod_config": {"spec": {"nodeselector": {}}}}, "pod_config.spec.nodeselector: a Pod has no such field"),
+    ],
+)
+def test_what_a_run_would_lack_is_refused_at_its_lease(connect, monkeypatch, tmp_path, keys, said):
+    broken = {"type": "service_account", "private_key": "hunter2"}
+    connect(azure_default=AZURE, empty={"conn_type": "generic"}, broken={"extra": {"keyfile_dict": broken}})
+    connect(disguised={"extra": {"impersonation_chain": "x"}}, other_account={"conn_type": "wasb", "login": "other"})
+    (tmp_path / "config").write_text("current-context: kind-kind\ncontexts: [{name: kind-kind, context: {}}]")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+
+    with pytest.raises(BadInputError, match=said) as refusal:
+        make_lease(**{"storage": "az://acme/models"} | keys)
+
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pulumi_azure_native", None)
+
+    with pytest.raises(BadInputError, match=r"pulumi_azure_native is missing.*\[aks\]"):
+        make_lease(storage="az://acme/models", placements=[AKS])

@@ -1,0 +1,109 @@
+"""The wait for nodes, against what clusters say."""
+
+import pytest
+
+from mayfly.errors import BadImageError, NoPermissionError, ProvisionError, QuotaError, StockOutError
+from mayfly.gang.nodes import NodeWatch
+from mayfly.job import Job, Placement
+from mayfly.targets.registry import target_of
+
+GKE = {"target": "gke", "zone": "us-central1-a"}
+AKS = {"target": "aks", "region": "eastus"}
+EXISTING = {"target": "kubernetes"}
+SCALE_UP = "Node scale up in zones us-central1-a associated with this pod failed: "
+DEADLINE = 1800
+
+
+def pod(state=None, unschedulable=None):
+    containers = [{"name": "train", "image": "acme/train:1", "state": state}] if state else []
+    conditions = [{"type": "PodScheduled", "status": "False", "message": unschedulable}] if unschedulable else []
+    return {
+        "metadata": {"name": "placeholders-x"},
+        "status": {"containerStatuses": containers, "conditions": conditions},
+    }
+
+
+RUNNING, PENDING = pod({"running": {}}), pod(unschedulable="0/1 nodes are available: 1 Insufficient nvidia.com/gpu.")
+BACKING_OFF = pod({"waiting": {"reason": "ImagePullBackOff", "message": "Back-off pulling image"}})
+
+
+class Cluster:
+    def __init__(self, placement, pods, reason=None, message=""):
+        self.pods, self.time = pods, 0
+        self.events = [{"reason": reason, "message": message, "involvedObject": {"name": "placeholders-x"}}]
+        placement = Placement(**placement)
+        patience = target_of(placement).patience(Job(name="job", run="x"), placement)
+        self.watch = NodeWatch(self, "mayfly", 2, DEADLINE, patience, lambda: self.time)
+
+    def items(self, path, **_):
+        if isinstance(self.pods, Exception):
+            raise self.pods
+        return self.pods if path.endswith("pods") else list(self.events)
+
+
+def test_it_ends_only_when_every_node_runs_its_placeholder():
+    assert not Cluster(GKE, [RUNNING, PENDING]).watch.all_ready()
+    assert Cluster(GKE, [RUNNING, RUNNING], "FailedScaleUp", "GCE out of resources").watch.all_ready()
+
+
+@pytest.mark.parametrize(
+    ("cluster", "patient_until", "kind", "said"),
+    [
+        ((GKE, [PENDING], "FailedScaleUp", f"{SCALE_UP}GCE quota exceeded"), None, QuotaError, "Ask for more"),
+        ((GKE, [PENDING], "FailedScaleUp", f"{SCALE_UP}GCE out of resources"), None, StockOutError, "another zone"),
+        (
+            ({"target": "gke", "region": "us-central1"}, [PENDING], "FailedScaleUp", f"{SCALE_UP}GCE out of resources"),
+            DEADLINE,
+            StockOutError,
+            "GCE out of resources",
+        ),
+        (
+            (AKS, [PENDING], "FailedToScaleUpGroup", 'Code="ZonalAllocationFailed"'),
+            None,
+            StockOutError,
+            "another region",
+        ),
+        (
+            (AKS, [PENDING], "FailedToScaleUpGroup", "OperationNotAllowed: exceeding approved Cores quota"),
+            None,
+            QuotaError,
+            "Azure portal",
+        ),
+        ((EXISTING, [], "FailedCreate", "pods is forbidden: exceeded quota: gpus"), None, QuotaError, "ResourceQuota"),
+        ((EXISTING, [], "FailedCreate", "is forbidden: violates PodSecurity"), None, NoPermissionError, "pod_config"),
+        (
+            (EXISTING, [], "FailedCreate", 'is forbidden: error looking up service account: "mayfly" not found'),
+            DEADLINE,
+            ProvisionError,
+            "error looking up service account",
+        ),
+        ((EXISTING, [PENDING, RUNNING]), DEADLINE, StockOutError, r"(?s)only 1 of 2.*accelerators: none.*Insufficient"),
+        ((GKE, [BACKING_OFF], "Failed", "Failed to pull image: not found"), None, BadImageError, "name and tag"),
+        (
+            (GKE, [BACKING_OFF], "Failed", "Failed to pull image: 401 Unauthorized"),
+            None,
+            BadImageError,
+            "registry_auth",
+        ),
+        (
+            (AKS | {"registry": "g/r"}, [BACKING_OFF], "Failed", "Failed to pull image: 401 Unauthorized"),
+            599,
+            BadImageError,
+            "registry_auth",
+        ),
+        ((GKE, [BACKING_OFF], "Failed", "Failed to pull image: 429 Too Many Requests"), 119, BadImageError, "limit"),
+        ((GKE, [pod({"terminated": {"reason": "Error", "exitCode": 137}})]), DEADLINE, ProvisionError, "in time"),
+        ((GKE, ConnectionError("refused")), DEADLINE - 1, ProvisionError, "does not answer: refused"),
+    ],
+)
+def test_each_failure_is_named_as_soon_as_waiting_cannot_help(cluster, patient_until, kind, said):
+    cluster = Cluster(*cluster)
+    if patient_until:
+        for cluster.time in (0, patient_until):
+            assert not cluster.watch.all_ready()
+        cluster.time += 1
+
+    with pytest.raises(ProvisionError, match=said) as failure:
+        cluster.watch.all_ready()
+
+    assert type(failure.value) is kind
