@@ -131,14 +131,16 @@ def _autoscaling(
         config.reservation_affinity = container.ClusterNodePoolNodeConfigReservationAffinityArgs(
             consume_reservation_type="NO_RESERVATION"
         )
-    topology = pool["tpu_topology"]
+    autoscaling = container.ClusterNodePoolAutoscalingArgs(location_policy="ANY")
+    if topology := pool["tpu_topology"]:  # GKE compares a slice with the maximum of one zone
+        autoscaling.min_node_count, autoscaling.max_node_count = pool["min_nodes"], pool["max_nodes"]
+    else:
+        autoscaling.total_min_node_count, autoscaling.total_max_node_count = pool["min_nodes"], pool["max_nodes"]
     return container.ClusterNodePoolArgs(
         name=pool["name"],
         initial_node_count=0,
         node_locations=zones or None,
-        autoscaling=container.ClusterNodePoolAutoscalingArgs(
-            total_min_node_count=pool["min_nodes"], total_max_node_count=pool["max_nodes"], location_policy="ANY"
-        ),
+        autoscaling=autoscaling,
         management=container.ClusterNodePoolManagementArgs(auto_repair=not pool["flex_start"], auto_upgrade=True),
         placement_policy=container.ClusterNodePoolPlacementPolicyArgs(type="COMPACT", tpu_topology=topology)
         if topology

@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mayfly import files, names, settings
+from mayfly.catalog import Machine
 from mayfly.errors import RecordError
 from mayfly.job import Job, Placement
 from mayfly.records import Record
@@ -34,6 +35,7 @@ class Cluster(BaseModel):
     since: datetime | None = None
     until: datetime | None = None
     usd_per_hour: float | None = 0.0  # None: the catalog has no price
+    machines: list[Machine] = []  # so that editing the catalog never touches a live run
     found: dict[str, str] = {}  # what its target looked up before the create, and must not look up differently later
 
     @property

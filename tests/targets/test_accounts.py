@@ -80,6 +80,7 @@ def test_doctor_checks_googles_credentials_permissions_and_quota(google, mayfly,
     write_job(num_nodes=3, accelerators="L4:2", placements=[GKE])
     report = mayfly("doctor")
     assert "quota NVIDIA_L4_GPUS in us-central1: the job needs 6" in report
+    assert "quota SSD_TOTAL_GB in us-central1: the job needs 832" in report
     assert "can write to s3://models" in report
 
     google.quotas["NVIDIA_L4_GPUS"] = (8, 3)

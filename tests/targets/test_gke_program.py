@@ -83,7 +83,7 @@ def test_one_create_makes_every_pool_empty_and_one_delete_ends_them(google, tmp_
         (
             {"accelerators": "tpu-v5e:4", "num_nodes": 4},
             GKE,
-            {"placementPolicy.tpuTopology": "4x4", "autoscaling.totalMaxNodeCount": 4},
+            {"placementPolicy.tpuTopology": "4x4", "autoscaling.maxNodeCount": 4},
         ),
         (
             {},

@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import re
 
 import pytest
 from kubernetes import client
@@ -149,7 +150,7 @@ def test_a_bad_image_is_named_and_costs_one_cluster_only(clouds):
 
     output = clouds.project.start("run", "typo").finish(1)
 
-    assert "bad image: the nodes cannot pull acme/trainr:1. Check its name and tag" in output
+    assert re.search(r"bad image: the nodes cannot pull \S*acme/trainr:1\. Check its name and tag", output)
     assert len(clouds.google.past_clusters) == 1
     assert clouds.record("gs", "typo")["outcome"] == "failed"
     clouds.assert_nothing_is_left()
@@ -253,6 +254,13 @@ def test_a_failure_on_an_existing_cluster_keeps_its_files_and_the_cluster_comes_
     assert (project.run_folder("fails") / "artifacts/rank-0.txt").read_text() == "rank 0\n"
     assert namespaces_of(existing) == before
     assert project.files_holding("first-token-1234") == []
+
+
+def test_a_gang_whose_ranks_cannot_find_each_other_does_not_idle_until_its_deadline(clouds):
+    deaf = {"spec": {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}}
+    clouds.project.write_job("deaf", run="true", pod_config=deaf)
+
+    clouds.project.assert_red(clouds.project.start("run", "deaf"), "deaf", "the cluster's DNS does not know gang-")
 
 
 def test_local_stores_in_a_bucket_on_this_machine(clouds):

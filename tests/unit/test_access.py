@@ -13,12 +13,15 @@ from mayfly.gang.credentials import docker_config, remote_for_pods
 from mayfly.gang.manifests import GangManifests
 from mayfly.job import Job
 from mayfly.job.bucket import Bucket
+from mayfly.lease import Lease
+from mayfly.storage.rclone import Rclone
 from mayfly.storage.remotes import remote_of
 from mayfly.targets.registry import target_of
 from tests.standins.google import Google
 from tests.support import make_lease
 
 AZURE = {"conn_type": "azure", "login": "app", "password": "hunter2", "extra": {"tenantId": "t", "subscriptionId": "s"}}
+KEY = '{"type": "service_account"}'
 GKE = {"target": "gke", "zone": "us-central1-a"}
 AKS = {"target": "aks", "region": "eastus"}
 
@@ -60,7 +63,7 @@ def test_a_connection_reads_the_same_from_both_of_airflows_forms(fields):
         ("gs://models", None, {"env_auth": "true", "bucket_policy_only": "true", "no_check_bucket": "true"}),
         ("az://acme/models", None, {"env_auth": "true", "account": "acme", "no_check_container": "true"}),
         ("s3://models", None, {"env_auth": "true", "provider": "AWS", "no_check_bucket": "true"}),
-        ("gs://models", {"extra": {"keyfile_dict": '{"type": "x"}'}}, {"service_account_credentials": '{"type": "x"}'}),
+        ("gs://models", {"extra": {"keyfile_dict": KEY}}, {"service_account_credentials": KEY}),
         ("az://acme/models", AZURE, {"client_id": "app", "client_secret": "hunter2", "tenant": "t"}),
         ("az://acme/models", {"extra": {"connection_string": "AccountName=acme;AccountKey=a=="}}, {"key": "a=="}),
         (
@@ -82,6 +85,29 @@ def test_a_connection_becomes_an_rclone_remote(connect, url, connection, options
 
     assert options.items() <= remote.options.items()
     assert ("env_auth" in remote.options) == (connection is None)
+
+
+def test_a_google_login_reaches_rclone_as_a_file_and_never_reaches_a_pod(connect, google_key, tmp_path):
+    login = {"type": "authorized_user", "refresh_token": "hunter2"}
+    connect(login={"extra": {"keyfile_dict": login}}, google_cloud_default=google_key)
+    (tmp_path / "rclone").write_text('#!/bin/sh\ncat "$GOOGLE_APPLICATION_CREDENTIALS"')
+    (tmp_path / "rclone").chmod(0o755)
+
+    assert json.loads(Rclone(tmp_path / "rclone", remote_of(Bucket.parse("gs://models"), "login")).read("x")) == login
+    prerequisites = objects_of(make_lease(storage="gs://models", storage_conn_id="login", placements=[GKE]))[2]
+    [secret] = (each["data"]["remote.json"] for each in prerequisites if "remote.json" in each.get("data", {}))
+    assert b"hunter2" not in base64.b64decode(secret)
+
+
+def test_a_catalog_that_breaks_in_mid_run_does_not_touch_the_run(connect, google_key, home):
+    connect(google_cloud_default=google_key)
+    lease = make_lease(storage="gs://models", accelerators="TPU-V5E:4", placements=[GKE])
+    (home / "catalog").mkdir()
+    (home / "catalog/gke.csv").write_text("instance_type,count\nx,many")
+
+    pod = objects_of(Lease.parse(lease.to_json(), "the store"))[3]
+
+    assert pod["spec"]["nodeSelector"]["cloud.google.com/gke-tpu-accelerator"] == "tpu-v5-lite-podslice"
 
 
 def objects_of(lease):
@@ -156,6 +182,7 @@ def test_registry_auth_is_filed_where_the_kubelet_looks(connect, image, host, fi
             "cannot use `impersonation_chain`",
         ),
         ({"storage_conn_id": "empty"}, "the connection empty holds no keys"),
+        ({"storage_conn_id": "empty", "placements": [AKS]}, "the connection empty holds no keys"),
         (
             {"storage": "s3://models", "storage_conn_id": "azure_default"},
             "has the type azure, and s3://models needs aws",

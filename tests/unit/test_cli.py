@@ -11,7 +11,7 @@ from mayfly.cli.terminal import plain
 from mayfly.errors import MachineError
 from mayfly.lease import LeaseStore
 from mayfly.targets.local import machine
-from tests.support import make_lease
+from tests.support import CHECKOUT, make_lease
 from tests.support.project import MAYFLY
 
 
@@ -46,6 +46,9 @@ def test_init_gives_a_project_that_plans_and_overwrites_nothing(mayfly, tmp_path
         (["run", "fin"], "Did you mean `fine`?"),
         (["run", "nowhere/job.yaml"], "There is no file"),
         (["run", "fine", "--set", "num_nodes"], "write KEY=VALUE"),
+        (["kubeconfig", "fine"], "Nothing is alive"),
+        (["bootstrap", "local"], "Name one of: aks, gke"),
+        (["bootstrap", "gke", "--region", "us-east1-b"], "--region: us-east1-b is a zone"),
         (["run", "fine", "--target", "moon"], "unknown target"),
     ],
 )
@@ -123,3 +126,16 @@ def test_a_stored_pid_counts_only_while_it_is_the_same_process(tmp_path):
         child.communicate(b"\n")
 
     assert processes.recorded(tmp_path / "pid") is None
+
+
+def test_plan_prices_a_cloud_job_without_credentials_and_imports_no_sdk(mayfly):
+    job = CHECKOUT / "include/jobs/nightly-aks.yaml"
+
+    [placement] = json.loads(mayfly("plan", job, "--json", "--set", "max_duration=10h"))["placements"]
+    lines = mayfly("plan", job, PYTHONPROFILEIMPORTTIME="1").splitlines()
+
+    assert placement["usd_at_max_duration"] == pytest.approx(10 * placement["usd_per_hour"], abs=0.01)
+    assert f"  price      ${placement['usd_per_hour']:.2f} an hour, " in "\n".join(lines)
+    packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines if line.startswith("import time")}
+    assert "pydantic" in packages
+    assert not packages & {"airflow", "pulumi", "kubernetes", "azure", "google"}

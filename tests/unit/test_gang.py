@@ -12,6 +12,8 @@ from mayfly.gang.pod.protocol import Report, grace_if_stopping
 from mayfly.gang.status import GangStatus
 from mayfly.gang.support import PodSupport
 from mayfly.gang.watch import Ending, GangWatch
+from mayfly.job import Job
+from mayfly.lifecycle.admission import admit
 from tests.support import make_lease
 
 SUPPORT = PodSupport("ns", "image")
@@ -185,3 +187,32 @@ def test_masking_does_not_depend_on_how_the_output_is_cut(secrets, chunks):
 
 def test_a_secret_of_several_lines_is_masked_line_by_line():
     assert masked([b"{\n  MIIEvQIBADANBg\n}\n"], [b"{ key: MIIEvQ", b"IBADANBg }"]) == b"{ key: *** }"
+
+
+def test_pod_config_is_laid_over_the_pod_with_kubernetes_own_types(tmp_path):
+    (tmp_path / "job.yaml").write_text("""
+run: x
+accelerators: T4
+pod_config:
+  metadata: {labels: {shard: 010, mayfly/gang: mine}}
+  spec:
+    hostIPC: true
+    securityContext: {runAsUser: 1000}
+    tolerations: [{key: lab, value: no}]
+    initContainers: [{name: mayfly-rclone, image: mirror/rclone}]
+    containers: [{env: [{name: SEED, value: 007}], resources: {limits: {rdma/ib: 1}}}]
+placements: [{target: kubernetes, pod_config: {spec: {hostIPC: false}}}]
+""")
+    job = admit(tmp_path / "job.yaml")
+    stored = Job.model_validate_json(job.model_dump_json())
+    gang = GangManifests(make_lease().model_copy(update={"job": stored.at(stored.placements[0])}), SUPPORT)
+
+    for pod in (gang.leader(), gang.placeholders(60)["spec"]["template"]):
+        spec, [train] = pod["spec"], pod["spec"]["containers"]
+        assert (spec["hostIPC"], spec["securityContext"]) == (False, {"runAsUser": 1000})
+        assert pod["metadata"]["labels"]["shard"] == "010"
+        assert pod["metadata"]["labels"]["mayfly/gang"] != "mine"
+        assert spec["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists"}, {"key": "lab", "value": "no"}]
+        assert (spec["initContainers"][1]["image"], spec["initContainers"][1]["command"][0]) == ("mirror/rclone", "cp")
+        assert train["env"][-1] == {"name": "SEED", "value": "007"}
+        assert train["resources"]["limits"] == {"nvidia.com/gpu": "1", "rdma/ib": "1"}

@@ -24,13 +24,25 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_version_1_of_every_stored_format_opens_whole(name):
-    path = Path(__file__).with_name("formats") / f"{name}-v1.json"
+SAMPLES = Path(__file__).with_name("formats")
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [(name, version + 1) for name, kind in FORMATS.items() for version in range(kind.model_fields["version"].default)],
+)
+def test_every_version_of_every_stored_format_opens_whole(name, version):
+    path = SAMPLES / f"{name}-v{version}.json"
 
     record = FORMATS[name].parse(path.read_bytes(), path)
 
     assert record.model_dump_json(indent=2, exclude_unset=True) == path.read_text().strip()
+
+
+def test_an_older_lease_is_saved_in_the_newer_format_and_loses_nothing():
+    old = Lease.parse((SAMPLES / "lease-v1.json").read_bytes(), "the sample")
+
+    assert Lease.parse(old.to_json(), "the store") == old.model_copy(update={"version": 2})
 
 
 def test_a_closed_lease_moves_to_the_history():

@@ -92,6 +92,18 @@ def test_it_ends_only_when_every_node_runs_its_placeholder():
             "registry_auth",
         ),
         ((GKE, [BACKING_OFF], "Failed", "Failed to pull image: 429 Too Many Requests"), 119, BadImageError, "limit"),
+        (
+            (GKE, [BACKING_OFF], "Failed", "Failed to pull image: failed to authorize: 504 Gateway Time-out"),
+            119,
+            BadImageError,
+            "reach its registry",
+        ),
+        (
+            (AKS, [PENDING], "ScaleUpFailed", "Failed adding 2 nodes due to OutOfResource.provisioning-state-failed"),
+            None,
+            StockOutError,
+            "another region",
+        ),
         ((GKE, [pod({"terminated": {"reason": "Error", "exitCode": 137}})]), DEADLINE, ProvisionError, "in time"),
         ((GKE, ConnectionError("refused")), DEADLINE - 1, ProvisionError, "does not answer: refused"),
     ],

@@ -141,7 +141,7 @@ def test_the_price_is_the_nodes_the_system_pool_and_the_fee(load):
 
 
 def test_no_price_is_invented(load):
-    unknown, spot = load(GKE + "  instance_type: c4-standard-8"), load(AKS + "  use_spot: true\naccelerators: T4")
+    unknown, spot = load(GKE + "  instance_type: c4-standard-8"), load(AKS + "  use_spot: true\naccelerators: A10")
 
     assert ask(unknown, "price_per_hour") is None
     assert "no price for c4-standard-8" in " ".join(ask(unknown, "notes"))
@@ -161,8 +161,10 @@ def test_plan_warns_of_h100s_on_several_nodes(load, text, warns):
         b"instance_type,accelerator,count,usd_per_hour,device\ng2-standard-8,,,0.5,\ng4-standard-48,rtx6000,1,4.5,rtx\n",
         "Instance_Type;accelerator;count;usd_per_hour;device\r\ng2-standard-8;;;0,5\r\n\r\n"
         "g4-standard-48; RTX6000 ;1;4,5;rtx\r\n;;;;".encode("utf-8-sig"),
+        b"instance_type,remarks,accelerator,count,usd_per_hour,device\n"
+        b'g2-standard-8,"ours, for now",,,0.5\ng4-standard-48,,RTX6000,1,4.5,rtx',
     ],
-    ids=["plain", "from a spreadsheet"],
+    ids=["plain", "from a spreadsheet", "with remarks"],
 )
 def test_the_users_rows_change_prices_and_add_machines(load, home, content):
     (home / "catalog").mkdir()
@@ -178,11 +180,20 @@ def test_the_users_rows_change_prices_and_add_machines(load, home, content):
     assert (added.instance_type, added.usd_per_hour) == ("g4-standard-48", 4.5)
 
 
-def test_a_bad_row_is_refused_with_its_line(load, home):
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("instance_type,usd_per_hour\na-1,1\nb-1,cheap", "3: usd_per_hour"),
+        ("instance_type,usd_per_huor\na-1,1", "2: usd_per_huor"),
+        ("instance_type,price\na-1,1", "2: price"),
+        ("instance_type\n**a-1**", "2: instance_type"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_line(load, home, content, said):
     (home / "catalog").mkdir()
-    (home / "catalog/gke.csv").write_text("instance_type,usd_per_hour\na-1,1\nb-1,cheap\n")
+    (home / "catalog/gke.csv").write_text(content)
 
-    with pytest.raises(BadInputError, match=r"gke\.csv:3: usd_per_hour"):
+    with pytest.raises(BadInputError, match=f"gke.csv:{said}"):
         load(GKE)
 
 

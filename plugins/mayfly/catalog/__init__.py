@@ -1,7 +1,9 @@
 """Which machine has which accelerators, and what it costs: one CSV file a cloud, under the user's own rows."""
 
 import csv
+import difflib
 import io
+import re
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from mayfly.errors import BadInputError
 class Machine(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    instance_type: str
+    instance_type: str = Field(pattern=r"^[A-Za-z0-9_.-]+$")
     accelerator: str = ""
     count: int = Field(default=0, ge=0)
     vcpus: int | None = Field(default=None, ge=1)
@@ -83,11 +85,14 @@ def _rows(path: Path, content: bytes) -> list[tuple[str, dict[str, str]]]:
         raise BadInputError(f"{path}:{reader.line_num}: this is no CSV file ({error}). Mend or remove it.") from error
     lines = [(place, cells) for place, cells in lines if any(cells) and not cells[0].startswith(("#", "sep="))]
     header = [name.lower() for name in lines[0][1]] if lines else []
+    # A column of remarks is fine. One that is nearly ours is a typo, and would drop its values in silence.
+    remarks = {name for name in header if not difflib.get_close_matches(name, Machine.model_fields, cutoff=0.7)}
+    remarks -= {name for name in header if re.search("usd|price|cost", name)}
     rows = []
     for place, cells in lines[1:]:
         if any(cells[len(header) :]):
             raise BadInputError(f"{place}: the row has more cells than the header. Write a price as in 1.25.")
-        row = {name: cell for name, cell in zip(header, cells, strict=False) if cell}
+        row = {name: cell for name, cell in zip(header, cells, strict=False) if cell and name not in remarks}
         prices = {name: cell.replace(",", ".") for name, cell in row.items() if name.endswith("per_hour")}
         rows.append((place, row | prices))
     return rows

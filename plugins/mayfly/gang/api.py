@@ -1,6 +1,7 @@
 """A cluster's API as plain JSON. The client's models take far longer to build than a request takes."""
 
 import json
+import ssl
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from kubernetes import client, config, stream
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_exponential
 from urllib3.exceptions import HTTPError
+from urllib3.util import create_urllib3_context
 
 from mayfly import settings
 from mayfly.errors import UnreachableError
@@ -16,11 +18,13 @@ from mayfly.gang.support import Manifest
 ApiException = client.ApiException
 API_ERRORS = (ApiException, HTTPError, OSError, UnreachableError)
 _TIMEOUT = (5, 20)
+_NEW_QUOTA = "status unknown for quota"
 
 
 def may_pass(error: BaseException) -> bool:
     if isinstance(error, ApiException):
-        return not error.status or error.status == 429 or error.status >= 500
+        # A ResourceQuota answers 409 to creates that come together, and 403 while it is new.
+        return not error.status or error.status in {409, 429} or error.status >= 500 or _NEW_QUOTA in str(error.reason)
     return isinstance(error, API_ERRORS)
 
 
@@ -90,7 +94,7 @@ class KubernetesApi:
         try:
             self.request("POST", f"{scope}/{manifest['kind'].lower()}s", manifest, fieldValidation="Strict")
         except ApiException as error:
-            if error.status != 409:
+            if error.status != 409 or "already exists" not in str(error.reason):
                 raise
 
     def _send(self, method: str, path: str, body: Manifest | None, query: Mapping[str, object]) -> tuple[int, bytes]:
@@ -115,4 +119,13 @@ class KubernetesApi:
         except config.ConfigException as error:
             raise UnreachableError(f"the kubeconfig cannot be used: {error}") from None
         configuration.retries = 0
-        return client.ApiClient(configuration)
+        return tolerating_old_authorities(client.ApiClient(configuration))
+
+
+def tolerating_old_authorities(api_client: Any) -> Any:
+    """From Python 3.13 on, urllib3 demands extensions that many clusters' certificates lack. kubectl does not."""
+    if api_client.configuration.verify_ssl and api_client.configuration.ssl_ca_cert:
+        context = create_urllib3_context()
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        api_client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = context
+    return api_client

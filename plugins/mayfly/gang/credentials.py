@@ -24,6 +24,7 @@ def remote_for_pods(lease: Lease, support: PodSupport) -> Remote | None:
     remote = remote_of(
         bucket, lease.storage_conn_id, with_keys=bool(lease.job.storage_conn_id) or not support.has_identity
     )
+    remote = replace(remote, google_credentials=None)  # a login or a federation, which is this machine's alone
     if machine := support.this_machine:
         addresses = {name: url for name, url in remote.options.items() if name in {"endpoint", "sas_url"}}
         inside = {name: _LOOPBACK.sub(machine.loopback, url) for name, url in addresses.items()}

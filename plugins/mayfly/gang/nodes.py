@@ -20,11 +20,13 @@ POLL_SECONDS = 2.0
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _NO_SUCH_IMAGE = re.compile(r"not found|manifest unknown|no match for platform|InvalidImageName|NeverPull", re.I)
-_PULL_REFUSED = re.compile(r"denied|unauthori[sz]ed|authoriz|forbidden|\b40[13]\b|no basic auth", re.I)
+_PULL_REFUSED = re.compile(
+    r"denied|unauthorized|authorization failed|insufficient_scope|forbidden|\b40[13]\b|no basic auth", re.I
+)
 _SECONDS_FOR_A_FAILING_REGISTRY = 120
 _NOT_YET_KNOWN = re.compile("error looking up service account|status unknown for quota")
-_WORTH_TELLING = {"TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp", "FailedToScaleUpGroup", "Pulling"}
-_SCALE_UP_FAILURES = {"FailedScaleUp", "FailedToScaleUpGroup"}
+_SCALE_UP_FAILURES = {"FailedScaleUp", "FailedToScaleUpGroup", "ScaleUpFailed"}
+_WORTH_TELLING = {"TriggeredScaleUp", "NotTriggerScaleUp", "Pulling", *_SCALE_UP_FAILURES}
 _REFUSED_PODS = (
     Symptom(
         QuotaError, "exceeded quota|failed quota", "Raise the namespace's ResourceQuota, or fit it in `pod_config`."
@@ -77,9 +79,8 @@ class NodeWatch:
         events = self.api.items(f"{here}/events")
         events = [each for each in events if each["involvedObject"].get("name", "").startswith(PLACEHOLDERS)]
         if elsewhere := self.patience.autoscaler_namespace:
-            events += self.api.items(
-                f"/api/v1/namespaces/{elsewhere}/events", fieldSelector="reason=FailedToScaleUpGroup"
-            )
+            theirs = self.api.items(f"/api/v1/namespaces/{elsewhere}/events", fieldSelector="type=Warning")
+            events += [each for each in theirs if each.get("reason") in _SCALE_UP_FAILURES]
         return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]], events
 
     def _check_event(self, event: Mapping[str, Any]) -> None:
@@ -91,6 +92,8 @@ class NodeWatch:
             # A new namespace's account and quota take a moment to be known.
             if not _NOT_YET_KNOWN.search(message) and (error := diagnose(_REFUSED_PODS, message)):
                 raise error
+        if reason == "NotTriggerScaleUp":
+            self._refusal = message
         if reason in _SCALE_UP_FAILURES and (error := diagnose(self.patience.symptoms, message)):
             if not (isinstance(error, StockOutError) and self.patience.outlasts_a_stock_out):
                 raise error
@@ -134,7 +137,8 @@ class NodeWatch:
             return ProvisionError(f"{headline} The cluster created no pod. {self._refusal}")
         if not (waiting := _why_unscheduled(pods)):
             return ProvisionError(f"{headline} The others still pull or start: raise `provision_timeout`.")
-        return StockOutError(f"no capacity: {headline} {self.patience.advice_on_a_timeout}\n{waiting}")
+        said = f"{waiting}\n{self._refusal}".strip()
+        return StockOutError(f"no capacity: {headline} {self.patience.advice_on_a_timeout}\n{said}")
 
     def _tell(self, news: str) -> None:
         if news not in self._told:
@@ -154,4 +158,4 @@ def _failed_by_itself(ended: Mapping[str, Any]) -> bool:
 def _why_unscheduled(pods: Sequence[Mapping[str, Any]]) -> str | None:
     conditions = (condition for pod in pods for condition in pod["status"].get("conditions", []))
     refusals = (each for each in conditions if (each["type"], each["status"]) == ("PodScheduled", "False"))
-    return next((each.get("message", "").partition(" preemption:")[0] for each in refusals), None)
+    return next((re.split(" preemption:| no new claims", each.get("message", ""))[0] for each in refusals), None)

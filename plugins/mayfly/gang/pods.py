@@ -170,6 +170,7 @@ class Pods:
             "MAYFLY_ATTEMPT": str(lease.attempt),
             "MAYFLY_LOCATION": "" if self.relays_files else layout_of(lease).root,
             "MAYFLY_WORKDIR_SHA256": lease.workdir_sha256 or "",
+            "MAYFLY_START_SECONDS": str(self.support.start_timeout_seconds),
             "NNODES": str(lease.job.num_nodes),
             "MASTER_ADDR": self._addresses[0],
         }

@@ -28,8 +28,13 @@ def check_offline(job: Job) -> None:
 
 def planned_cluster(name: str, job: Job, placement: Placement) -> Cluster:
     target, there = target_of(placement), job.at(placement)
-    price, found = target.price_per_hour(there, placement), target.locate(there, placement)
-    return Cluster(name=name, placement=placement, usd_per_hour=price, found=found)
+    return Cluster(
+        name=name,
+        placement=placement,
+        usd_per_hour=target.price_per_hour(there, placement),
+        machines=target.machines(there, placement),
+        found=target.locate(there, placement),
+    )
 
 
 def storage_connection(job: Job) -> str | None:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +24,7 @@ class Remote:
 
     service: str
     options: Mapping[str, str] = field(repr=False)
+    google_credentials: str | None = field(default=None, repr=False)  # of a kind that rclone takes only from a file
 
 
 class Rclone:
@@ -72,7 +74,12 @@ class Rclone:
         command = [self._program, "--config=", "--retries-sleep=1s", *arguments]
         if missing_ok:
             command.append("--retries=1")
-        answer = subprocess.run(command, input=stdin, capture_output=True, env=env)
+        with ExitStack() as stack:
+            if remote and remote.google_credentials:
+                file = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
+                file.write(remote.google_credentials.encode())
+                env["GOOGLE_APPLICATION_CREDENTIALS"] = file.name
+            answer = subprocess.run(command, input=stdin, capture_output=True, env=env)
         if answer.returncode == 0:
             return answer.stdout
         if missing_ok and answer.returncode in _NOT_FOUND:

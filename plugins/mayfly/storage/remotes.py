@@ -31,7 +31,9 @@ def remote_of(bucket: Bucket, conn_id: str | None, *, with_keys: bool = True) ->
     settings, keys = describe(bucket, connection)
     options = settings | (keys if with_keys and any(keys.values()) else {"env_auth": "true"}) | own
     texts = {name: json.dumps(value) if isinstance(value, bool) else value for name, value in options.items()}
-    return Remote(bucket.service, {name: str(value) for name, value in texts.items() if value})
+    other_key = google_key(connection) if bucket.scheme == "gs" and "env_auth" in options else None
+    filled = {name: str(value) for name, value in texts.items() if value}
+    return Remote(bucket.service, filled, json.dumps(other_key) if other_key and with_keys else None)
 
 
 def has_keys(remote: Remote) -> bool:
@@ -45,7 +47,9 @@ def _google(_: Bucket, connection: Connection) -> tuple[Options, Options]:
     if connection.flag("is_anonymous"):
         return settings, {"anonymous": "true"}
     key = google_key(connection)
-    return settings, {"service_account_credentials": json.dumps(key) if key else None}
+    return settings, {
+        "service_account_credentials": json.dumps(key) if key and key["type"] == "service_account" else None
+    }
 
 
 def _azure(bucket: Bucket, connection: Connection) -> tuple[Options, Options]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
+from mayfly.catalog import Machine
 from mayfly.errors import BadInputError
 from mayfly.gang.support import PodSupport
 from mayfly.gang.symptoms import Patience, Symptom
@@ -79,6 +80,10 @@ class Target(ABC):
     def price_per_hour(self, job: Job, placement: Placement) -> float | None:
         """In USD. None if it is unknown."""
         return 0.0
+
+    def machines(self, job: Job, placement: Placement) -> list[Machine]:
+        """The catalog's rows that a run depends on, for `Cluster.machines`."""
+        return []
 
     def has_identity(self, job: Job, placement: Placement) -> bool:
         """Whether the pods reach the job's bucket without keys."""

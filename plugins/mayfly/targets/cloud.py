@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mayfly import catalog, connections
+from mayfly.catalog import Machine
 from mayfly.gang.support import image_of
 from mayfly.job import Job, Placement
 from mayfly.job.bucket import FORMS
@@ -22,7 +23,7 @@ class CloudTarget(Target):
     credential_variables: ClassVar[Sequence[str]]
 
     @abstractmethod
-    def pools(self, job: Job, placement: Placement) -> list[Pool]:
+    def pools(self, job: Job, placement: Placement, frozen: Sequence[Machine] = ()) -> list[Pool]:
         """The system pool, the training pool, and then the placement's own. Raises ObjectionError."""
 
     @abstractmethod
@@ -51,6 +52,9 @@ class CloudTarget(Target):
             total += pool.paid_nodes * (pool.node_price or 0)
         return round(total, 4)
 
+    def machines(self, job: Job, placement: Placement) -> list[Machine]:
+        return [pool.machine for pool in self.pools(job, placement)]
+
     def has_identity(self, job: Job, placement: Placement) -> bool:
         return job.bucket is not None and job.bucket.scheme == self.own_store
 
@@ -58,6 +62,7 @@ class CloudTarget(Target):
         pools = self.pools(job, placement)
         notes = [] if job.image else [f"The job names no `image`, so it runs in {image_of(job)}."]
         notes += [self._price_note(pool) for pool in pools[1:] if pool.paid_nodes]
+        notes += [self._price_note(pools[0])] if pools[0].node_price is None else []
         machine = pools[1].machine
         if job.num_nodes > 1 and (machine.network not in {"", "gvnic"} or machine.accelerator in {"H100", "H200"}):
             notes.append(

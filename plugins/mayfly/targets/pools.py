@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -49,6 +50,7 @@ class CloudOptions(PlacementOptions):
     use_spot: bool = False
     min_nodes: int = Field(default=0, ge=0, le=1000)
     max_nodes: int | None = Field(default=None, ge=1, le=1000)
+    system_instance_type: str | None = None
     kubernetes_version: Annotated[str, AfterValidator(_check_version)] | None = None
     pools: list[PoolOptions] = []
 
@@ -94,22 +96,30 @@ class Offer:
     disk_gb: range
     attaches_gpus_to: str = "(?!)"  # the machines that come without GPUs, and take some on request
 
-    def pools(self, job: Job, options: CloudOptions, system_nodes: int = 1) -> list[Pool]:
-        """The system pool, the training pool, and then the placement's own."""
-        system = self._machine(self.system_machine, None, ())
+    def pools(self, job: Job, options: CloudOptions, frozen: Sequence[Machine], system_nodes: int = 1) -> list[Pool]:
+        """The system pool, the training pool, then the placement's own. `frozen` has their machines, or is empty."""
+        chosen = iter(frozen)
+        system = next(chosen, None) or self._system_machine(options.system_instance_type or self.system_machine)
         size = job.num_nodes
         if options.max_nodes is not None and options.max_nodes < size:
             raise ObjectionError(f"the job needs {size} nodes, and the pool may have {options.max_nodes}.", "max_nodes")
         pools = [
             Pool(SYSTEM_POOL, system, False, system_nodes, system_nodes, system_nodes, 64),
-            self._pool(TRAIN_POOL, options, job.accelerators, size, job.disk_size, ()),
+            self._pool(TRAIN_POOL, options, job.accelerators, size, job.disk_size, (), next(chosen, None)),
         ]
         for index, own in enumerate(options.pools):
             if any(pool.name == own.name for pool in pools):
                 raise ObjectionError(f"there is a pool `{own.name}` already. Rename one.", "pools", index, "name")
             accelerators = own.accelerators if isinstance(own.accelerators, Accelerators) else None
-            pools.append(self._pool(own.name, own, accelerators, 0, own.disk_size or job.disk_size, ("pools", index)))
+            disk_size, at = own.disk_size or job.disk_size, ("pools", index)
+            pools.append(self._pool(own.name, own, accelerators, 0, disk_size, at, next(chosen, None)))
         return pools
+
+    def _system_machine(self, instance_type: str) -> Machine:
+        try:
+            return self._machine(instance_type, None, ())
+        except ObjectionError as objection:
+            raise ObjectionError(str(objection), "system_instance_type") from None
 
     def _pool(
         self,
@@ -119,6 +129,7 @@ class Offer:
         needed: int,
         disk_size: str,
         at: tuple[str | int, ...],
+        frozen: Machine | None,
     ) -> Pool:
         least = max(needed, options.min_nodes)
         most = options.max_nodes or max(least, 1)
@@ -129,7 +140,7 @@ class Offer:
             limits = f"{self.disk_gb[0]}GB to {self.disk_gb[-1]}GB"
             key = (*at, "disk_size") if getattr(options, "disk_size", None) else ("disk_size",)
             raise ObjectionError(f"a node on {self.target} has a disk of {limits}, not {disk_size}.", *key)
-        machine = self._machine(options.instance_type, accelerators, at)
+        machine = frozen or self._machine(options.instance_type, accelerators, at)
         return Pool(name, machine, options.use_spot, options.min_nodes, most, least, disk_gb)
 
     def _machine(self, instance_type: str | None, wanted: Accelerators | None, at: tuple[str | int, ...]) -> Machine:
@@ -140,12 +151,12 @@ class Offer:
             if machine := next((each for each in of_that_kind if each.count == count), None):
                 return machine
             raise ObjectionError(self._lacks(name, count, known), *at, "accelerators")
-        if not re.fullmatch(self.machine_pattern, instance_type, re.IGNORECASE):
+        same = [each for each in known if each.instance_type.lower() == instance_type.lower()]
+        if not same and not re.fullmatch(self.machine_pattern, instance_type, re.IGNORECASE | re.ASCII):
             example = (of_that_kind or known)[0].instance_type
             raise ObjectionError(
                 f"{instance_type!r} is no machine of {self.target}. One is {example}.", *at, "instance_type"
             )
-        same = [each for each in known if each.instance_type.lower() == instance_type.lower()]
         if machine := next((each for each in same if (each.accelerator, each.count) == (name, count)), None):
             return machine
         if same and not re.match(self.attaches_gpus_to, instance_type):
@@ -155,8 +166,8 @@ class Offer:
             raise ObjectionError(
                 f"{problem} Give the placement `accelerators` that fit, or drop this key.", *at, "instance_type"
             )
-        like = of_that_kind[0] if wanted and of_that_kind else Machine(instance_type="")
-        return Machine(instance_type=instance_type, accelerator=name, count=count, device=like.device)
+        device = of_that_kind[0].device if wanted and of_that_kind else ""
+        return Machine(instance_type=instance_type, accelerator=name, count=count, device=device)
 
     def _lacks(self, name: str, count: int, known: list[Machine]) -> str:
         offered = list(dict.fromkeys(each.accelerators for each in known if each.accelerator))

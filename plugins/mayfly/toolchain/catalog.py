@@ -42,7 +42,7 @@ PULUMI = Tool(
     Fit(("version",), OLDEST_PULUMI, (4,)),
 )
 
-RCLONE = _from_conda("rclone", "1.73.3", Fit(("version",), (1, 68)))
+RCLONE = _from_conda("rclone", "1.73.3", Fit(("version",), (1, 73)))
 
 BUSYBOX = Tool("busybox", "1", ("busybox",), (Debian("busybox-static", ("busybox",)),), _is_static_with_pipefail)
 

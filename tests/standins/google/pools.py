@@ -179,9 +179,10 @@ class Pool:
         )
         if hosts > 1:
             require(len(self.zones) == 1, "A multi-host TPU slice must be in a single zone.")
+            most = self._scaling.get("maxNodeCount", 0) if self._scaling else self.nodes  # a total does not count
             require(
-                self.max_nodes == hosts and self.nodes in (0, hosts),
-                f"The maximum node count ({self.max_nodes}) must equal the {hosts} hosts of topology {self._topology}.",
+                most == hosts and self.nodes in (0, hosts),
+                f"Maximum node count {most} is not a valid size of TPU pod slice with topology {self._topology}.",
             )
 
     def _validate_capacity(self):

@@ -105,6 +105,7 @@ class Instance(BaseModel):
         env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         return env | {
             "USER": settings.user(),
+            "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # or macOS kills the forks that the tasks are
             "AIRFLOW_HOME": str(folder()),
             "MAYFLY_HOME": str(settings.home()),
             "MAYFLY_CACHE": str(settings.cache()),

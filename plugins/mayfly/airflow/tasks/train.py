@@ -18,7 +18,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from mayfly.airflow.connections import in_airflow
 from mayfly.airflow.tasks.common import current_run, resolve_secrets, with_connections
 from mayfly.errors import MayflyError, StoppedError, TrainingError
-from mayfly.gang.api import API_ERRORS
+from mayfly.gang.api import API_ERRORS, tolerating_old_authorities
 from mayfly.gang.credentials import remote_for_pods
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.watch import POLL_SECONDS
@@ -78,7 +78,9 @@ class TrainOperator(KubernetesPodOperator):
     def hook(self) -> KubernetesHook:
         # Without a config the hook would fall back on whatever cluster ~/.kube/config names.
         assert self._training is not None
-        return KubernetesHook(conn_id=None, config_dict=self._training.kubeconfig())
+        hook = KubernetesHook(conn_id=None, config_dict=self._training.kubeconfig())
+        tolerating_old_authorities(hook.api_client)
+        return hook
 
     @staticmethod
     def _get_ti_pod_labels(context: Context | None = None, include_try_number: bool = True) -> dict[str, str]:

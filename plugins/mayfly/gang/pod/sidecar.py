@@ -82,9 +82,15 @@ class Sidecar:
             self.report.error = f"could not start: {_for_the_user(error)}"
             return False
         self.board.post(self.report)
-        self._wait(lambda: self._must_stop() or self._gang_is_ready())
+        self._wait(lambda: self._must_stop() or len(reports_on(self.board.entries)) >= int(os.environ["NNODES"]))
+        # From here on Airflow takes the gang for started, so only this limit keeps its nodes from idling all night.
+        deadline = time.monotonic() + int(os.environ["MAYFLY_START_SECONDS"]) / 2
+        self._wait(lambda: self._must_stop() or _finds_rank_0() or time.monotonic() > deadline)
         if self._must_stop():
             self.report.stopped = True
+            return False
+        if time.monotonic() > deadline and not _finds_rank_0():
+            self.report.error = f"could not start: the cluster's DNS does not know {os.environ['MASTER_ADDR']}"
             return False
         _signal("go")
         return True
@@ -98,6 +104,7 @@ class Sidecar:
                 return self.rclone.write(self.layout.log(self.attempt, self.rank), b"")
             except StorageError as error:
                 if time.monotonic() >= deadline or self._must_stop():
+                    self.reaches_storage = False  # trying again at the end would only keep the nodes waiting
                     advice = "Grant the pods' identity access, or set" if has_identity else "Check"
                     raise StorageError(f"{error}\n{advice} `storage_conn_id`" if self.remote else error) from error
                 time.sleep(5)
@@ -122,14 +129,6 @@ class Sidecar:
 
     def _must_stop(self) -> bool:
         return self.terminated or (CONTROL / "exit").exists() or grace_if_stopping(self.board.entries) is not None
-
-    def _gang_is_ready(self) -> bool:
-        if len(reports_on(self.board.entries)) < int(os.environ["NNODES"]):
-            return False
-        try:
-            return bool(socket.getaddrinfo(os.environ["MASTER_ADDR"], None, socket.AF_INET))
-        except OSError:
-            return False
 
     def _watch(self) -> None:
         ended = threading.Event()
@@ -188,6 +187,13 @@ class Sidecar:
     def _wait(condition: Callable[[], bool]) -> None:
         while not condition():
             time.sleep(0.1)
+
+
+def _finds_rank_0() -> bool:
+    try:
+        return bool(socket.getaddrinfo(os.environ["MASTER_ADDR"], None))
+    except OSError:
+        return False
 
 
 def _for_the_user(error: Exception) -> str:

@@ -2,11 +2,12 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mayfly.catalog import Machine
 from mayfly.errors import BadInputError, NoPermissionError, ProvisionError, QuotaError, StockOutError
 from mayfly.gang.pods import GPU, account_of
 from mayfly.gang.support import PodSupport, image_of
@@ -34,18 +35,18 @@ from mayfly.targets.remote import connection_of, wait_until_gone
 if TYPE_CHECKING:
     from mayfly.targets.aks.api import AzureApi
 
-_OFFER = Offer("aks", "Standard_D4s_v5", r"Standard_[\w-]+", range(30, 2049))
+_OFFER = Offer("aks", "Standard_D4s_v5", r"Standard_[a-z0-9_-]+", range(30, 2049))
 _SPOT_TAINT = "kubernetes.azure.com/scalesetpriority"
 _SECONDS_FOR_A_NEW_ROLE = 600
 _SYMPTOMS = (
     Symptom(
         QuotaError,
-        r"InsufficientVCPUQuota|QuotaExceeded|ExceedsQuotaLimit|exceeding approved|OutOfResources.*quota",
+        r"InsufficientVCPUQuota|QuotaExceeded|ExceedsQuotaLimit|exceeding approved",
         f"Ask for more under {account.QUOTA_PAGE}, or train on less. `mayfly doctor JOB` shows what is free.",
     ),
     Symptom(
         StockOutError,
-        r"AllocationFailed|Overconstrained\w*AllocationRequest|SkuNotAvailable|CapacityHeavyUsage",
+        r"AllocationFailed|Overconstrained\w*AllocationRequest|SkuNotAvailable|CapacityHeavyUsage|OutOfResource\.",
         "The region has none of these machines now. Add a placement in another region, or drop `zones`.",
     ),
     Symptom(
@@ -65,8 +66,9 @@ _SYMPTOMS = (
     ),
     Symptom(
         ProvisionError,
-        r"VMSizeNotSupported|LocationNotAvailable|NoRegisteredProviderFound",
-        "That region does not exist, or lacks a machine. `az vm list-skus --location REGION` shows what it sells.",
+        r"VMSizeNotSupported|is not allowed in your subscription|LocationNotAvailable|NoRegisteredProviderFound",
+        "The region does not sell you a machine. `az vm list-skus --location REGION` shows those that it does, for "
+        "`instance_type` and `system_instance_type`.",
     ),
 )
 
@@ -84,8 +86,8 @@ class AksTarget(CloudTarget):
     price_region = "eastus"
     credential_variables = ("AZURE_CLIENT_ID",)
 
-    def pools(self, job: Job, placement: Placement) -> list[Pool]:
-        return _OFFER.pools(job, _options(placement))
+    def pools(self, job: Job, placement: Placement, frozen: Sequence[Machine] = ()) -> list[Pool]:
+        return _OFFER.pools(job, _options(placement), frozen)
 
     def login_file(self) -> Path:
         return Path(os.environ.get("AZURE_CONFIG_DIR") or Path.home() / ".azure", "azureProfile.json")
@@ -110,6 +112,10 @@ class AksTarget(CloudTarget):
         if options.registry:
             lines.append(f"azure-native:authorization:RoleAssignment: AcrPull on {options.registry}")
         return lines
+
+    def has_identity(self, job: Job, placement: Placement) -> bool:
+        has_one = not job.storage_conn_id or bool(_options(placement).identity)
+        return has_one and super().has_identity(job, placement)
 
     def locate(self, job: Job, placement: Placement) -> dict[str, str]:
         options = _options(placement)
@@ -140,7 +146,7 @@ class AksTarget(CloudTarget):
 
     def program_inputs(self, lease: Lease, cluster: Cluster) -> dict[str, Any]:
         options, found = _options(cluster.placement), cluster.found
-        system, *pools = map(_pool_inputs, self.pools(lease.job, cluster.placement))
+        system, *pools = map(_pool_inputs, self.pools(lease.job, cluster.placement, cluster.machines))
         federation = grant = None
         if "identity" in found:
             parts, subject = found["identity"].split("/"), f"system:serviceaccount:{NAMESPACE}:{account_of(lease.job)}"
@@ -182,7 +188,7 @@ class AksTarget(CloudTarget):
 
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
         client_id = cluster.found.get("client_id")
-        has_gpus = any(pool.gpus for pool in self.pools(lease.job, cluster.placement))
+        has_gpus = any(pool.gpus for pool in self.pools(lease.job, cluster.placement, cluster.machines))
         return PodSupport(
             namespace=NAMESPACE,
             train_image=image_of(lease.job),
@@ -199,15 +205,15 @@ class AksTarget(CloudTarget):
 
     def examine(self, job: Job, cluster: Cluster) -> Iterator[Finding]:
         region = str(_options(cluster.placement).region)
-        return account.examine(_api(cluster.found), region, self.pools(job, cluster.placement))
+        return account.examine(_api(cluster.found), region, self.pools(job, cluster.placement, cluster.machines))
 
     def bootstrap(self, options: bootstrap.Options) -> LastingStack:
         conn_id = self.connection_id(Placement(target=self.name, conn_id=options.conn_id))
         return bootstrap.stack(options, _api({"conn_id": conn_id, "subscription": options.subscription or ""}))
 
     def _identity(self, job: Job, placement: Placement) -> str | None:
-        needs_one = self.has_identity(job, placement) and not job.storage_conn_id
-        return _options(placement).identity or (f"{BOOTSTRAP_GROUP}/{BOOTSTRAP_IDENTITY}" if needs_one else None)
+        usual = f"{BOOTSTRAP_GROUP}/{BOOTSTRAP_IDENTITY}" if self.has_identity(job, placement) else None
+        return _options(placement).identity or usual
 
 
 def _options(placement: Placement) -> AksOptions:

@@ -1,5 +1,6 @@
 """A Google project: what Airflow's identity needs in it, and whether it has that."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -36,6 +37,7 @@ ADVICE = f"""The least that Airflow's own identity needs:
 {_LISTED}
   On the nodes' service account: roles/iam.serviceAccountUser
   On the bucket for artifacts: roles/storage.objectAdmin"""
+_BOOTS_FROM_HYPERDISK = re.compile(r"a3-ultra|[acgmn]4|ct6e")  # which has a quota of its own
 QUOTA_PAGE = "IAM & Admin, Quotas"
 
 
@@ -55,6 +57,9 @@ def examine(api: "GoogleApi", project: str, region: str, pools: list[Pool], *, o
         spot = f"PREEMPTIBLE_{metric if machine.accelerator else 'CPUS'}"
         metric = spot if pool.spot and regional.get(spot, (0, 0))[0] else metric
         needed[metric] += pool.paid_nodes * (machine.count or machine.vcpus or 0)
+    needed["SSD_TOTAL_GB"] = sum(
+        pool.paid_nodes * pool.disk_gb for pool in pools if not _BOOTS_FROM_HYPERDISK.match(pool.machine.instance_type)
+    )
     yield from quota_findings(+needed, {name: free for name, (_, free) in regional.items()}, f"in {region}", QUOTA_PAGE)
     if gpus := sum(pool.paid_nodes * pool.gpus for pool in pools):
         # Google writes "no limit" as -1.

@@ -1,11 +1,12 @@
 """The `gke` target: one cluster with all its pools, made by one create and ended by one delete."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mayfly.catalog import Machine
 from mayfly.errors import BadInputError, NoPermissionError, ProvisionError, QuotaError, StockOutError
 from mayfly.gang.support import SHELL_IMAGE, Manifest, PodSupport, image_of
 from mayfly.gang.symptoms import Patience, Symptom
@@ -29,7 +30,8 @@ _SYMPTOMS = (
     Symptom(
         QuotaError,
         r"insufficient \w+ quota|GCE[ _]quota[ _]exceeded|QUOTA_EXCEEDED|Quota '\w+' exceeded",
-        f"Ask for more under {account.QUOTA_PAGE}, or train on less. `mayfly doctor JOB` shows what is free.",
+        f"Ask for more under {account.QUOTA_PAGE}, or use fewer nodes or a smaller `disk_size`. `mayfly doctor JOB` "
+        "shows what is free.",
     ),
     Symptom(
         StockOutError,
@@ -72,9 +74,11 @@ class GkeTarget(CloudTarget):
     price_region = "us-central1"
     credential_variables = ("GOOGLE_APPLICATION_CREDENTIALS",)
 
-    def pools(self, job: Job, placement: Placement) -> list[Pool]:
+    def pools(self, job: Job, placement: Placement, frozen: Sequence[Machine] = ()) -> list[Pool]:
         options = _options(placement)
-        return _OFFER.pools(job, options, system_nodes=1 if options.zone or options.zones else _ZONES_OF_A_REGION)
+        return _OFFER.pools(
+            job, options, frozen, system_nodes=1 if options.zone or options.zones else _ZONES_OF_A_REGION
+        )
 
     def login_file(self) -> Path:
         folder = os.environ.get("CLOUDSDK_CONFIG") or Path.home() / ".config" / "gcloud"
@@ -115,7 +119,7 @@ class GkeTarget(CloudTarget):
 
     def program_inputs(self, lease: Lease, cluster: Cluster) -> dict[str, Any]:
         options = _options(cluster.placement)
-        system, *pools = self.pools(lease.job, cluster.placement)
+        system, *pools = self.pools(lease.job, cluster.placement, cluster.machines)
         quiet_until = min(lease.deadline + timedelta(hours=1), lease.created + _LONGEST_EXCLUSION)
         return {
             "name": cluster.name,
@@ -163,7 +167,7 @@ class GkeTarget(CloudTarget):
 
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
         job, options = lease.job, _options(cluster.placement)
-        _, *pools = self.pools(job, cluster.placement)
+        _, *pools = self.pools(job, cluster.placement, cluster.machines)
         selector = {_POOL_LABEL: TRAIN_POOL}
         if pools[0].has_tpus:
             selector["cloud.google.com/gke-tpu-accelerator"] = pools[0].machine.device
@@ -185,7 +189,7 @@ class GkeTarget(CloudTarget):
         )
 
     def examine(self, job: Job, cluster: Cluster) -> Iterator[Finding]:
-        options, pools = _options(cluster.placement), self.pools(job, cluster.placement)
+        options, pools = _options(cluster.placement), self.pools(job, cluster.placement, cluster.machines)
         on_demand = not options.flex_start and not options.reservation  # those are counted against other quotas
         return account.examine(
             _api(cluster.found), cluster.found["project"], options.its_region, pools, on_demand=on_demand
