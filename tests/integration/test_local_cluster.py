@@ -70,9 +70,9 @@ def launch(run):
     phases.begin(run, "train")
     training = Training(run)
     core = client.CoreV1Api(config.new_client_from_config_dict(training.kubeconfig()))
-    training.gang.create(training.manifests.prerequisites({}))
+    training.api.create(training.manifests.prerequisites({}, None))
     leader = core.create_namespaced_pod("default", training.manifests.leader())
-    training.gang.create(training.manifests.owned_by_leader(leader.metadata.uid))
+    training.api.create(training.manifests.owned_by_leader(leader.metadata.uid))
     return training, core
 
 

@@ -4,13 +4,17 @@ import hashlib
 import json
 import os
 import shutil
+import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from mayfly.errors import StorageError
+from mayfly.errors import StorageError, UnreachableError
+from mayfly.gang.pod.protocol import Report
+from mayfly.gang.status import GangStatus, Rank
 from mayfly.lease import LeaseStore
-from mayfly.lifecycle import phases, verdict
+from mayfly.lifecycle import collecting, phases, verdict
 from mayfly.lifecycle.collecting import collect
 from mayfly.lifecycle.opening import open_run
 from mayfly.storage.run_files import RunFiles
@@ -97,7 +101,7 @@ def test_any_name_arrives_and_what_cannot_is_reported(run, caplog, monkeypatch):
         (lambda folder: (folder / "artifacts/model.pt").write_bytes(b"weightz"), "differs from what the rank wrote"),
         (lambda folder: (folder / "artifacts/model.pt").unlink(), "model.pt is missing"),
         (lambda folder: shutil.rmtree(folder / "artifacts"), "model.pt is missing"),
-        (lambda folder: (folder / ".mayfly/attempt-1/rank-1.json").unlink(), "receipt is no longer"),
+        (lambda folder: (folder / ".mayfly/attempt-1/rank-1.json").unlink(), "its receipt is not in"),
     ],
 )
 def test_damage_in_storage_turns_the_run_red(run, damage, said):
@@ -184,3 +188,46 @@ def test_clearing_tasks_of_an_ended_run_changes_nothing(run, tmp_path):
 
     assert (run.read("run.json"), LeaseStore().get(run.lease.run)) == (record, lease)
     assert run.read("../latest.json")["run"] == newer.lease.run
+
+
+class HoldingGang:
+    """Pods that keep their files for `collect`. The stream from rank 0 breaks off while `breaks` lasts."""
+
+    def __init__(self, run, breaks):
+        self.run, self.breaks, self.fetched, self.released = run, breaks, [], False
+
+    def status(self):
+        sidecar = {"initContainerStatuses": [{"name": "mayfly", "state": {"running": {}}}]}
+        pods = [{"metadata": {"name": rank}, "status": sidecar} for rank in (0, 1)]
+        return GangStatus([Rank(rank, Report(1, 0, held=True), pods[rank]) for rank in (0, 1)])
+
+    def download_results(self, rank, archive):
+        if rank == 0 and self.breaks:
+            self.breaks -= 1
+            raise ConnectionResetError("the laptop slept")
+        with tarfile.open(archive, "w") as tar:
+            tar.add(self.run.ranks[rank], ".")
+        self.fetched.append(rank)
+        return []
+
+    def request_stop(self, _):
+        pass
+
+    def release(self):
+        self.released = True
+
+
+def test_files_that_only_the_pods_have_outlast_an_outage_of_the_clusters_api(tmp_path, monkeypatch):
+    run = Run(tmp_path)
+    gang = HoldingGang(run, breaks=8)
+    monkeypatch.setattr(collecting, "Training", lambda _: SimpleNamespace(lease=run.lease, gang=gang))
+    monkeypatch.setattr(collecting._fetch.retry, "sleep", lambda _: None)
+    phases.end(run.lease.run, "train")
+
+    with pytest.raises(UnreachableError, match="rank 0 could not be fetched: the laptop slept"):
+        run.collect()
+    assert (gang.fetched, gang.released) == ([1], False)
+    run.collect()
+
+    assert (gang.fetched, gang.released) == ([1, 0], True)
+    assert [entry["path"] for entry in run.read("manifest.json")["files"]] == ["model.pt"]

@@ -14,8 +14,8 @@ from pathlib import Path
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from mayfly import files, settings
-from mayfly.errors import ProvisionError, StorageError, TrainingError
-from mayfly.gang.api import API_ERRORS
+from mayfly.errors import ProvisionError, StorageError, TrainingError, UnreachableError
+from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.client import GangClient
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.status import GangStatus, Rank
@@ -39,8 +39,10 @@ def collect(run: str, raise_if_stopped: Callable[[], None]) -> None:
         return
     storage = RunFiles(lease)
     read_receipts = partial(manifest.read_receipts, storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)
-    # After a failure the storage may be what failed, and that must not keep anything from being rescued.
-    receipts = read_receipts() if lease.completed("train") else {}
+    receipts = {}
+    if lease.completed("train"):
+        with suppress(StorageError):  # storage that fails must not keep the pods' files from being rescued
+            receipts = read_receipts()
     if "train" in lease.phases and len(receipts) < lease.job.num_nodes:
         _empty_the_pods(lease, storage, receipts, raise_if_stopped)
         receipts = read_receipts()
@@ -78,15 +80,16 @@ def _empty_the_pods(
     except (TrainingError, ProvisionError):
         log.warning("The cluster is gone, so only what the ranks had stored by then is kept.")
         return
-    failures = []
+    failures: list[Exception] = []
     for rank in _wait_for_uploads(training, raise_if_stopped).ranks:
         if rank.report and not rank.report.saved and rank.has_a_live_sidecar and rank.number not in done:
             try:
                 _rescue(training, rank, storage)
-            except StorageError as error:
-                failures.append(str(error))
+            except (StorageError, UnreachableError) as error:
+                failures.append(error)
     if failures:
-        raise StorageError("\n".join(failures))
+        may_pass = any(isinstance(error, UnreachableError) for error in failures)
+        raise (UnreachableError if may_pass else StorageError)("\n".join(map(str, failures)))
     with suppress(*API_ERRORS):  # it only speeds up the destroy
         training.gang.release()
 
@@ -115,7 +118,9 @@ def _rescue(training: Training, rank: Rank, storage: RunFiles) -> None:
     try:
         _warn_of_skipped(rank.number, _fetch(training.gang, rank.pod["metadata"]["name"], folder))
     except _FETCH_ERRORS as error:
-        raise StorageError(f"The files of rank {rank.number} could not be rescued: {error}") from error
+        # After a good training, the task's retries are worth the wait: `destroy` takes the only copy.
+        kind = UnreachableError if rank.report.held else StorageError
+        raise kind(f"The files of rank {rank.number} could not be fetched: {said_by(error)}") from error
     try:
         save_rank(storage.rclone, folder, storage.layout, lease.attempt, rank.number)
     except StorageError as error:
