@@ -50,6 +50,10 @@ def _azure(config, post):
         _setting(config, "clientSecret", "ARM_CLIENT_SECRET"),
     )
     tenant = _setting(config, "tenantId", "ARM_TENANT_ID")
+    if _setting(config, "useDefaultAzureCredential", "ARM_USE_DEFAULT_AZURE_CREDENTIAL") == "true":
+        client, secret, tenant = (
+            os.environ.get(f"AZURE_{name}") for name in ("CLIENT_ID", "CLIENT_SECRET", "TENANT_ID")
+        )
     subscription = _setting(config, "subscriptionId", "ARM_SUBSCRIPTION_ID")
     if not (client and secret and tenant):
         raise LoginError("AzureCLICredential: Azure CLI not found on path")

@@ -127,4 +127,27 @@ def test_the_machines_own_credentials_serve_without_a_connection(google, tmp_pat
     monkeypatch.delenv("AIRFLOW_CONN_GOOGLE_CLOUD_DEFAULT")
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", os.fspath(tmp_path / "key.json"))
 
-    assert Run(tmp_path, placements=[GKE], **KEYS).provision().found == {"conn_id": "", "project": "acme-ml"}
+    assert Run(tmp_path, placements=[GKE], **KEYS).provision().found["conn_id"] == ""
+
+
+def test_a_service_principal_in_the_environment_serves_without_a_connection(azure, tmp_path, monkeypatch):
+    connection = azure.connection
+    monkeypatch.delenv("AIRFLOW_CONN_AZURE_DEFAULT")
+    monkeypatch.setenv("AZURE_CLIENT_ID", connection["login"])
+    monkeypatch.setenv("AZURE_CLIENT_SECRET", connection["password"])
+    monkeypatch.setenv("AZURE_TENANT_ID", connection["extra"]["tenantId"])
+    monkeypatch.setenv("AZURE_SUBSCRIPTION_ID", connection["extra"]["subscriptionId"])
+
+    assert Run(tmp_path, placements=[AKS], **KEYS).provision().found["conn_id"] == ""
+
+
+def test_a_new_token_for_gke_needs_no_answer_from_its_management_api(google, tmp_path):
+    cluster = Run(tmp_path, placements=[GKE], **KEYS).provision()
+    before = target_of(cluster.placement).kubeconfig(cluster)
+    google.fail("forbidden")
+
+    after = target_of(cluster.placement).kubeconfig(cluster)
+
+    assert after["clusters"] == before["clusters"]
+    assert after["users"] != before["users"]
+    assert google.accepts_token(after["users"][0]["user"]["token"])

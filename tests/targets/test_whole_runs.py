@@ -214,7 +214,7 @@ def test_an_existing_cluster_trains_into_a_folder_and_only_its_namespace_is_touc
         placements=[existing.placement | {"accelerators": "none"}],
     )
 
-    run = project.start("run", "on-kind")
+    run = project.start("run", "on-kind", KUBECONFIG="elsewhere")
     run.wait_to_print("at the gate")
     existing.tokens.add("second-token-5678")
     (tmp_path / "token").write_text("second-token-5678")
@@ -229,6 +229,7 @@ def test_an_existing_cluster_trains_into_a_folder_and_only_its_namespace_is_touc
     assert (folder / "artifacts/data.bin").read_bytes() == data
     assert (folder / "artifacts/rank-1.txt").read_text() == "rank 1\n"
     assert "at the gate" in project.log("on-kind", 1)
+    assert "with another KUBECONFIG than this shell" in output
     assert "artifacts/broken was not stored" in output
     assert namespaces_of(existing) == before
     changes = {path for method, path, _ in existing.requests if method != "GET"}

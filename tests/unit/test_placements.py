@@ -46,6 +46,7 @@ def ask(job, question):
         (GKE + "  instance_type: a3-highgpu-8g\naccelerators: H100:4", "a3-highgpu-8g", "1 x H100:4"),
         (GKE + "  accelerators: L4\naccelerators: A10", "g2-standard-8", "1 x L4:1"),
         (GKE + "  accelerators: none\naccelerators: A10", "e2-standard-8", "1 x CPU"),
+        (GKE + "accelerators: None", "e2-standard-8", "1 x CPU"),
         (AKS, "Standard_D8s_v5", "1 x CPU"),
         (AKS + "accelerators: a10", "Standard_NV36ads_A10_v5", "1 x A10:1"),
         (AKS + "accelerators: h200:8", "Standard_ND96isr_H200_v5", "1 x H200:8"),
@@ -82,6 +83,8 @@ def test_the_catalog_picks_the_machine(load, text, machine, size):
         (GKE.replace("gs://models", "models"), 2, "cannot reach a folder of this machine. Name a bucket: gs://"),
         (AKS.partition("\n")[2], 1, "cannot reach a folder"),
         (GKE + "  use_spot: true\n  reservation: ours", 7, "does not go with `use_spot`"),
+        (GKE + "  flex_start: true\naccelerators: L4\nmax_duration: 8d", 8, "7 days at most"),
+        (GKE + "  instance_type: g2-standard-8\n  accelerators: none", 6, "`accelerators` says none"),
         (GKE + "  max_nodes: 1\nnum_nodes: 2", 6, "the job needs 2 nodes"),
         (GKE + "  kubernetes_version: 1.27", 6, "from 1.29 on"),
         (GKE + "  spot: true", 6, "Did you mean `use_spot`?"),
@@ -138,6 +141,32 @@ def test_the_price_is_the_nodes_the_system_pool_and_the_fee(load):
 
     nodes = 3 * prices["g2-standard-8"].spot_usd_per_hour + 2 * prices["e2-standard-8"].usd_per_hour
     assert ask(job, "price_per_hour") == pytest.approx(nodes + prices["e2-standard-4"].usd_per_hour + 0.10)
+
+
+@pytest.mark.parametrize("keys", ["c4-standard-96", "n1-standard-8", "n1-highmem-8\naccelerators: T4"])
+def test_the_row_that_plan_asks_for_prices_that_machine_and_changes_no_other_job(load, home, keys):
+    def prices():
+        return [ask(load(text), "price_per_hour") for text in (GKE, f"{GKE}accelerators: T4")]
+
+    before, text = prices(), f"{GKE}  instance_type: {keys}"
+    row, header = re.findall(r"`(\S+,\S+)`", " ".join(ask(load(text), "notes")))
+    (home / "catalog").mkdir()
+    (home / "catalog/gke.csv").write_text(f"{header}\n{row.replace('PRICE', '7')}")
+
+    assert ask(load(text), "pools")[1].node_price == 7
+    assert prices() == before
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (AKS + "  instance_type: Standard_NC6s_v3", "if Standard_NC6s_v3 has GPUs, name them"),
+        (GKE + "  instance_type: a2-highgpu-8g\naccelerators: A100", "uses 1 of the 8 GPUs"),
+        (GKE + "  pools: [{name: big, accelerators: 'A100:8'}]", "pods of your own may add to: big"),
+    ],
+)
+def test_plan_tells_of_gpus_that_may_bill_unnoticed(load, text, said):
+    assert said in " ".join(ask(load(text), "notes"))
 
 
 def test_no_price_is_invented(load):

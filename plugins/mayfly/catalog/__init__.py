@@ -28,6 +28,7 @@ class Machine(BaseModel):
     quota: str = ""
     network: str = ""
     needs: str = ""
+    attached: bool = False  # the machine is also sold without these accelerators
 
     @field_validator("accelerator")
     @classmethod
@@ -44,7 +45,7 @@ def user_file(target: str) -> Path:
 
 
 def machines(target: str) -> list[Machine]:
-    """The user's rows come first, and the first that fits a job is its default."""
+    """The first row that fits a job is its default. The user's come last, so pricing a machine moves no job to it."""
     shipped = Path(__file__).with_name(f"{target}.csv")
     try:
         own = user_file(target).read_bytes()
@@ -62,15 +63,18 @@ def _merged(shipped: Path, own: Path, own_content: bytes) -> list[Machine]:
     for place, row in _rows(own, own_content):
         new = _machine(place, row)
         same = (each for each in known if each.instance_type.lower() == new.instance_type.lower())
-        if old := next((each for each in same if new.accelerators in {"CPU", each.accelerators}), None):
+        meant = (each for each in same if new.accelerators == each.accelerators or not (new.count or each.attached))
+        if old := next(meant, None):
             # The shipped date and source say nothing about the user's price.
             changes = new.model_dump(exclude_unset=True, exclude={"instance_type"})
             if row.keys() & {"usd_per_hour", "spot_usd_per_hour"}:
                 changes = {"price_date": "undated", "price_source": str(own)} | changes
             known[known.index(old)] = old.model_copy(update=changes)
         else:
-            added.append(new.model_copy(update={"price_source": new.price_source or str(own)}))
-    return added + known
+            device = next((each.device for each in known if each.accelerator == new.accelerator), "")
+            defaults = {"price_source": new.price_source or str(own), "device": new.device or device}
+            added.append(new.model_copy(update=defaults))
+    return known + added
 
 
 def _rows(path: Path, content: bytes) -> list[tuple[str, dict[str, str]]]:

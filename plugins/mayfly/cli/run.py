@@ -5,9 +5,12 @@ import secrets
 import signal
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 
-from mayfly import connections
+import psutil
+
+from mayfly import connections, processes
 from mayfly.airflow.standalone import instance, pauses
 from mayfly.airflow.standalone.session import Session, airflow_session
 from mayfly.cli.machine import set_up
@@ -24,6 +27,7 @@ from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.handoff import Handoff, Request
 from mayfly.lifecycle.job_index import dag_id_for
 from mayfly.records import now
+from mayfly.targets.registry import target_of
 
 _PARSE_SECONDS = 120
 _LEAVING = "Ctrl-C again leaves that to Airflow."
@@ -45,12 +49,28 @@ def run_job(name: str, assignments: Sequence[str], target: str | None) -> int:
                     f"{job.name}/ and its latest.json; to keep them apart, set `name`.",
                     "yellow",
                 )
+            _warn_of_another_environment(job)
             _wait_for_dag(session, dag_id)
             with pauses.unpaused(session.api, dag_id):
                 return _Run(session, dag_id).see_through(job, request)
     except KeyboardInterrupt:
         complain("Interrupted.")
         return 1
+
+
+def _warn_of_another_environment(job: Job) -> None:
+    """Connections and secrets go with a run. What the clouds' libraries and kubectl read by themselves does not."""
+    names = {name for placement in job.placements for name in target_of(placement).credential_variables}
+    if not names or not (supervisor := processes.recorded(instance.pid_file())):
+        return
+    with suppress(psutil.Error):
+        theirs = supervisor.environ()
+        if differing := sorted(name for name in names if theirs.get(name) != os.environ.get(name)):
+            say(
+                f"Airflow was running already, with another {' and '.join(differing)} than this shell, and the run "
+                "gets Airflow's. To use yours, start `mayfly ui` again from here, or give the placement a `conn_id`.",
+                "yellow",
+            )
 
 
 def _wait_for_dag(session: Session, dag_id: str) -> None:

@@ -39,6 +39,7 @@ class GangWatch:
     def __post_init__(self) -> None:
         self._answered_at = self.clock()
         self._followed_at = self.clock() - _FIRST_LOOK_BACK_SECONDS
+        self._warned_at = float("-inf")
         self._last_line = 0
         self._sent_to: set[int] = set()
         self._announced = False
@@ -52,6 +53,9 @@ class GangWatch:
             self._narrate(status)
             return Ending(None) if status.succeeded else self._ending_if_failed(status)
         except API_ERRORS as error:
+            if self._warned_at < self._answered_at:
+                self._warned_at = self._answered_at
+                log.warning("The cluster cannot be reached, and training goes on unseen: %s", said_by(error))
             with suppress(*API_ERRORS):
                 self.check_cluster()
             if self.clock() - self._answered_at > _API_OUTAGE_SECONDS:

@@ -68,6 +68,8 @@ def _check_storage(storage: str, info: ValidationInfo) -> str:
 
 
 def _parse_accelerators(value: Any) -> Any:
+    if value is None or str(value).strip().lower() in {"none", "cpu"}:
+        return None
     if isinstance(value, dict) and set(value) == {"name", "count"}:
         return value
     match = isinstance(value, str) and re.fullmatch(r"\s*([A-Za-z][A-Za-z0-9-]{0,40})\s*(?::\s*([1-9]\d?))?\s*", value)
@@ -77,7 +79,7 @@ def _parse_accelerators(value: Any) -> Any:
 
 
 def _parse_own_accelerators(value: Any) -> Any:
-    return "none" if str(value).lower() in {"none", "cpu"} else _parse_accelerators(value)
+    return _parse_accelerators(value) or "none"
 
 
 def _check_label(name: str) -> str:
@@ -148,7 +150,7 @@ class Job(Strict):
     envs: dict[Variable, Text] = {}
     secrets: list[Variable] = []
     num_nodes: int = Field(default=1, ge=1, le=256)
-    accelerators: Annotated[Accelerators, BeforeValidator(_parse_accelerators)] | None = None
+    accelerators: Annotated[Accelerators | None, BeforeValidator(_parse_accelerators)] = None
     placements: list[Placement] = Field(default=[Placement(target="local")], min_length=1)
     storage: Annotated[str, AfterValidator(_check_storage)] = Field(
         default_factory=lambda: str(settings.home() / "storage")

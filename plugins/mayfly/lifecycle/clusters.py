@@ -100,6 +100,7 @@ def _create(lease: Lease, cluster: Cluster, engine: Engine) -> None:
     Retrying(retry=retry_if_exception(may_pass), stop=stop_after_attempt(5), wait=wait_random(1, 5), reraise=True)(
         engine.up, stack
     )
+    cluster.found |= target.remember(cluster)
 
 
 def _wait_for_nodes(lease: Lease, cluster: Cluster, raise_if_ending: Callable[[], None]) -> None:

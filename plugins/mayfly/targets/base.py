@@ -53,6 +53,8 @@ class Target(ABC):
     """What the package's extra of the target's name installs."""
     pulls_images: ClassVar[bool] = True
     usual_conn_id: ClassVar[str | None] = None
+    credential_variables: ClassVar[Sequence[str]] = ()
+    """Those of the environment that decide who acts, where there is no connection."""
     own_store: ClassVar[str | None] = None
     """The scheme of the buckets that the placement's connection reaches too."""
     symptoms: ClassVar[Sequence[Symptom]] = ()
@@ -127,6 +129,10 @@ class Target(ABC):
     @abstractmethod
     def program_inputs(self, lease: Lease, cluster: Cluster) -> dict[str, Any]:
         """The keyword arguments of its Pulumi program."""
+
+    def remember(self, cluster: Cluster) -> dict[str, str]:
+        """Looks up what belongs in `Cluster.found` after the create. Never a credential."""
+        return {}
 
     def patience(self, job: Job, placement: Placement) -> Patience | None:
         """How to wait for the nodes after `up`. None if they are ready by then."""

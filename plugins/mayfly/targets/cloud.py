@@ -20,7 +20,6 @@ NAMESPACE = "mayfly"
 class CloudTarget(Target):
     cluster_fee: ClassVar[float] = 0.0
     price_region: ClassVar[str]
-    credential_variables: ClassVar[Sequence[str]]
 
     @abstractmethod
     def pools(self, job: Job, placement: Placement, frozen: Sequence[Machine] = ()) -> list[Pool]:
@@ -36,6 +35,9 @@ class CloudTarget(Target):
             raise ObjectionError(
                 f"pods on {self.name} cannot reach a folder of this machine. Name a bucket: {FORMS}.", "storage"
             )
+        if machine.accelerator and placement.options.get("accelerators") == "none":
+            problem = f"{machine.instance_type} has {machine.accelerators}, and `accelerators` says none. Keep one."
+            raise ObjectionError(problem, "instance_type")
         chosen: dict[str, Any] = {"instance_type": machine.instance_type}
         if machine.accelerator:
             wanted = canonical(job.accelerators) if job.accelerators else None
@@ -69,6 +71,14 @@ class CloudTarget(Target):
                 f"Warning: these {machine.accelerator} nodes talk by plain TCP, since a faster network takes more than "
                 "a pool setting. Training across them can be several times slower; prefer fewer, larger nodes."
             )
+        if not machine.accelerator and not machine.price_source:
+            notes.append(
+                f"Warning: if {machine.instance_type} has GPUs, name them as `accelerators`, or they lie idle."
+            )
+        if 0 < job.gpus_per_node < machine.count:
+            notes.append(f"Warning: the job uses {job.gpus_per_node} of the {machine.count} GPUs that each node bills.")
+        if growing := [pool.name for pool in pools[1:] if pool.max_nodes > pool.paid_nodes]:
+            notes.append(f"The price leaves out the nodes that pods of your own may add to: {', '.join(growing)}.")
         if pools[1].spot:
             notes.append("A spot node can be taken back at any time, which fails the run.")
         return notes
@@ -87,7 +97,11 @@ class CloudTarget(Target):
     def _price_note(self, pool: Pool) -> str:
         machine = pool.machine
         if pool.node_price is None:
-            return f"The catalog has no price for {machine.instance_type}. Add a row to {catalog.user_file(self.name)}."
+            return (
+                f"The catalog has no price for {machine.instance_type}. Add the row `{machine.instance_type},"
+                f"{machine.accelerator},{machine.count or ''},PRICE` to {catalog.user_file(self.name)}, below "
+                "the header `instance_type,accelerator,count,usd_per_hour`."
+            )
         ceiling = " That is on demand: no spot price is known." if pool.spot and not machine.spot_usd_per_hour else ""
         where = "" if machine.price_source == str(catalog.user_file(self.name)) else f" in {self.price_region}"
         return (

@@ -19,7 +19,11 @@ class CollectOperator(StoppableOperator):
     def operate(self, context: Context) -> None:
         run = current_run(context)
         with with_connections(context), final_when_explained(UnreachableError), phases.recorded(run, "collect"):
-            collect(run, self.raise_if_stopped)
+            try:
+                collect(run, self.raise_if_stopped)
+            except UnreachableError as error:
+                log.warning("Try %d of %d failed: %s", context["ti"].try_number, (self.retries or 0) + 1, error)
+                raise
 
 
 class VerdictOperator(StoppableOperator):

@@ -84,7 +84,7 @@ class AksTarget(CloudTarget):
     bootstrap_options = bootstrap.Options
     permissions = account.ADVICE
     price_region = "eastus"
-    credential_variables = ("AZURE_CLIENT_ID",)
+    credential_variables = ("AZURE_CLIENT_ID", "AZURE_SUBSCRIPTION_ID")
 
     def pools(self, job: Job, placement: Placement, frozen: Sequence[Machine] = ()) -> list[Pool]:
         return _OFFER.pools(job, _options(placement), frozen)

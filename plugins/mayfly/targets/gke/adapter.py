@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mayfly.catalog import Machine
-from mayfly.errors import BadInputError, NoPermissionError, ProvisionError, QuotaError, StockOutError
+from mayfly.errors import BadInputError, NoPermissionError, ProvisionError, QuotaError, StockOutError, UnreachableError
 from mayfly.gang.support import SHELL_IMAGE, Manifest, PodSupport, image_of
 from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
@@ -154,13 +154,19 @@ class GkeTarget(CloudTarget):
         api = _api(cluster.found)
         wait_until_gone(_path(cluster), lambda: api.delete_or_see_gone(_path(cluster)))
 
-    def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
-        api = _api(cluster.found)
-        if not (described := api.cluster(_path(cluster))) or not described.endpoint:
+    def remember(self, cluster: Cluster) -> dict[str, str]:
+        if not (described := _api(cluster.found).cluster(_path(cluster))) or not described.endpoint:
             raise ProvisionError(f"The cluster {cluster.name} is {'still being built' if described else 'gone'}.")
-        authority = described.master_auth.cluster_ca_certificate
-        server = {"server": f"https://{described.endpoint}", "certificate-authority-data": authority}
-        return kubeconfig_for(cluster, server, {"token": api.token()["token"]})
+        return {"endpoint": described.endpoint, "authority": described.master_auth.cluster_ca_certificate}
+
+    def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
+        try:
+            known = self.remember(cluster)
+        except UnreachableError:  # the cluster itself may well answer, and a token is all that it takes
+            if "endpoint" not in (known := cluster.found):
+                raise
+        server = {"server": f"https://{known['endpoint']}", "certificate-authority-data": known["authority"]}
+        return kubeconfig_for(cluster, server, {"token": _api(cluster.found).token()["token"]})
 
     def exec_credential(self, cluster: Cluster) -> Callable[[], dict[str, str]]:
         return lambda: _api(cluster.found).token()

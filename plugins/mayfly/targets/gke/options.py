@@ -1,6 +1,7 @@
 """The keys of a `gke` placement, and what GKE refuses of them."""
 
 import re
+from datetime import timedelta
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
@@ -89,7 +90,7 @@ def tpu_topology(pool: Pool, hosts: int) -> str | None:
 def check(job: Job, options: GkeOptions, pools: list[Pool]) -> None:
     _check_location(options)
     _check_labels(job.labels)
-    _check_capacity(options, pools[1])
+    _check_capacity(job, options, pools[1])
     for index, pool in enumerate(pools[1:]):
         at = ("pools", index - 1) if index else ()
         machine = pool.machine
@@ -135,12 +136,16 @@ def _check_labels(labels: dict[str, str]) -> None:
             raise ObjectionError(f"a label on Google Cloud has {rule}. Write it like `{meant}`.", "labels", name)
 
 
-def _check_capacity(options: GkeOptions, pool: Pool) -> None:
+def _check_capacity(job: Job, options: GkeOptions, pool: Pool) -> None:
     ways = [key for key in ("use_spot", "flex_start", "reservation") if getattr(options, key)]
     if len(ways) > 1:
         raise ObjectionError(f"it does not go with `{ways[0]}`. Keep one, or make them two placements.", ways[1])
     if options.flex_start and (options.min_nodes or not pool.machine.accelerator):
         raise ObjectionError("it is for a pool with accelerators that starts at zero nodes.", "flex_start")
+    if options.flex_start and job.max_duration > timedelta(days=7):
+        raise ObjectionError("a flex-start node lives for 7 days at most. Lower it.", "max_duration")
+    if options.flex_start and int((options.kubernetes_version or "1.32").split(".")[1]) < 32:
+        raise ObjectionError("flex-start needs 1.32 or later.", "kubernetes_version")
     if options.reservation and options.spans_zones:
         raise ObjectionError("a reservation lies in one zone. Name that as `zone`.", "reservation")
 

@@ -46,6 +46,7 @@ class KubernetesTarget(Target):
     name = "kubernetes"
     options = KubernetesOptions
     usual_conn_id = "kubernetes_default"
+    credential_variables = ("KUBECONFIG",)
     symptoms = _SYMPTOMS
 
     def admit(self, job: Job, placement: Placement) -> Placement:
