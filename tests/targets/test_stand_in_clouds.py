@@ -380,8 +380,9 @@ WINDOW = {"dailyMaintenanceWindow": {"startTime": "03:00"}}
         ({}, {"nodeConfig": {"workloadMetadataConfig": {"mode": "GKE_METADATA"}}}, "Workload Identity"),
         ({}, {"nodeConfig": FLEX}, "NO_RESERVATION"),
         ({}, {"nodeConfig": FLEX | NO_RESERVATION, "management": {"autoRepair": False}}, "accepted"),
-        ({}, TPU, "accepted"),
-        ({}, TPU | {"autoscaling": {"totalMaxNodeCount": 3}}, "must equal the 2 hosts"),
+        ({}, TPU | {"autoscaling": {"maxNodeCount": 2}}, "accepted"),
+        ({}, TPU | {"autoscaling": {"maxNodeCount": 3}}, "count 3 is not a valid size"),
+        ({}, TPU | {"autoscaling": {"totalMaxNodeCount": 2}}, "count 0 is not a valid size"),
     ],
 )
 def test_gkes_rules(google, cluster, pool, answer):

@@ -23,7 +23,7 @@ def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: s
             ("storage_conn_id",), "storage_conn_id: the storage is a folder. Name a bucket as `storage`."
         )
     if only_target and only_target not in target_names():
-        raise BadInputError(f"--target: {unknown_target(only_target)}")
+        raise BadInputError(f"--target: {_unknown_target(only_target)}")
     chosen = {index: each for index, each in enumerate(job.placements) if only_target in (None, each.target)}
     if only_target and not chosen:
         chosen = {len(job.placements): Placement(target=only_target)}
@@ -35,7 +35,7 @@ def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: s
 def _admit_placement(file: JobFile, job: Job, index: int, placement: Placement) -> Placement:
     at = ("placements", index)
     if placement.target not in target_names():
-        raise file.refusal((*at, "target"), unknown_target(placement.target))
+        raise file.refusal((*at, "target"), _unknown_target(placement.target))
     target = target_of(placement)
     options = file.check(target.options, placement.options, at)
     checked = Placement(target=placement.target, **options.model_dump(mode="json", exclude_unset=True))
@@ -51,7 +51,7 @@ def _admit_placement(file: JobFile, job: Job, index: int, placement: Placement) 
         raise file.refusal((*at, *objection.key), f"placements.{key}: {objection}") from None
 
 
-def unknown_target(name: str) -> str:
+def _unknown_target(name: str) -> str:
     hint = f"Did you mean `{meant}`? " if (meant := nearest(name, target_names())) else ""
     return f"unknown target `{name}`. {hint}This version has: {', '.join(target_names())}."
 
