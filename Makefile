@@ -17,7 +17,7 @@ emulators: $(INSTALLED)
 	$(BIN)/python -m tests.standins.emulators
 
 test: setup emulators
-	$(BIN)/pytest tests/unit tests/integration tests/e2e
+	$(BIN)/pytest tests/unit tests/integration tests/e2e tests/targets/test_gke_program.py tests/targets/test_aks_program.py
 
 test-unit: $(INSTALLED)
 	$(BIN)/pytest tests/unit

@@ -64,10 +64,8 @@ class Sidecar:
         if not (CONTROL / "release").exists():
             if (CONTROL / "go").exists() or self._start():
                 self._watch()
-            self.output.finish()
-            self.report.ended_at = self.report.ended_at or time.time()
-            self.report.last_lines = last_words(list(self.output.recent_lines))
-            self.board.post(self.report)
+            else:
+                self._report_the_end()
             self._save()
         self._wait(lambda: self.terminated or RELEASE in self.board.entries)
         _signal("release")
@@ -145,9 +143,15 @@ class Sidecar:
             self.report.ended_at = (CONTROL / "exit").stat().st_mtime
         else:
             self.report.error = "was killed with its container, most often for lack of memory"
-            self.report.ended_at = time.time()
-        self.board.post(self.report)  # at once, so that the gang stops while this rank still uploads
+        self._report_the_end()  # at once, so that the gang stops while this rank still uploads
         uploader.join()
+
+    def _report_the_end(self) -> None:
+        """In one post, since Airflow takes the cause from the first report that says `ended`."""
+        self.output.finish()
+        self.report.ended_at = self.report.ended_at or time.time()
+        self.report.last_lines = last_words(list(self.output.recent_lines))
+        self.board.post(self.report)
 
     def _upload_log_until(self, ended: threading.Event) -> None:
         """If the node is lost, its log up to the last minute is not."""

@@ -1,4 +1,4 @@
-"""One whole run on a stand-in cloud. tests/targets has the others."""
+"""The demo's real training, as a whole run on the stand-in for GKE."""
 
 import hashlib
 import json
