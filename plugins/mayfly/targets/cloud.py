@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 from mayfly import catalog, connections
 from mayfly.catalog import Machine
-from mayfly.gang.support import image_of
 from mayfly.job import Job, Placement
 from mayfly.job.bucket import FORMS
 from mayfly.targets.base import Finding, ObjectionError, Target
 from mayfly.targets.pools import Pool, canonical
+from mayfly.targets.remote import image_notes
 
 NAMESPACE = "mayfly"
 
@@ -62,7 +62,7 @@ class CloudTarget(Target):
 
     def notes(self, job: Job, placement: Placement) -> list[str]:
         pools = self.pools(job, placement)
-        notes = [] if job.image else [f"The job names no `image`, so it runs in {image_of(job)}."]
+        notes = image_notes(job)
         notes += [self._price_note(pool) for pool in pools[1:] if pool.paid_nodes]
         notes += [self._price_note(pools[0])] if pools[0].node_price is None else []
         machine = pools[1].machine

@@ -7,6 +7,8 @@ from typing import Any
 from mayfly import connections
 from mayfly.connections import Connection
 from mayfly.errors import LeakError
+from mayfly.gang.support import image_of
+from mayfly.job import Job
 from mayfly.lease import Cluster
 
 _SECONDS_TO_DELETE = 3600
@@ -14,6 +16,10 @@ _SECONDS_TO_DELETE = 3600
 
 def connection_of(found: Mapping[str, str]) -> Connection:
     return connections.get(found["conn_id"]) if found["conn_id"] else Connection("none")
+
+
+def image_notes(job: Job) -> list[str]:
+    return [] if job.image else [f"The job names no `image`, so it runs in {image_of(job)}."]
 
 
 def kubeconfig_for(cluster: Cluster, server: Mapping[str, Any], user: Mapping[str, Any]) -> dict[str, Any]:

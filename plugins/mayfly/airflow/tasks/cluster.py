@@ -1,19 +1,16 @@
 """provision and destroy: Pulumi operators whose stack comes from the lease."""
 
-import logging
 from typing import TYPE_CHECKING
 
 from airflow.sdk import Context
 
 from mayfly.airflow.stoppable import EngineOperator
-from mayfly.airflow.tasks.common import current_run, final_when_explained, with_connections
+from mayfly.airflow.tasks.common import current_run, final_when_explained, warn_of_a_failed_try, with_connections
 from mayfly.errors import MayflyError
 from mayfly.lifecycle import phases
 
 if TYPE_CHECKING:
     from mayfly.stacks import Engine
-
-log = logging.getLogger(__name__)
 
 
 class ClusterOperator(EngineOperator):
@@ -47,5 +44,5 @@ class DestroyOperator(ClusterOperator):
             with with_connections(context):
                 self.destroy(current_run(context))
         except MayflyError as error:
-            log.warning("Try %d of %d failed: %s", context["ti"].try_number, (self.retries or 0) + 1, error)
+            warn_of_a_failed_try(context, self.retries, error)
             raise

@@ -35,6 +35,12 @@ def with_connections(context: Context) -> AbstractContextManager[None]:
     return in_airflow(handoff(context))
 
 
+def warn_of_a_failed_try(context: Context, retries: int | None, error: MayflyError) -> None:
+    """`mayfly run` shows warnings, and would otherwise be silent until the last try."""
+    tries = (retries or 0) + 1
+    logging.getLogger(__name__).warning("Try %d of %d failed: %s", context["ti"].try_number, tries, error)
+
+
 def resolve_secrets(names: Iterable[str], context: Context) -> dict[str, str]:
     environment = {**os.environ, **handoff(context).secrets()}
     found = {name: Variable.get(name, default=environment.get(name)) for name in names}

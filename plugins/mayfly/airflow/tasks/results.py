@@ -6,7 +6,14 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
 
 from mayfly.airflow.stoppable import StoppableOperator
-from mayfly.airflow.tasks.common import current_run, final_when_explained, handoff, rounds, with_connections
+from mayfly.airflow.tasks.common import (
+    current_run,
+    final_when_explained,
+    handoff,
+    rounds,
+    warn_of_a_failed_try,
+    with_connections,
+)
 from mayfly.errors import UnreachableError
 from mayfly.lifecycle import phases, verdict
 from mayfly.lifecycle.collecting import collect
@@ -22,7 +29,7 @@ class CollectOperator(StoppableOperator):
             try:
                 collect(run, self.raise_if_stopped)
             except UnreachableError as error:
-                log.warning("Try %d of %d failed: %s", context["ti"].try_number, (self.retries or 0) + 1, error)
+                warn_of_a_failed_try(context, self.retries, error)
                 raise
 
 

@@ -19,7 +19,7 @@ from mayfly.lease import Cluster, Lease
 from mayfly.targets.base import Finding, ObjectionError, Target
 from mayfly.targets.kubernetes.kubeconfigs import Kubeconfigs, usual_files
 from mayfly.targets.pools import OLDEST_KUBERNETES
-from mayfly.targets.remote import connection_of, kubeconfig_for
+from mayfly.targets.remote import connection_of, image_notes, kubeconfig_for
 
 if TYPE_CHECKING:
     from mayfly.targets.kubernetes.namespaces import Namespaces
@@ -64,7 +64,7 @@ class KubernetesTarget(Target):
         return [f"mayfly:kubernetes:Namespace: on {where}"]
 
     def notes(self, job: Job, placement: Placement) -> list[str]:
-        notes = [] if job.image else [f"The job names no `image`, so it runs in {image_of(job)}."]
+        notes = image_notes(job)
         if job.accelerators:
             kind = "TPUs" if job.tpus_per_node else "GPUs"
             notes.append(f"Any node with {job.accelerators.count} free {kind} will do. `pod_config` can select a kind.")
