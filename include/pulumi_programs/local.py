@@ -4,7 +4,14 @@ import pulumi
 
 
 def program(
-    *, name: str, folder: str, nodes: int, gpus_per_node: int, shared_folders: list[str], writable_layers: list[str]
+    *,
+    name: str,
+    folder: str,
+    nodes: int,
+    gpus_per_node: int,
+    shared_folders: list[str],
+    writable_layers: list[str],
+    labels: dict[str, str] | None = None,
 ) -> None:
     cluster = pulumi.CustomResource(
         "mayfly:local:Cluster",
@@ -15,6 +22,7 @@ def program(
             "gpusPerNode": gpus_per_node,
             "sharedFolders": shared_folders,
             "writableLayers": writable_layers,
+            "labels": labels,
             "kubeconfigPath": None,
         },
     )

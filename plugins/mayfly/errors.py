@@ -17,6 +17,14 @@ class MissingConnectionError(BadInputError, UnreachableError):
     """Airflow says the same of a connection that does not exist and of one that it could not look up."""
 
 
+class StateError(UnreachableError):
+    """The folder or bucket with the leases cannot be read or written."""
+
+
+class BusyError(MayflyError):
+    """Another live process is doing the same work."""
+
+
 class MachineError(MayflyError):
     """This machine lacks a program or a kernel feature."""
 

@@ -23,11 +23,23 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[int]:
-    """Yields the descriptor: a child that inherits it holds the lock too. Without `wait`, raises BlockingIOError."""
+    """Yields the descriptor. Without `wait`, raises BlockingIOError."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         yield file.fileno()
+
+
+@contextmanager
+def briefly_locked(path: Path) -> Iterator[None]:
+    """Raises BlockingIOError rather than wait, and leaves no file behind."""
+    with locked(path, wait=False) as descriptor:
+        if not os.fstat(descriptor).st_nlink:  # its last holder removed it after we had opened it
+            raise BlockingIOError
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def is_locked(path: Path, *, shared: bool = False) -> bool:

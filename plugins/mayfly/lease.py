@@ -1,21 +1,17 @@
 """The lease: a run's record, written before anything exists. Every later step works from it alone."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from mayfly import files, names, settings
+from mayfly import names
 from mayfly.catalog import Machine
-from mayfly.errors import RecordError
 from mayfly.job import Job, Placement
-from mayfly.records import Record
+from mayfly.job.units import Duration
+from mayfly.records import Record, now
 
-log = logging.getLogger(__name__)
+INSTALLATION_LABEL, RUN_LABEL, DEADLINE_LABEL = "mayfly-installation", "mayfly-run", "mayfly-deadline"
 
 
 class Owner(BaseModel):
@@ -24,6 +20,19 @@ class Owner(BaseModel):
     dag_id: str
     dag_run_id: str
     installation: str = ""
+
+
+class Limits(BaseModel):
+    """The nearer of the run's two caps, as three moments in a cluster's life."""
+
+    cap: str  # for people, as in "max_cost ($400)"
+    stop: datetime  # of the training, which leaves time to save its work
+    destroy: datetime
+    deadline: datetime  # by which it is gone
+
+    @property
+    def reached(self) -> str:
+        return f"the run was stopped in time to stay within its {self.cap}."
 
 
 class Cluster(BaseModel):
@@ -37,10 +46,22 @@ class Cluster(BaseModel):
     usd_per_hour: float | None = 0.0  # None: the catalog has no price
     machines: list[Machine] = []  # so that editing the catalog never touches a live run
     found: dict[str, str] = {}  # what its target looked up before the create, and must not look up differently later
+    limits: Limits | None = None  # fixed when its create begins
 
     @property
     def may_exist(self) -> bool:
         return self.state in {"creating", "ready"}
+
+    def cost(self, start: datetime | None = None, end: datetime | None = None) -> float | None:
+        """An estimate in USD, as if all its nodes billed from its create to its end. None without a price."""
+        hours = self.hours(start, end)
+        return None if self.usd_per_hour is None and hours else hours * (self.usd_per_hour or 0)
+
+    def hours(self, start: datetime | None = None, end: datetime | None = None) -> float:
+        if not self.since:
+            return 0.0
+        until = self.until or now()
+        return max(0.0, (min(until, end or until) - max(self.since, start or self.since)).total_seconds() / 3600)
 
 
 class Phase(BaseModel):
@@ -54,7 +75,7 @@ class Phase(BaseModel):
 
 
 class Lease(Record):
-    version: int = 2  # which only added fields with defaults
+    version: int = 3  # each only added fields with defaults
     run: str
     job: Job
     owner: Owner
@@ -67,6 +88,8 @@ class Lease(Record):
     workdir_sha256: str | None = None
     manifest_sha256: str | None = None
     cancelled: str | None = None  # why, when somebody asked the run to stop
+    keep: Duration | None = None  # how long its cluster stays after a failure
+    taken_over: str | None = None  # why the reaper or a command ended it, in place of its DAG
     ending: bool = False  # once set, nothing more may be created
     ended: datetime | None = None
     outcome: Literal["success", "failed"] | None = None
@@ -78,16 +101,38 @@ class Lease(Record):
 
     def at(self, cluster: Cluster) -> "Lease":
         """With the job as this cluster runs it. For reading only."""
-        return self.model_copy(update={"job": self.job.at(cluster.placement)})
+        deadline = cluster.limits.deadline if cluster.limits else self.deadline
+        return self.model_copy(update={"job": self.job.at(cluster.placement), "deadline": deadline})
+
+    @property
+    def limits(self) -> Limits:
+        """Those of the cluster that it holds."""
+        own = next((each.limits for each in reversed(self.clusters) if each.may_exist and each.limits), None)
+        return own or Limits(cap="max_duration", stop=self.deadline, destroy=self.deadline, deadline=self.deadline)
+
+    @property
+    def cost(self) -> float | None:
+        costs = [cluster.cost() for cluster in self.clusters]
+        return None if None in costs else sum(filter(None, costs))
+
+    @property
+    def kept_until(self) -> datetime | None:
+        """While its cluster stays for debugging."""
+        phases = (self.phases.get(name) for name in ("provision", "train"))
+        failed_at = next((phase.ended for phase in phases if phase and phase.error), None)
+        if not (self.keep and failed_at and self.holds_a_cluster) or self.cancelled:
+            return None
+        until = min(failed_at + self.keep, self.limits.destroy)
+        return until if until > now() else None
 
     @property
     def labels(self) -> dict[str, str]:
         """For all that the run creates. Mayfly's own are valid on every cloud and in Kubernetes."""
         return self.job.labels | {
-            "mayfly-installation": self.owner.installation,
+            INSTALLATION_LABEL: self.owner.installation,
             "mayfly-job": names.slug(self.job.name, 63),
-            "mayfly-run": self.run,
-            "mayfly-deadline": str(int(self.deadline.timestamp())),
+            RUN_LABEL: self.run,
+            DEADLINE_LABEL: str(int(self.deadline.timestamp())),
         }
 
     @property
@@ -101,87 +146,3 @@ class Lease(Record):
     @property
     def holds_a_cluster(self) -> bool:
         return any(cluster.may_exist for cluster in self.clusters)
-
-
-class LeaseStore:
-    """Open and closed leases lie apart, so that finding what is alive never reads the history."""
-
-    def __init__(self) -> None:
-        self._folder = settings.home() / "leases"
-
-    def add(self, lease: Lease) -> None:
-        settings.private_home()
-        with files.locked(self._folder / "edit.lock"):
-            self._write(lease)
-
-    def find(self, run: str) -> Lease | None:
-        with files.locked(self._folder / "edit.lock", shared=True):
-            return self._read(run)
-
-    def rounds(self, dag_id: str, dag_run_id: str, due: datetime) -> tuple[Lease | None, str]:
-        """
-        The current lease of an Airflow run, and the name of its next. Clearing a run's lease task starts a new
-        round under a new name, so that it never overwrites what the last one stored.
-        """
-        first = names.run_name(dag_id, dag_run_id, due)
-        current, run, number = None, first, 1
-        while lease := self.find(run):
-            number += 1
-            current, run = lease, f"{first}-r{number}"
-        return current, run
-
-    def get(self, run: str) -> Lease:
-        return self._required(self.find(run), run)
-
-    @contextmanager
-    def edit(self, run: str) -> Iterator[Lease]:
-        """Yields the stored lease and saves it afterwards. Tasks of one run can overlap, so keep the block short."""
-        with files.locked(self._folder / "edit.lock"):
-            lease = self._required(self._read(run), run)
-            yield lease
-            self._write(lease)
-
-    def exclusive(self, run: str) -> AbstractContextManager[int]:
-        """Held by whoever creates or destroys the run's clusters."""
-        return files.locked(self._folder / "locks" / run)
-
-    def open(self) -> list[Lease]:
-        return self._read_all("open")
-
-    def closed(self) -> list[Lease]:
-        return self._read_all("closed")
-
-    def _path(self, shelf: str, run: str) -> Path:
-        return self._folder / shelf / f"{run}.json"
-
-    def _required(self, lease: Lease | None, run: str) -> Lease:
-        if lease is None:
-            raise RecordError(f"There is no lease for {run} in {self._folder}. Do all tasks share one MAYFLY_HOME?")
-        return lease
-
-    def _read(self, run: str) -> Lease | None:
-        for path in (self._path("open", run), self._path("closed", run)):
-            if path.exists():
-                return Lease.parse(path.read_bytes(), path)
-        return None
-
-    def _write(self, lease: Lease) -> None:
-        # Always through `open`, which readers try first: a crash in between leaves the newest text in front.
-        path, closed = self._path("open", lease.run), self._path("closed", lease.run)
-        files.write_atomically(path, lease.to_json())
-        if lease.closed:
-            closed.parent.mkdir(exist_ok=True)
-            path.replace(closed)
-        else:
-            closed.unlink(missing_ok=True)
-
-    def _read_all(self, shelf: str) -> list[Lease]:
-        leases = []
-        for path in (self._folder / shelf).glob("*.json"):
-            try:
-                leases.append(Lease.parse(path.read_bytes(), path))
-            except FileNotFoundError:
-                continue  # closed just now
-            except RecordError as error:
-                log.warning("%s", error)
-        return sorted(leases, key=lambda lease: lease.created)

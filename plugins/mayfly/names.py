@@ -20,3 +20,9 @@ def run_name(dag_id: str, dag_run_id: str, due: datetime) -> str:
 def cluster_name(installation: str, job: str, run: str, placement: int) -> str:
     """At most 40 characters of [a-z0-9-], which every cloud takes. Two Airflows may run one job in one account."""
     return f"mayfly-{slug(job, 19)}-{digest(installation, run, placement, length=12)}"
+
+
+def is_cluster_name(name: str, installation: str, run: str) -> bool:
+    """Whether this installation would have given it to one of this run's placements."""
+    match = re.fullmatch(r"mayfly-([a-z0-9-]{1,19})-[0-9a-f]{12}", name)
+    return bool(match) and any(name == cluster_name(installation, match[1], run, n) for n in range(1000) if match)

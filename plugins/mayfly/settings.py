@@ -2,13 +2,17 @@
 
 import getpass
 import os
+import re
+from datetime import timedelta
 from pathlib import Path
 
 from mayfly import files
+from mayfly.durations import parse_duration
+from mayfly.errors import BadInputError
 
 
 def home() -> Path:
-    """State: leases, Pulumi stacks, local clusters, Airflow's database and the default storage."""
+    """This machine's part: local clusters, Airflow's database, and by default the state and the storage."""
     return _folder("MAYFLY_HOME", Path.home() / ".mayfly")
 
 
@@ -19,9 +23,23 @@ def private_home() -> Path:
     return folder
 
 
-def installation() -> str:
-    """Tells this MAYFLY_HOME's clusters from those of another in the same account."""
+def home_id() -> str:
+    """Tells this MAYFLY_HOME from another that shares its state."""
     return files.lasting_secret(private_home() / "installation")[:12]
+
+
+def state() -> str:
+    """The folder or the bucket's URL with the leases and Pulumi's stacks."""
+    place = os.environ.get("MAYFLY_STATE", "").strip()
+    return place if re.match(r"\w+:/", place) else str(_folder("MAYFLY_STATE", home()))
+
+
+def silence() -> timedelta:
+    """How long a heartbeat lasts."""
+    try:
+        return max(parse_duration(os.environ.get("MAYFLY_SILENCE") or "10m"), timedelta(seconds=5))
+    except ValueError as error:
+        raise BadInputError(f"MAYFLY_SILENCE: {error}") from None
 
 
 def cache() -> Path:

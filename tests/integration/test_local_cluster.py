@@ -11,19 +11,19 @@ import pytest
 from kubernetes import client, config
 
 from mayfly.errors import StoppedError
-from mayfly.lease import LeaseStore
-from mayfly.lifecycle import clusters, phases
+from mayfly.lifecycle import phases, provisioning, removal
 from mayfly.lifecycle.opening import open_run
 from mayfly.lifecycle.training import Training
-from mayfly.stacks import Backend, Engine
+from mayfly.state.leases import LeaseStore
+from mayfly.state.stacks import new_engine
 from mayfly.targets.local.cluster import host
 from tests.support import make_lease, needs_local_clusters, processes_of, stacks_in, wait_for
 
 PROVISION = """
 import sys
-from mayfly.lifecycle import clusters
-from mayfly.stacks import Backend, Engine
-clusters.provision(sys.argv[1], Engine(Backend.of_mayfly()))
+from mayfly.lifecycle import provisioning, removal
+from mayfly.state.stacks import new_engine
+provisioning.provision(sys.argv[1], new_engine())
 """
 # These addresses are the cluster's own, inside its private network.
 KNOCK = """
@@ -63,7 +63,7 @@ def start_provision(run):
 
 
 def destroy(run):
-    clusters.destroy(run, Engine(Backend.of_mayfly()))
+    removal.destroy(run, new_engine())
 
 
 def launch(run):
@@ -138,4 +138,4 @@ def test_destroy_waits_for_a_live_create_and_no_create_follows_it(home):
         destroyed.result()
 
     with pytest.raises(StoppedError, match="the run is ending"):
-        clusters.provision(run, Engine(Backend.of_mayfly()))
+        provisioning.provision(run, new_engine())

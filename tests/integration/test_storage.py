@@ -13,10 +13,10 @@ import pytest
 from mayfly.errors import StorageError, UnreachableError
 from mayfly.gang.pod.protocol import Report
 from mayfly.gang.status import GangStatus, Rank
-from mayfly.lease import LeaseStore
 from mayfly.lifecycle import collecting, phases, verdict
 from mayfly.lifecycle.collecting import collect
 from mayfly.lifecycle.opening import open_run
+from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_files import RunFiles
 from mayfly.storage.upload import LOG, save_rank
 from tests.support import make_lease

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from mayfly.airflow.connections import in_a_command
-from mayfly.lease import LeaseStore
 from mayfly.lifecycle.admission import admit
+from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_files import RunFiles
 from mayfly.targets.registry import target_of
 from tests.support.project import MAYFLY
@@ -28,7 +28,7 @@ def test_a_small_job_stores_its_file_and_leaves_no_cluster(request, tmp_path):
 
     assert subprocess.run([MAYFLY, "run", job]).returncode == 0
 
-    lease = [each for each in LeaseStore().closed() if each.job.name == job.stem][-1]
+    lease = [each for each in LeaseStore().all() if each.job.name == job.stem][-1]
     with in_a_command():
         storage = RunFiles(lease)
         assert storage.rclone.read(f"{storage.layout.tree('artifacts')}/run.txt") == f"{lease.run}\n".encode()

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import yaml
 
 from mayfly import names, processes
-from mayfly.lease import LeaseStore
-from mayfly.lifecycle import clusters
+from mayfly.lifecycle import provisioning, removal
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.opening import new_lease
 from mayfly.records import now
-from mayfly.stacks import Backend, Engine
+from mayfly.state.leases import LeaseStore
+from mayfly.state.stacks import new_engine
 from tests.standins.azure import Azure
 from tests.standins.emulators import emulator
 from tests.standins.google import Google
@@ -93,11 +93,11 @@ class Run:
         return [cluster.state for cluster in self.lease.clusters]
 
     def provision(self):
-        clusters.provision(self.name, Engine(Backend.of_mayfly()), with_nodes=False)
+        provisioning.provision(self.name, new_engine(), with_nodes=False)
         return self.lease.ready_cluster
 
     def destroy(self):
-        clusters.destroy(self.name, Engine(Backend.of_mayfly()))
+        removal.destroy(self.name, new_engine())
 
 
 def created(cloud, kind):

@@ -15,12 +15,10 @@ import yaml
 from mayfly import processes
 from mayfly.airflow.standalone.api import AirflowApi
 from mayfly.targets.local.cluster import host
-from mayfly.toolchain import Tool
-from mayfly.toolchain.conda import CondaForge
+from mayfly.toolchain import KUBECTL
 from tests.support import processes_of, stacks_in, wait_for
 
 MAYFLY = Path(sys.executable).with_name("mayfly")
-KUBECTL = Tool("kubectl", "1.34.3", ("kubectl",), (CondaForge("kubernetes-client=1.34.3"),))
 
 
 class Command:

@@ -8,7 +8,7 @@ import pytest
 
 from mayfly import files
 from mayfly.errors import MissingConnectionError, ProvisionError, UnreachableError
-from mayfly.lease import LeaseStore
+from mayfly.state.leases import LeaseStore
 from mayfly.targets.registry import target_of
 from tests.support import stacks_in
 from tests.support.clouds import AKS, GKE, Run

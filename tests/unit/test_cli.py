@@ -9,7 +9,7 @@ import pytest
 from mayfly import processes
 from mayfly.cli.terminal import plain
 from mayfly.errors import MachineError
-from mayfly.lease import LeaseStore
+from mayfly.state.leases import LeaseStore
 from mayfly.targets.local import machine
 from tests.support import CHECKOUT, make_lease
 from tests.support.project import MAYFLY

@@ -13,8 +13,8 @@ from mayfly.airflow.params import overrides_from
 from mayfly.airflow.tasks.train import GangTrigger
 from mayfly.airflow.timetable import PunctualCron
 from mayfly.errors import BadInputError
-from mayfly.lease import LeaseStore
 from mayfly.lifecycle.job_index import JobIndex, dag_id_for
+from mayfly.state.leases import LeaseStore
 from tests.support import CHECKOUT, make_lease
 
 TASKS = ["lease", "provision", "train", "collect", "destroy", "verdict"]

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from mayfly.gang.status import GangStatus
 from mayfly.gang.support import PodSupport
 from mayfly.gang.watch import Ending, GangWatch
 from mayfly.job import Job
+from mayfly.lease import Limits
 from mayfly.lifecycle.admission import admit
 from tests.support import make_lease
 
@@ -137,13 +139,15 @@ class ScriptedGang:
         return self.echoed
 
     def watch(self):
-        return GangWatch(self, start_deadline=100, deadline=1000, check_cluster=list, clock=lambda: self.time)
+        stop, destroy, deadline = (datetime.fromtimestamp(seconds, UTC) for seconds in (1000, 1100, 1200))
+        limits = Limits(cap="max_cost ($5.00)", stop=stop, destroy=destroy, deadline=deadline)
+        return GangWatch(self, start_deadline=100, limits=limits, check_cluster=list, clock=lambda: self.time)
 
 
 @pytest.mark.parametrize(
     ("answer", "patient_until", "cause"),
     [
-        (status(TRAINING), 1000, "the run reached its deadline, and was stopped."),
+        (status(TRAINING), 1000, "the run was stopped in time to stay within its max_cost ($5.00)."),
         (status(TRAINING, None, pods=[pod(0)]), 100, "rank 1 did not start in time: its pod was never created"),
         (ConnectionError("refused"), 600, "the cluster's API has not answered for 600 s: refused"),
     ],

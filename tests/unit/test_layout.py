@@ -10,7 +10,20 @@ from mayfly.job import JobFile
 from tests.support import CHECKOUT
 
 PACKAGE = CHECKOUT / "plugins/mayfly"
-LAYERS = ["cli", "airflow", "lifecycle", "targets", "gang", "storage", "stacks", "toolchain", "lease", "job"]
+LAYERS = [
+    "cli",
+    "airflow",
+    "reaper",
+    "lifecycle",
+    "targets",
+    "gang",
+    "state",
+    "storage",
+    "stacks",
+    "toolchain",
+    "lease",
+    "job",
+]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 

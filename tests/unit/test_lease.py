@@ -8,9 +8,13 @@ from hypothesis import strategies as st
 
 from mayfly import names
 from mayfly.errors import RecordError
-from mayfly.lease import Lease, LeaseStore
+from mayfly.lease import Lease
 from mayfly.lifecycle.handoff import Request
 from mayfly.lifecycle.run_record import Latest, RunRecord
+from mayfly.state.claims import Ticket
+from mayfly.state.heartbeats import Heartbeat
+from mayfly.state.leases import LeaseStore
+from mayfly.state.lookouts import Account, SecondLook
 from mayfly.storage.manifest import Manifest, Receipt
 from tests.support import make_lease
 
@@ -21,6 +25,10 @@ FORMATS = {
     "manifest": Manifest,
     "receipt": Receipt,
     "request": Request,
+    "account": Account,
+    "second-look": SecondLook,
+    "heartbeat": Heartbeat,
+    "ticket": Ticket,
 }
 
 
@@ -42,18 +50,18 @@ def test_every_version_of_every_stored_format_opens_whole(name, version):
 def test_an_older_lease_is_saved_in_the_newer_format_and_loses_nothing():
     old = Lease.parse((SAMPLES / "lease-v1.json").read_bytes(), "the sample")
 
-    assert Lease.parse(old.to_json(), "the store") == old.model_copy(update={"version": 2})
+    assert Lease.parse(old.to_json(), "the store") == old.model_copy(update={"version": 3})
 
 
 def test_a_closed_lease_moves_to_the_history():
     store, lease = LeaseStore(), make_lease(accelerators="A100:8")
     store.add(lease)
     assert store.get(lease.run) == lease
-    assert (len(store.open()), len(store.closed())) == (1, 0)
+    assert (len(store.open()), len(store.all())) == (1, 1)
 
     with store.edit(lease.run) as stored:
         stored.closed = True
-    assert (len(store.open()), len(store.closed())) == (0, 1)
+    assert (len(store.open()), len(store.all())) == (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from mayfly import connections
@@ -14,7 +15,7 @@ from mayfly.connections import Connection
 from mayfly.lifecycle.handoff import Handoff
 
 
-def in_airflow(handoff: Handoff) -> AbstractContextManager[None]:
+def in_airflow(handoff: Handoff | None) -> AbstractContextManager[None]:
     """What `mayfly run` had in its environment comes first, as Airflow's own environment does."""
 
     def source(conn_id: str) -> Connection | None:
@@ -22,7 +23,7 @@ def in_airflow(handoff: Handoff) -> AbstractContextManager[None]:
         from airflow.sdk.exceptions import AirflowNotFoundException
         from airflow.sdk.log import mask_secret
 
-        if found := connections.in_environment(conn_id, handoff.secrets()):
+        if found := connections.in_environment(conn_id, handoff.secrets() if handoff else {}):
             mask_secret({"password": found.password, **found.extra})
             return found
         try:
@@ -34,13 +35,24 @@ def in_airflow(handoff: Handoff) -> AbstractContextManager[None]:
 
 
 def in_a_command(handoff: Handoff | None = None) -> AbstractContextManager[None]:
-    @cache
-    def source(conn_id: str) -> Connection | None:
-        variables = {**os.environ, **(handoff.secrets() if handoff else {})}
-        stored = (_stored(conn_id, environment) for environment in _airflows())
-        return connections.in_environment(conn_id, variables) or next(filter(None, stored), None)
+    return for_a_command()(handoff)
 
-    return connections.coming_from(source)
+
+def for_a_command() -> Callable[[Handoff | None], AbstractContextManager[None]]:
+    """For one that works on several runs at once. Each look into an Airflow takes seconds, so they share them."""
+    one_at_a_time = threading.Lock()
+
+    @cache
+    def stored(conn_id: str) -> Connection | None:
+        return next(filter(None, (_stored(conn_id, environment) for environment in _airflows())), None)
+
+    def source(handoff: Handoff | None, conn_id: str) -> Connection | None:
+        if found := connections.in_environment(conn_id, {**os.environ, **(handoff.secrets() if handoff else {})}):
+            return found
+        with one_at_a_time:
+            return stored(conn_id)
+
+    return lambda handoff: connections.coming_from(partial(source, handoff))
 
 
 def _airflows() -> Iterator[dict[str, str]]:

@@ -1,5 +1,6 @@
 """One DAG a job file. The files in dags/ call this."""
 
+import logging
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from mayfly.airflow.tasks.results import CollectOperator, VerdictOperator
 from mayfly.airflow.tasks.start import LeaseOperator
 from mayfly.airflow.tasks.train import TrainOperator
 from mayfly.airflow.timetable import PunctualCron
-from mayfly.errors import BadInputError
+from mayfly.errors import BadInputError, MayflyError
 from mayfly.job import Job
-from mayfly.lease import LeaseStore
 from mayfly.lifecycle.job_index import JobIndex
+from mayfly.state.leases import LeaseStore
 
 __all__ = ["job_dags", "raise_for_bad_job_files"]
 
@@ -34,7 +35,7 @@ def job_dags(folder: Path) -> dict[str, DAG]:
         dag_ids = {dag_id}
     else:
         index.remember()
-        dag_ids = {*index.paths, *(lease.owner.dag_id for lease in LeaseStore().open())}
+        dag_ids = {*index.paths, *_dags_with_live_runs()}
     return {dag_id: _dag_or_stand_by(dag_id, index) for dag_id in sorted(dag_ids)}
 
 
@@ -44,6 +45,14 @@ def raise_for_bad_job_files(folder: Path) -> None:
         _dag_or_stand_by(dag_id, index)
     if index.problems:
         raise BadInputError("\n" + "\n".join(index.problems))
+
+
+def _dags_with_live_runs() -> list[str]:
+    try:
+        return [lease.owner.dag_id for lease in LeaseStore().open()]
+    except MayflyError as error:
+        logging.getLogger(__name__).warning("%s", error)
+        return []
 
 
 def _dag_or_stand_by(dag_id: str, index: JobIndex) -> DAG:

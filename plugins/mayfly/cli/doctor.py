@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from mayfly import settings
 from mayfly.airflow.connections import in_a_command
 from mayfly.cli.machine import every_target, tools_of
-from mayfly.cli.project import JOBS, current_project, find_job_file
+from mayfly.cli.project import JOBS, LOADER, REAPER, current_project, find_job_file
 from mayfly.cli.terminal import say
-from mayfly.errors import BadInputError, MachineError
+from mayfly.errors import BadInputError, MachineError, MayflyError
 from mayfly.job import Job, Placement
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.job_index import JobIndex
+from mayfly.state import claims
+from mayfly.state.leases import LeaseStore
 from mayfly.targets.base import Finding
 from mayfly.targets.registry import target_of
 
@@ -37,6 +39,9 @@ def _findings(only: Job | None) -> Iterator[Finding]:
     # What no job uses may be missing: a Mac cannot run `local`, and needs none of its programs.
     placements = [placement for job in jobs for placement in job.placements] or every_target()
     yield from _machine(placements)
+    yield from _state()
+    if project and (project / LOADER).exists() and not (project / REAPER).exists():
+        yield None, f"the project lacks {REAPER}. `mayfly init` adds it; without it, run `mayfly reap` on a timer."
     yield from ((False, problem) for problem in index.problems)
     for job in jobs:
         yield True, f"job {job.name}" + ("" if only else f": {index.paths.get(job.name, '')}")
@@ -66,6 +71,17 @@ def _machine(placements: Iterable[Placement]) -> Iterator[Finding]:
     for tool in tools_of(placements):
         found = tool.find()
         yield bool(found), f"{tool.name}: {found[tool.programs[0]] if found else 'missing. Run `mayfly setup`.'}"
+
+
+def _state() -> Iterator[Finding]:
+    problems: list[MayflyError] = []
+    try:
+        live = LeaseStore().open(problems.append)
+        with claims.held("doctor"):
+            yield True, f"the state in {settings.state()} can be read and written (open leases: {len(live)})"
+    except MayflyError as error:
+        problems.append(error)
+    yield from ((False, str(problem)) for problem in problems)
 
 
 def _account(job: Job, placement: Placement, *, insist: bool) -> Iterator[Finding]:

@@ -1,52 +1,100 @@
-"""`kubeconfig`, and the `token` that kubectl runs by it."""
+"""`kubeconfig`, the `token` that kubectl runs by it, and `exec`, which is kubectl with both."""
 
 import json
+import signal
+import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 
 import yaml
 
 from mayfly import settings
-from mayfly.airflow.connections import in_a_command
-from mayfly.errors import BadInputError
-from mayfly.lease import Cluster, Lease, LeaseStore
-from mayfly.lifecycle.handoff import Handoff
+from mayfly.cli.live import cluster_named, connections_of
+from mayfly.errors import BadInputError, MayflyError, UnreachableError
+from mayfly.gang.pod import protocol
+from mayfly.job.pod_config import TRAIN_CONTAINER
+from mayfly.lease import Cluster, Lease
 from mayfly.targets.registry import target_of
+from mayfly.toolchain import KUBECTL
 
 _EXEC_API = "client.authentication.k8s.io/v1"
+# Gives the command what the entrypoint gives the script. Without one, it starts the image's bash, or else our shell.
+_LAUNCHER = f"""export NODE_RANK=$0 PET_NODE_RANK=$0
+if [ -d /usr/local/nvidia/lib64 ]; then
+  export LD_LIBRARY_PATH=${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+fi
+[ $# = 0 ] || exec "$@"
+command -v bash >/dev/null && exec bash
+exec {protocol.SHELL} sh"""
 
 
 def print_kubeconfig(run: str) -> None:
-    lease, cluster = _alive(run)
+    lease, cluster = cluster_named(run)
+    with connections_of(lease):
+        print(_kubeconfig(lease, cluster), end="")
+
+
+def print_token(run: str) -> None:
+    lease, cluster = cluster_named(run)
+    if not (credential := target_of(cluster.placement).exec_credential(cluster)):
+        raise BadInputError(f"The kubeconfig of {lease.run} needs no token. Use `mayfly kubeconfig`.")
+    with connections_of(lease):
+        print(json.dumps({"apiVersion": _EXEC_API, "kind": "ExecCredential", "status": credential()}))
+
+
+def exec_in(run: str, rank: int, command: Sequence[str]) -> int:
+    """Returns the command's own exit code."""
+    lease, cluster = cluster_named(run)
+    if rank >= (size := lease.job.num_nodes):
+        raise BadInputError(
+            f"--rank {rank}: {lease.run} has {f'the ranks 0 to {size - 1}' if size > 1 else 'only rank 0'}."
+        )
+    with connections_of(lease):
+        pod, kubeconfig = _running_pod(lease, rank), _kubeconfig(lease, cluster)
+    flags = ["--stdin", *["--tty"] * (sys.stdin.isatty() and sys.stdout.isatty()), f"--container={TRAIN_CONTAINER}"]
+    launch = [str(protocol.SHELL), "sh", "-c", _LAUNCHER, str(rank), *command]
+    kubectl = KUBECTL.install()["kubectl"]
+    settings.keep_loopback_off_the_proxy()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the credentials' file goes
+        signal.signal(number, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="exec-", dir=settings.private_home()) as scratch:
+        Path(scratch, "config").write_text(kubeconfig)
+        own = [f"--kubeconfig={scratch}/config", f"--cache-dir={scratch}"]
+        return subprocess.run([kubectl, *own, "exec", *flags, pod, "--", *launch]).returncode
+
+
+def _running_pod(lease: Lease, rank: int) -> str:
+    from mayfly.gang.api import API_ERRORS, said_by
+    from mayfly.lifecycle.training import Training
+
+    if not lease.ready_cluster or "train" not in lease.phases:
+        raise MayflyError(f"{lease.run} has no pods yet. `mayfly kubeconfig {lease.run}` reaches its cluster.")
+    try:
+        found = Training(lease.run).gang.status().ranks[rank]
+    except API_ERRORS as error:
+        raise UnreachableError(f"The cluster of {lease.run} does not answer: {said_by(error)}") from None
+    phase = found.pod["status"].get("phase") if found.pod else None
+    if found.pod and phase == "Running":
+        return str(found.pod["metadata"]["name"])
+    if phase == "Pending" or not found.report:
+        raise MayflyError(f"Rank {rank} has not started: {found.why_pending}. Try again in a moment.")
+    raise MayflyError(f"The pod of rank {rank} has ended. `mayfly run --keep 30m` keeps the pods of a failed run.")
+
+
+def _kubeconfig(lease: Lease, cluster: Cluster) -> str:
     target = target_of(cluster.placement)
-    with in_a_command(Handoff(lease.owner.dag_id, lease.owner.dag_run_id)):
-        kubeconfig = target.kubeconfig(cluster)
-    kubeconfig["contexts"][0]["context"]["namespace"] = target.pod_support(lease.at(cluster), cluster).namespace
+    kubeconfig = target.kubeconfig(cluster)
+    kubeconfig["contexts"][0]["context"]["namespace"] = target.namespace(cluster)
     if target.exec_credential(cluster):
+        places = {"MAYFLY_HOME": str(settings.home()), "MAYFLY_STATE": settings.state()}
         command = {
             "apiVersion": _EXEC_API,
             "command": sys.executable,
             "args": ["-P", "-m", "mayfly.cli.main", "token", lease.run],
-            "env": [{"name": "MAYFLY_HOME", "value": str(settings.home())}],
+            "env": [{"name": name, "value": value} for name, value in places.items()],
             "interactiveMode": "Never",
         }
         kubeconfig["users"][0]["user"] = {"exec": command}
-    print(yaml.safe_dump(kubeconfig), end="")
-
-
-def print_token(run: str) -> None:
-    lease, cluster = _alive(run)
-    if not (credential := target_of(cluster.placement).exec_credential(cluster)):
-        raise BadInputError(f"The kubeconfig of {lease.run} needs no token. Use `mayfly kubeconfig`.")
-    with in_a_command(Handoff(lease.owner.dag_id, lease.owner.dag_run_id)):
-        print(json.dumps({"apiVersion": _EXEC_API, "kind": "ExecCredential", "status": credential()}))
-
-
-def _alive(name: str) -> tuple[Lease, Cluster]:
-    """By the run's name, or by its job's if that has one live run."""
-    alive = [(lease, cluster) for lease in LeaseStore().open() for cluster in lease.clusters if cluster.may_exist]
-    meant = [each for each in alive if name == each[0].run] or [each for each in alive if name == each[0].job.name]
-    if len(meant) == 1:
-        return meant[0]
-    runs = ", ".join(lease.run for lease, _ in meant or alive)
-    problem = f"{name} has several live runs" if meant else f"No run or job named {name} has a cluster now"
-    raise BadInputError(f"{problem}. {f'Name one of: {runs}.' if runs else 'Nothing is alive.'}")
+    return yaml.safe_dump(kubeconfig)

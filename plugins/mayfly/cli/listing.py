@@ -3,8 +3,9 @@
 from datetime import datetime
 
 from mayfly.cli.terminal import duration, print_json, print_table, say
-from mayfly.lease import LeaseStore
+from mayfly.lease import Lease
 from mayfly.records import now
+from mayfly.state.leases import LeaseStore
 
 
 def show_alive(as_json: bool) -> None:
@@ -20,7 +21,12 @@ def show_alive(as_json: bool) -> None:
                     "state": cluster.state,
                     "num_nodes": lease.job.num_nodes,
                     "started": lease.created.isoformat(),
-                    "deadline": lease.deadline.isoformat(),
+                    "deadline": lease.at(cluster).deadline.isoformat(),
+                    "age_seconds": int((now() - lease.created).total_seconds()),
+                    "usd_per_hour": cluster.usd_per_hour,
+                    "estimated_cost_usd": None if (cost := lease.cost) is None else round(cost, 2),
+                    "max_cost": lease.job.max_cost,
+                    "kept_until": until.isoformat() if (until := lease.kept_until) else None,
                 }
                 for lease, cluster in alive
             ]
@@ -31,13 +37,14 @@ def show_alive(as_json: bool) -> None:
                 lease.run,
                 cluster.placement.target,
                 lease.at(cluster).job.size,
-                cluster.state,
+                f"kept until {_local(until)}" if (until := lease.kept_until) else cluster.state,
                 _since(lease.created),
-                _local(lease.deadline),
+                _cost(lease),
+                _local(lease.at(cluster).deadline),
             )
             for lease, cluster in alive
         ]
-        print_table(("RUN", "TARGET", "SIZE", "CLUSTER", "AGE", "DEADLINE"), rows)
+        print_table(("RUN", "TARGET", "SIZE", "CLUSTER", "AGE", "ESTIMATED COST", "DEADLINE"), rows)
     else:
         say("Nothing is alive.")
 
@@ -45,9 +52,7 @@ def show_alive(as_json: bool) -> None:
 def show_history(job: str | None, limit: int, as_json: bool) -> None:
     from mayfly.lifecycle.run_record import RunRecord
 
-    store = LeaseStore()
-    leases = {lease.run: lease for lease in (*store.closed(), *store.open()) if job in (None, lease.job.name)}
-    newest = sorted(leases.values(), key=lambda lease: lease.created, reverse=True)[:limit]
+    newest = [lease for lease in reversed(LeaseStore().all()) if job in (None, lease.job.name)][:limit]
     records = [RunRecord.of(lease) for lease in newest]
     if as_json:
         print_json([record.model_dump(mode="json") for record in records])
@@ -59,6 +64,12 @@ def show_history(job: str | None, limit: int, as_json: bool) -> None:
         print_table(("RUN", "STARTED", "TOOK", "OUTCOME", "CAUSE"), rows)
     else:
         say(f"No job named {job} has run." if job else "Nothing has run yet.")
+
+
+def _cost(lease: Lease) -> str:
+    if (cost := lease.cost) is None:
+        return "no price"
+    return f"${cost:,.2f}" + (f" of ${lease.job.max_cost:,.2f}" if lease.job.max_cost else "")
 
 
 def _since(start: datetime, end: datetime | None = None) -> str:

@@ -37,11 +37,18 @@ def mayfly(
 
 
 @app.command()
-def run(job: JobArgument, assignments: SetOption = None, target: TargetOption = None) -> None:
+def run(
+    job: JobArgument,
+    assignments: SetOption = None,
+    target: TargetOption = None,
+    keep: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="After a failure, keep the cluster this long, as in 30m.")
+    ] = None,
+) -> None:
     """Run a job in Airflow and show its progress. Ctrl-C cancels the run and cleans up."""
     from mayfly.cli.run import run_job
 
-    raise typer.Exit(run_job(job, assignments or [], target))
+    raise typer.Exit(run_job(job, assignments or [], target, keep))
 
 
 @app.command()
@@ -60,7 +67,7 @@ def plan(
 
 @app.command()
 def ls(as_json: JsonOption = False) -> None:
-    """List the clusters that are alive."""
+    """List the clusters that are alive, with their age, estimated cost so far and deadline."""
     from mayfly.cli.listing import show_alive
 
     show_alive(as_json)
@@ -76,6 +83,61 @@ def history(
     from mayfly.cli.listing import show_history
 
     show_history(job, limit, as_json)
+
+
+@app.command()
+def cancel(run: RunArgument) -> None:
+    """Stop a run, save its work, and destroy its cluster."""
+    from mayfly.cli.stopping import stop_run
+
+    stop_run(run, saving=True)
+
+
+@app.command()
+def down(run: RunArgument) -> None:
+    """Destroy a run's cluster at once. What its pods have not stored is lost."""
+    from mayfly.cli.stopping import stop_run
+
+    stop_run(run, saving=False)
+
+
+@app.command()
+def reap(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be ended.")] = False,
+) -> None:
+    """Destroy what is abandoned or overdue. Needs neither Airflow nor the job files."""
+    from mayfly.cli.stopping import reap
+
+    raise typer.Exit(reap(dry_run))
+
+
+@app.command("exec")
+def exec_(
+    run: RunArgument,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Without one, a shell.")
+    ] = None,
+    rank: Annotated[int, typer.Option(min=0, help="Whose pod.")] = 0,
+) -> None:
+    """Run a command, or a shell, beside a live run's script. Exits with the command's code."""
+    from mayfly.cli.kubeconfig import exec_in
+
+    raise typer.Exit(exec_in(run, rank, command or []))
+
+
+@app.command()
+def cost_report(
+    by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GROUP", help="job (the default), month, target or label:NAME. Can be repeated."),
+    ] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Sum up the estimated cost of all runs, live ones included."""
+    from mayfly.cli.costs import show_costs
+
+    show_costs(by or ["job"], as_csv, as_json)
 
 
 @app.command()

@@ -7,9 +7,10 @@ from typing import Any
 
 from mayfly.cli.project import find_job_file, request_from
 from mayfly.cli.terminal import print_json, say
+from mayfly.durations import duration_text
 from mayfly.job import Job, Placement
 from mayfly.job.schedule import next_runs
-from mayfly.job.units import duration_text
+from mayfly.lifecycle import caps
 from mayfly.lifecycle.admission import admit
 from mayfly.records import now
 from mayfly.targets.registry import target_of
@@ -44,6 +45,7 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
         _row("creates", "\n".join(shown["resources"]))
         _row("pod_config", json.dumps(there.pod_config, ensure_ascii=False) if there.pod_config else "")
         _row("price", _price(shown, job))
+        _row("cap", _cap(there, placement, shown["usd_per_hour"]))
         _row("note", "\n".join(shown["notes"]))
         _row("preview", "\n".join(shown.get("preview", [])))
 
@@ -56,11 +58,15 @@ def _placement(job: Job, placement: Placement) -> dict[str, Any]:
             f"The pods have no identity for {job.bucket}, so their sidecars get the keys of Airflow's connection. "
             "`storage_conn_id` can name one that may do less."
         )
+    allowed = caps.allowance(job, placement, price)
     return {
         "target": placement.target,
         "resources": target.resources(job, placement),
         "usd_per_hour": price,
         "usd_at_max_duration": price and round(price * job.max_duration.total_seconds() / 3600, 2),
+        "limited_by": allowed.key,
+        "hours_within_the_cap": round(allowed.span.total_seconds() / 3600, 2),
+        "hours_until_training_stops": round(allowed.until_stop.total_seconds() / 3600, 2),
         "notes": notes,
     }
 
@@ -69,7 +75,18 @@ def _price(shown: dict[str, Any], job: Job) -> str:
     if not shown["usd_per_hour"]:
         return "unknown" if shown["usd_per_hour"] is None else "free"
     at_most = f"${shown['usd_at_max_duration']:,.2f} at max_duration ({duration_text(job.max_duration)})"
-    return f"${shown['usd_per_hour']:,.2f} an hour, {at_most}"
+    return f"${shown['usd_per_hour']:,.2f} an hour, {at_most}, as estimates"
+
+
+def _cap(job: Job, placement: Placement, price: float | None) -> str:
+    allowed = caps.allowance(job, placement, price)
+    lines = [f"max_duration ({allowed.amount}) comes first." if job.max_cost else f"max_duration is {allowed.amount}."]
+    if job.max_cost and price:
+        lines = [f"max_cost ({caps.dollars(job.max_cost)}) buys {job.max_cost / price:,.2f} hours here."] + lines * (
+            allowed.key == "max_duration"
+        )
+    stop, rest = duration_text(allowed.until_stop), duration_text(allowed.span - allowed.until_stop)
+    return "\n".join([*lines, f"Training is stopped {stop} after the start, which leaves {rest} to save and destroy."])
 
 
 def _previews(job: Job) -> list[list[str]]:

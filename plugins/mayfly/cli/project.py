@@ -13,7 +13,14 @@ from mayfly.lifecycle.job_index import JobIndex
 
 JOBS = Path("include", "jobs")
 LOADER = Path("dags", "mayfly_jobs.py")
-_STARTER_FILES = (LOADER, "dags/mayfly_bad_job_files.py", JOBS / "demo.yaml", "include/training/digits/train.py")
+REAPER = Path("dags", "mayfly_reaper.py")
+_STARTER_FILES = (
+    LOADER,
+    REAPER,
+    "dags/mayfly_bad_job_files.py",
+    JOBS / "demo.yaml",
+    "include/training/digits/train.py",
+)
 
 
 def current_project() -> Path | None:

@@ -10,7 +10,7 @@ from datetime import datetime
 
 import psutil
 
-from mayfly import connections, processes
+from mayfly import connections, processes, settings
 from mayfly.airflow.standalone import instance, pauses
 from mayfly.airflow.standalone.session import Session, airflow_session
 from mayfly.cli.machine import set_up
@@ -19,28 +19,36 @@ from mayfly.cli.project import JOBS, current_project, find_job_file, request_fro
 from mayfly.cli.summary import show_summary
 from mayfly.cli.terminal import complain, on_interrupt, say
 from mayfly.cli.ui import instance_for
+from mayfly.durations import parse_duration
 from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
 from mayfly.job import Job
-from mayfly.lease import Lease, LeaseStore
+from mayfly.lease import Lease
 from mayfly.lifecycle import access
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.handoff import Handoff, Request
 from mayfly.lifecycle.job_index import dag_id_for
 from mayfly.records import now
+from mayfly.state.leases import LeaseStore
 from mayfly.targets.registry import target_of
 
 _PARSE_SECONDS = 120
 _LEAVING = "Ctrl-C again leaves that to Airflow."
 
 
-def run_job(name: str, assignments: Sequence[str], target: str | None) -> int:
+def run_job(name: str, assignments: Sequence[str], target: str | None, keep: str | None) -> int:
     path, request = find_job_file(name), request_from(assignments, target)
+    try:
+        request.keep = None if keep is None else parse_duration(keep)
+    except ValueError as error:
+        raise BadInputError(f"--keep: {error}") from None
     admit(path)  # the DAG is built from the file as it stands, so --set cannot mend it
     job = admit(path, request.overrides, request.target)
     project = path.parents[2] if path.parent.match(str(JOBS)) else current_project()
     on_interrupt()
     try:
         set_up(job)
+        settings.silence()  # a mistake in either shows here, and not as a failed task
+        LeaseStore().open()
         with airflow_session(instance_for(project, port=0, runs_schedules=False)) as session:
             dag_id = dag_id_for(path, job.name, session.instance.jobs_folder)
             if dag_id != job.name:
@@ -154,7 +162,8 @@ class _Run:
             return False
         if lease := self._lease():
             with LeaseStore().edit(lease.run) as stored:
-                if stored.completed("train") or stored.ending:
+                was_kept, stored.keep = stored.kept_until, None
+                if was_kept or stored.completed("train") or stored.ending:
                     say(f"Only the clean-up is left. {_LEAVING}", "yellow")
                     return True
                 stored.cancelled = (

@@ -8,7 +8,7 @@ from mayfly import settings
 from mayfly.airflow.standalone import instance
 from mayfly.airflow.standalone.instance import Instance
 from mayfly.airflow.standalone.session import airflow_session
-from mayfly.cli.project import JOBS, LOADER, current_project
+from mayfly.cli.project import JOBS, LOADER, REAPER, current_project
 from mayfly.cli.terminal import on_interrupt, out, say
 
 
@@ -20,6 +20,7 @@ def instance_for(project: Path | None, *, port: int, runs_schedules: bool) -> In
         jobs_folder=root / JOBS,
         plugins_folder=root / "plugins" if (root / LOADER).exists() else instance.folder() / "plugins",
         runs_schedules=runs_schedules,
+        state=settings.state(),
     )
 
 
@@ -40,6 +41,8 @@ def serve(port: int) -> None:
                 "`mayfly run` started it, so schedules are off. For those, start `mayfly ui` again afterwards.",
                 "yellow",
             )
+        if not (session.instance.dags_folder / REAPER.name).exists():
+            say(f"The project lacks {REAPER}, so no reaper runs here. `mayfly init` adds it.", "yellow")
         say("Press Ctrl-C to stop.")
         while True:
             session.raise_if_gone()

@@ -31,8 +31,8 @@ class GangClient:
     def status(self) -> GangStatus:
         # Pods first: a rank reports before it ends, so an ended pod is never paired with an older report.
         pods = self._api.items(f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={self._name}")
-        board = self._api.unless_missing("GET", f"{self._here}/configmaps/{self._name}") or {}
-        return GangStatus.of(self._size, board.get("data", {}), pods)
+        board = self._api.unless_missing("GET", f"{self._here}/configmaps/{self._name}")
+        return GangStatus.of(self._size, board and board.get("data", {}), pods)
 
     @patiently
     def evict_placeholders(self) -> None:

@@ -86,6 +86,7 @@ class GangManifests:
                 "parallelism": others,
                 # Per index: with a plain limit, one failure would delete the other pods before they had saved.
                 "backoffLimitPerIndex": 0,
+                "activeDeadlineSeconds": self.pods.seconds_left,  # also for pods that never get a node
                 "template": self.pods.rank(),
             }
             owned.append(self._object("batch/v1", "Job", f"{self.name}-workers", spec=workers))

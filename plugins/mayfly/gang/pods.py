@@ -21,6 +21,7 @@ from mayfly.job import Job
 from mayfly.job.pod_config import TRAIN_CONTAINER, overlay
 from mayfly.job.units import megabytes
 from mayfly.lease import Lease
+from mayfly.records import now
 from mayfly.storage.run_files import layout_of
 
 GANG_LABEL = "mayfly/gang"
@@ -76,10 +77,15 @@ class Pods:
         """Whether the storage is a folder that the pods cannot see, so that files go by exec."""
         return not self.lease.job.bucket and not self.support.this_machine
 
+    @property
+    def seconds_left(self) -> int:
+        return max(1, int((self.lease.limits.deadline - now()).total_seconds()))
+
     def rank(self) -> Manifest:
         volumes: Volumes = {}
         spec = {
             "subdomain": self.name,
+            "activeDeadlineSeconds": self.seconds_left,  # the kubelet's backstop, should the sidecar fail to keep it
             "terminationGracePeriodSeconds": _SECONDS_TO_SAVE_WHEN_DELETED,
             "initContainers": [*self._tool_copiers(volumes), self._sidecar(volumes)],
             "containers": [self._train_container(volumes)],
@@ -171,6 +177,10 @@ class Pods:
             "MAYFLY_LOCATION": "" if self.relays_files else layout_of(lease).root,
             "MAYFLY_WORKDIR_SHA256": lease.workdir_sha256 or "",
             "MAYFLY_START_SECONDS": str(self.support.start_timeout_seconds),
+            "MAYFLY_STOP_AT": str(lease.limits.stop.timestamp()),
+            "MAYFLY_DEADLINE": str(lease.limits.deadline.timestamp()),
+            "MAYFLY_LIMIT": lease.limits.reached,
+            "MAYFLY_KEEP_SECONDS": str(int(lease.keep.total_seconds()) if lease.keep else 0),
             "NNODES": str(lease.job.num_nodes),
             "MASTER_ADDR": self._addresses[0],
         }

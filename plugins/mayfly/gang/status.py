@@ -89,12 +89,15 @@ class Rank:
 @dataclass(frozen=True)
 class GangStatus:
     ranks: Sequence[Rank]
+    has_a_board: bool = True
 
     @classmethod
-    def of(cls, size: int, board: Mapping[str, str], pods: Sequence[Pod]) -> "GangStatus":
-        reports = reports_on(board)
+    def of(cls, size: int, board: Mapping[str, str] | None, pods: Sequence[Pod]) -> "GangStatus":
+        reports = reports_on(board or {})
         by_rank = {int(pod["metadata"].get("annotations", {}).get(_INDEX, -1)) + 1: pod for pod in pods}
-        return cls([Rank(number, reports.get(number), by_rank.get(number)) for number in range(size)])
+        return cls(
+            [Rank(number, reports.get(number), by_rank.get(number)) for number in range(size)], board is not None
+        )
 
     @property
     def started(self) -> bool:
@@ -106,6 +109,9 @@ class GangStatus:
 
     def cause(self) -> str | None:
         """Why the gang has failed, the earliest failure first: later ones are often its echo."""
+        for rank in self.ranks:
+            if rank.report and rank.report.stopped and rank.report.limit:
+                return rank.report.limit
         by_time = sorted(self.ranks, key=lambda rank: (rank.report and rank.report.ended_at) or 0)
         if failures := [failure for rank in by_time if (failure := rank.own_failure())]:
             more = len(failures) - _RANKS_EXPLAINED

@@ -12,6 +12,7 @@ from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.client import GangClient
 from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE, GRACE_WHEN_CANCELLED
 from mayfly.gang.status import GangStatus, Rank
+from mayfly.lease import Limits
 
 log = logging.getLogger(__name__)
 output_log = logging.getLogger("mayfly.output")
@@ -31,7 +32,7 @@ class Ending:
 class GangWatch:
     gang: GangClient
     start_deadline: float
-    deadline: float
+    limits: Limits
     check_cluster: Callable[[], object]  # raises if the target knows that the cluster has ended
     workdir_to_send: Path | None = None  # to pods that cannot fetch it
     clock: Callable[[], float] = time.time
@@ -76,6 +77,8 @@ class GangWatch:
                     self.start_deadline += self.clock() - started  # a slow uplink is no late pod
 
     def _ending_if_failed(self, status: GangStatus) -> Ending | None:
+        if not status.has_a_board:
+            return Ending("the gang was deleted from its cluster.")
         if self._failure is None:
             overdue = self._overdue(status)
             if not (cause := status.cause() or overdue):
@@ -91,8 +94,9 @@ class GangWatch:
         return Ending(status.cause() or first_cause)
 
     def _overdue(self, status: GangStatus) -> str | None:
-        if self.clock() > self.deadline:
-            return "the run reached its deadline, and was stopped."
+        only_saves = all(rank.report and rank.report.ended for rank in status.ranks)
+        if self.clock() > (self.limits.destroy if only_saves else self.limits.stop).timestamp():
+            return self.limits.reached
         if not status.started and self.clock() > self.start_deadline:
             late = next(rank for rank in status.ranks if not rank.report)
             return f"rank {late.number} did not start in time: {late.why_pending}"

@@ -11,7 +11,7 @@ from mayfly import settings
 from mayfly.job.bucket import FORMS, Bucket
 from mayfly.job.pod_config import PodConfig, overlay
 from mayfly.job.schedule import check_cron, check_timezone
-from mayfly.job.units import Duration, Size
+from mayfly.job.units import Dollars, Duration, Size
 
 _VARIABLES_OF_THE_GANG = {"NODE_RANK", "PET_NODE_RANK", "NNODES", "MASTER_ADDR", "JOB_COMPLETION_INDEX"}
 
@@ -162,6 +162,7 @@ class Job(Strict):
     labels: dict[Annotated[Text, AfterValidator(_check_label)], Text] = {}
     pod_config: PodConfig = {}
     max_duration: Duration = timedelta(hours=24)
+    max_cost: Dollars | None = None
     provision_timeout: Duration | None = None
 
     def at(self, placement: Placement) -> "Job":

@@ -1,4 +1,4 @@
-"""Sizes and durations, as people type them."""
+"""Sizes, durations and money, as people type them."""
 
 import re
 from datetime import timedelta
@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer
 
+from mayfly.durations import duration_text, parse_duration
+
 _MEGABYTES = {"m": 1, "g": 1024, "t": 1024**2}
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_SPAN = r"(\d{1,7}(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 
 
 def megabytes(size: str) -> int:
@@ -26,22 +26,17 @@ def _parse_size(value: Any) -> Any:
     return f"{amount}MB" if amount % 1024 else f"{amount // 1024}GB"
 
 
-def _parse_duration(value: Any) -> timedelta:
-    if isinstance(value, timedelta):
+def _parse_dollars(value: Any) -> Any:
+    if not isinstance(value, str):
         return value
-    text = value.strip().lower() if isinstance(value, str) else ""
-    if not re.fullmatch(f"(?:{_SPAN})+", text):
-        raise ValueError(f"{value!r} is no duration. Give it a unit, as in 90m, 6h, 1h30m or 2d.")
-    seconds = round(sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_SPAN, text)))
-    if not 0 < seconds <= 365 * _SECONDS["d"]:
-        raise ValueError(f"{value} is not between a second and a year.")
-    return timedelta(seconds=seconds)
-
-
-def duration_text(span: timedelta) -> str:
-    hours, rest = divmod(int(span.total_seconds()), 3600)
-    return "".join(f"{count}{unit}" for count, unit in zip((hours, *divmod(rest, 60)), "hms", strict=True) if count)
+    match = re.fullmatch(
+        r"(?:(?:us)?\$|usd)?\s*((?:\d{1,3}(?:[,_]\d{3})+|\d{1,9})(?:\.\d+)?|\.\d+)\s*(?:\$|usd)?", value.strip().lower()
+    )
+    if not match or not (amount := float(re.sub("[,_]", "", match[1]))):
+        raise ValueError(f"{value!r} is no amount above zero in US dollars. Write it as in 400 or 12.50.")
+    return amount
 
 
 Size = Annotated[str, BeforeValidator(_parse_size)]
-Duration = Annotated[timedelta, BeforeValidator(_parse_duration), PlainSerializer(duration_text)]
+Duration = Annotated[timedelta, BeforeValidator(parse_duration), PlainSerializer(duration_text)]
+Dollars = Annotated[float, BeforeValidator(_parse_dollars)]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mayfly.errors import BadInputError
 from mayfly.job import Job, JobFile, Placement, nearest
+from mayfly.lifecycle import caps
 from mayfly.targets.base import ObjectionError
 from mayfly.targets.registry import target_names, target_of
 
@@ -40,7 +41,9 @@ def _admit_placement(file: JobFile, job: Job, index: int, placement: Placement) 
     options = file.check(target.options, placement.options, at)
     checked = Placement(target=placement.target, **options.model_dump(mode="json", exclude_unset=True))
     try:
-        return target.admit(job.at(checked), checked)
+        admitted = target.admit(job.at(checked), checked)
+        caps.check(job.at(admitted), admitted)
+        return admitted
     except ObjectionError as objection:
         key = ".".join(part for part in objection.key if isinstance(part, str))
         if objection.key[0] in Job.model_fields and objection.key[0] not in checked.options:

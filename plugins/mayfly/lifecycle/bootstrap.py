@@ -9,12 +9,14 @@ from pydantic import ValidationError
 from mayfly import names, settings
 from mayfly.errors import BadInputError, MayflyError, NoPermissionError, StackError
 from mayfly.job import Job, Placement
-from mayfly.lease import LeaseStore
-from mayfly.lifecycle import clusters, programs
+from mayfly.lifecycle import programs, provisioning, removal
 from mayfly.lifecycle.opening import new_lease
 from mayfly.lifecycle.rehearsal import explained
 from mayfly.records import now
 from mayfly.stacks import Backend, Engine, StackSpec
+from mayfly.state import heartbeats
+from mayfly.state.leases import LeaseStore
+from mayfly.state.stacks import new_engine
 from mayfly.targets.base import LastingStack, Target
 
 log = logging.getLogger(__name__)
@@ -75,14 +77,15 @@ def _make_a_first_cluster(placement: Placement) -> None:
     store.add(lease)
     cause: str | None = "bootstrap could not make its first cluster."
     try:
-        clusters.provision(lease.run, Engine(Backend.of_mayfly()), with_nodes=False)
+        with heartbeats.beating(lease.run):
+            provisioning.provision(lease.run, new_engine(), with_nodes=False)
         cause = None
     finally:
         _end(lease.run, cause)
 
 
 def _end(run: str, cause: str | None) -> None:
-    clusters.destroy(run, Engine(Backend.of_mayfly()))  # a new engine, since Ctrl-C has stopped the last
+    removal.destroy(run, new_engine())  # a new engine, since Ctrl-C has stopped the last
     with LeaseStore().edit(run) as lease:
         lease.ended, lease.closed, lease.outcome, lease.cause = now(), True, "failed" if cause else "success", cause
 

@@ -8,19 +8,21 @@ import tarfile
 import time
 from collections.abc import Callable, Container
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from mayfly import files, settings
-from mayfly.errors import ProvisionError, StorageError, TrainingError, UnreachableError
+from mayfly.errors import MayflyError, ProvisionError, StorageError, TrainingError, UnreachableError
 from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.client import GangClient
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.status import GangStatus, Rank
-from mayfly.lease import Lease, LeaseStore
+from mayfly.lease import Lease
 from mayfly.lifecycle.training import Training
+from mayfly.records import now
+from mayfly.state import claims
+from mayfly.state.leases import LeaseStore
 from mayfly.storage import manifest
 from mayfly.storage.run_files import RunFiles
 from mayfly.storage.upload import save_rank
@@ -34,18 +36,27 @@ _FETCH_ERRORS = (*API_ERRORS, StorageError, tarfile.TarError)
 def collect(run: str, raise_if_stopped: Callable[[], None]) -> None:
     with LeaseStore().edit(run) as lease:
         lease.ending = True
-    if lease.closed:
-        log.info("The run has ended, and there is nothing more to collect.")
-        return
-    storage = RunFiles(lease)
-    read_receipts = partial(manifest.read_receipts, storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)
+    with claims.held(f"{run}.files", raise_if_stopped):
+        lease = LeaseStore().get(run)
+        if lease.closed or (lease.taken_over and lease.completed("collect")):
+            log.info("The run has ended, and there is nothing more to collect.")
+        else:
+            _collect(lease, raise_if_stopped)
+
+
+def _collect(lease: Lease, raise_if_stopped: Callable[[], None]) -> None:
+    def read_receipts() -> dict[int, manifest.Receipt]:
+        storage = RunFiles(lease)
+        return manifest.read_receipts(storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)
+
     receipts = {}
     if lease.completed("train"):
-        with suppress(StorageError):  # storage that fails must not keep the pods' files from being rescued
+        with suppress(MayflyError):  # storage that fails must not keep the pods' files from being rescued
             receipts = read_receipts()
     if "train" in lease.phases and len(receipts) < lease.job.num_nodes:
-        _empty_the_pods(lease, storage, receipts, raise_if_stopped)
+        _empty_the_pods(lease, receipts, raise_if_stopped)
         receipts = read_receipts()
+    storage = RunFiles(lease)
     missing = sorted(set(range(lease.job.num_nodes)) - set(receipts))
     if missing and lease.completed("train"):
         raise StorageError(
@@ -60,8 +71,8 @@ def collect(run: str, raise_if_stopped: Callable[[], None]) -> None:
     verified = manifest.verify(storage.rclone, storage.layout, receipts)
     text = verified.to_json().encode()
     storage.rclone.write(storage.layout.manifest, text)
-    with LeaseStore().edit(run) as lease:
-        lease.manifest_sha256 = hashlib.sha256(text).hexdigest()
+    with LeaseStore().edit(lease.run) as stored:
+        stored.manifest_sha256 = hashlib.sha256(text).hexdigest()
     size = sum(entry.size for entry in verified.files)
     log.info("Verified the artifacts (files: %d, size: %.1f MB)", len(verified.files), size / 1e6)
 
@@ -71,9 +82,7 @@ def _warn_of_skipped(rank: int, paths: list[str]) -> None:
         log.warning("Rank %d: %s was not stored. It is a broken or circular link, a socket or a pipe.", rank, path)
 
 
-def _empty_the_pods(
-    lease: Lease, storage: RunFiles, done: Container[int], raise_if_stopped: Callable[[], None]
-) -> None:
+def _empty_the_pods(lease: Lease, done: Container[int], raise_if_stopped: Callable[[], None]) -> None:
     try:
         training = Training(lease.run)
         training.gang.request_stop(GRACE_WHEN_CANCELLED)
@@ -84,18 +93,20 @@ def _empty_the_pods(
     for rank in _wait_for_uploads(training, raise_if_stopped).ranks:
         if rank.report and not rank.report.saved and rank.has_a_live_sidecar and rank.number not in done:
             try:
-                _rescue(training, rank, storage)
+                _rescue(training, rank)
             except (StorageError, UnreachableError) as error:
                 failures.append(error)
     if failures:
         may_pass = any(isinstance(error, UnreachableError) for error in failures)
         raise (UnreachableError if may_pass else StorageError)("\n".join(map(str, failures)))
-    with suppress(*API_ERRORS):  # it only speeds up the destroy
-        training.gang.release()
+    if not lease.kept_until:
+        with suppress(*API_ERRORS):  # it only speeds up the destroy
+            training.gang.release()
 
 
 def _wait_for_uploads(training: Training, raise_if_stopped: Callable[[], None]) -> GangStatus:
-    deadline = time.monotonic() + _SECONDS_FOR_UPLOADS
+    within_the_cap = (training.lease.limits.destroy - now()).total_seconds()
+    deadline = time.monotonic() + min(max(within_the_cap, GRACE_WHEN_CANCELLED), _SECONDS_FOR_UPLOADS)
     while True:
         status = training.gang.status()
         if not any(rank.is_saving_or_yet_to for rank in status.ranks) or time.monotonic() > deadline:
@@ -104,7 +115,7 @@ def _wait_for_uploads(training: Training, raise_if_stopped: Callable[[], None]) 
         time.sleep(0.5)
 
 
-def _rescue(training: Training, rank: Rank, storage: RunFiles) -> None:
+def _rescue(training: Training, rank: Rank) -> None:
     """The only time that a run's results pass through Airflow."""
     assert rank.pod is not None
     assert rank.report is not None
@@ -122,8 +133,9 @@ def _rescue(training: Training, rank: Rank, storage: RunFiles) -> None:
         kind = UnreachableError if rank.report.held else StorageError
         raise kind(f"The files of rank {rank.number} could not be fetched: {said_by(error)}") from error
     try:
+        storage = RunFiles(lease)
         save_rank(storage.rclone, folder, storage.layout, lease.attempt, rank.number)
-    except StorageError as error:
+    except MayflyError as error:
         raise StorageError(f"The files and the log of rank {rank.number} are safe in {folder}") from error
     log.info("The files of rank %d have now reached storage.", rank.number)
     files.remove_tree(folder)

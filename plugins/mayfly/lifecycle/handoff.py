@@ -10,12 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mayfly import files, names, settings
+from mayfly.job.units import Duration
 from mayfly.records import Record
 
 
 class Request(Record):
     overrides: dict[str, str] = {}
     target: str | None = None
+    keep: Duration | None = None
 
 
 class Handoff:

@@ -3,23 +3,26 @@
 import logging
 import socket
 import tempfile
+from datetime import timedelta
 from pathlib import Path
 
 from mayfly import files, names, settings, workdir
 from mayfly.job import Job
-from mayfly.lease import Lease, LeaseStore, Owner, Phase
+from mayfly.lease import Lease, Owner, Phase
 from mayfly.lifecycle import access, phases
 from mayfly.records import now
+from mayfly.state import identity
+from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_files import RunFiles
 
 log = logging.getLogger(__name__)
 
 
-def new_lease(job: Job, run: str, dag_id: str, dag_run_id: str) -> Lease:
+def new_lease(job: Job, run: str, dag_id: str, dag_run_id: str, keep: timedelta | None = None) -> Lease:
     """Raises BadInputError for a missing extra or connection."""
     access.check_offline(job)
     access.check_registry(job)
-    started, installation = now(), settings.installation()
+    started, installation = now(), identity.installation()
     return Lease(
         run=run,
         job=job,
@@ -37,6 +40,7 @@ def new_lease(job: Job, run: str, dag_id: str, dag_run_id: str) -> Lease:
             for index, placement in enumerate(job.placements)
         ],
         storage_conn_id=access.storage_connection(job),
+        keep=keep,
         phases={"lease": Phase(started=started)},
     )
 
@@ -56,9 +60,9 @@ def open_run(lease: Lease) -> None:
 
 def _upload_workdir(folder: Path, job: Job, storage: RunFiles) -> str:
     # A job may live in the folder that holds its own results, or Mayfly's keys.
-    leave_out = {settings.home(), settings.cache()}
+    leave_out = {settings.home(), settings.cache(), Path(settings.state())}
     leave_out |= set() if job.bucket else {Path(job.storage), Path(job.storage, job.name)}
-    with tempfile.TemporaryDirectory(prefix="workdir-", dir=settings.home()) as scratch:
+    with tempfile.TemporaryDirectory(prefix="workdir-", dir=settings.private_home()) as scratch:
         archive = Path(scratch, "workdir.tar.gz")
         count = workdir.freeze(folder, archive, leave_out)
         storage.rclone.copy_file(archive, storage.layout.workdir)

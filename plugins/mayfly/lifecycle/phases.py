@@ -4,36 +4,47 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mayfly.errors import MayflyError
-from mayfly.lease import LeaseStore, Phase
+from mayfly.lease import Lease, Phase
 from mayfly.records import now
+from mayfly.state import heartbeats
+from mayfly.state.leases import LeaseStore
 
-PHASES = ("lease", "provision", "train", "collect", "destroy")
+BEFORE_THE_CLEAN_UP = ("lease", "provision", "train")
+PHASES = (*BEFORE_THE_CLEAN_UP, "collect", "destroy")
 
 
 def begin(run: str, name: str) -> None:
     """A phase that was cut short goes on from its first start."""
     with LeaseStore().edit(run) as lease:
-        if not lease.closed:
+        if not _is_settled(lease, name):
             earlier = lease.phases.get(name)
             lease.phases[name] = Phase(started=earlier.started if earlier and not earlier.ended else now())
 
 
-def end(run: str, name: str, error: BaseException | None = None) -> None:
+def end(run: str, name: str, error: BaseException | None = None) -> Lease:
     with LeaseStore().edit(run) as lease:
-        if not lease.closed:
+        if not _is_settled(lease, name):
             phase = lease.phases.setdefault(name, Phase(started=now()))
             phase.ended, phase.error = now(), describe(error) if error else None
+    return lease
 
 
 @contextmanager
 def recorded(run: str, name: str) -> Iterator[None]:
-    begin(run, name)
-    try:
-        yield
-    except BaseException as error:
-        end(run, name, error)
-        raise
-    end(run, name)
+    with heartbeats.beating(run):
+        begin(run, name)
+        try:
+            yield
+        except BaseException as error:
+            end(run, name, error)
+            raise
+        end(run, name)
+
+
+def _is_settled(lease: Lease, name: str) -> bool:
+    """A DAG that wakes up while its run is being ended for it must not undo what has been established."""
+    has_ended = name in BEFORE_THE_CLEAN_UP and name in lease.phases and lease.phases[name].ended is not None
+    return lease.closed or (lease.taken_over is not None and (has_ended or lease.completed(name)))
 
 
 def describe(error: BaseException) -> str:

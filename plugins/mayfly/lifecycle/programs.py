@@ -8,9 +8,8 @@ from typing import Any
 from mayfly import settings
 from mayfly.lease import Cluster, Lease
 from mayfly.stacks import StackSpec
+from mayfly.state.stacks import PROJECT
 from mayfly.targets.registry import target_of
-
-PROJECT = "mayfly"
 
 
 def load(name: str, inputs: Mapping[str, Any]) -> Callable[[], None]:

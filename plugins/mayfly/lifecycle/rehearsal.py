@@ -10,7 +10,7 @@ from mayfly.errors import BadInputError, MayflyError, ProvisionError, StorageErr
 from mayfly.gang.symptoms import diagnose
 from mayfly.job import Job, Placement
 from mayfly.lease import Lease
-from mayfly.lifecycle import clusters
+from mayfly.lifecycle import provisioning
 from mayfly.lifecycle.opening import new_lease
 from mayfly.lifecycle.programs import stack_of
 from mayfly.records import now
@@ -25,7 +25,7 @@ def preview(job: Job, placement: Placement) -> list[str]:
     lease = _unrecorded_lease(job, placement)
     [cluster] = lease.clusters
     try:
-        clusters.prepare(lease.job, cluster)
+        provisioning.prepare(lease.job, cluster)
         with tempfile.TemporaryDirectory(prefix="mayfly-preview-") as scratch:
             return Engine(replace(Backend.of_mayfly(), url=Path(scratch).as_uri())).planned(stack_of(lease, cluster))
     except MayflyError as error:
@@ -37,7 +37,7 @@ def examine(job: Job, placement: Placement) -> Iterator[Finding]:
         lease = _unrecorded_lease(job, placement)
         [cluster] = lease.clusters
         yield from target_of(placement).examine(lease.job, cluster)
-        clusters.prepare(lease.job, cluster)
+        provisioning.prepare(lease.job, cluster)
         if job.bucket:
             storage = RunFiles(lease)
             storage.probe()

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from mayfly.job import Placement
 from mayfly.lease import Lease
 from mayfly.lifecycle.phases import PHASES
-from mayfly.records import Record, now
+from mayfly.records import Record
 from mayfly.storage.run_files import layout_of
 
 
@@ -46,7 +46,7 @@ class RunRecord(Record):
             started=lease.created,
             ended=lease.ended,
             phases={name: PhaseTime(started=phase.started, seconds=phase.seconds) for name, phase in phases.items()},
-            estimated_cost_usd=_estimated_cost(lease),
+            estimated_cost_usd=None if lease.cost is None else round(lease.cost, 2),
             location=layout_of(lease).root,
             workdir_sha256=lease.workdir_sha256,
             dag_id=lease.owner.dag_id,
@@ -57,14 +57,3 @@ class RunRecord(Record):
 class Latest(Record):
     run: str
     ended: datetime
-
-
-def _estimated_cost(lease: Lease) -> float | None:
-    cost = 0.0
-    for cluster in lease.clusters:
-        if cluster.since:
-            if cluster.usd_per_hour is None:
-                return None
-            hours = ((cluster.until or now()) - cluster.since).total_seconds() / 3600
-            cost += hours * cluster.usd_per_hour
-    return round(cost, 2)

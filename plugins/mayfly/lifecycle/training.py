@@ -8,7 +8,7 @@ from mayfly.gang.api import KubernetesApi
 from mayfly.gang.client import GangClient
 from mayfly.gang.manifests import GangManifests
 from mayfly.gang.watch import GangWatch
-from mayfly.lease import LeaseStore
+from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_files import layout_of
 from mayfly.targets.registry import target_of
 
@@ -25,8 +25,11 @@ class Training:
         self.manifests = GangManifests(lease, target.pod_support(lease, cluster))
         self.gang = GangClient(self.api, lease, self.manifests.support)
 
+    @property
+    def start_deadline(self) -> float:
+        return self.lease.phases["train"].started.timestamp() + self.manifests.support.start_timeout_seconds
+
     def watch(self) -> GangWatch:
         lease = self.lease
-        start_deadline = lease.phases["train"].started.timestamp() + self.manifests.support.start_timeout_seconds
         workdir = Path(layout_of(lease).workdir) if lease.workdir_sha256 and self.manifests.pods.relays_files else None
-        return GangWatch(self.gang, start_deadline, lease.deadline.timestamp(), self.kubeconfig, workdir)
+        return GangWatch(self.gang, self.start_deadline, lease.limits, self.kubeconfig, workdir)

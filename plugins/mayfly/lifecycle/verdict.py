@@ -5,26 +5,38 @@ import logging
 from collections.abc import Mapping
 
 from mayfly.errors import MayflyError, StorageError, UnreachableError
-from mayfly.lease import Lease, LeaseStore
+from mayfly.lease import Lease
 from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.run_record import Latest, RunRecord
 from mayfly.records import now
+from mayfly.state import claims
+from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_files import RunFiles
 from mayfly.targets.registry import target_of
 
 log = logging.getLogger(__name__)
 
+_MAY_BE_RUNNING = " may still be running. The reaper tries again, and so does `mayfly down`."
 
-def decide(run: str, task_states: Mapping[str, str | None], *, may_retry: bool = False) -> Lease:
+
+def decide(run: str, task_states: Mapping[str, str | None] | None, *, may_retry: bool = False) -> Lease:
     """
     Writes run.json, then latest.json for a green run, and returns the lease with its outcome. With `may_retry`, a cloud
-    that cannot be asked raises UnreachableError, rather than turn a good run red.
+    that cannot be asked raises UnreachableError, rather than turn a good run red. Whoever ends a run in place of its
+    DAG has no `task_states`.
     """
-    store = LeaseStore()
-    lease = store.get(run)
-    if lease.closed:
-        return lease
-    causes = faults(lease, task_states)
+    with claims.held(f"{run}.files"):
+        lease = LeaseStore().get(run)
+        return lease if lease.closed else _decide(lease, task_states, may_retry)
+
+
+def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retry: bool) -> Lease:
+    if task_states is None and lease.cause:  # Airflow shows it as red, and so it stays
+        causes = [line for line in lease.cause.splitlines() if not line.endswith(_MAY_BE_RUNNING)]
+    else:
+        causes = faults(lease, dict.fromkeys(PHASES, "success") if task_states is None else task_states)
+    if lease.taken_over and (causes or (task_states is None and lease.cause)) and lease.taken_over not in causes:
+        causes.append(lease.taken_over)
     lease.ended = now()
     try:
         storage = RunFiles(lease)
@@ -38,7 +50,7 @@ def decide(run: str, task_states: Mapping[str, str | None], *, may_retry: bool =
         else:
             causes = [f"verdict: {error}"]
             _retract(_with_outcome(lease, causes))
-    with store.edit(run) as stored:
+    with LeaseStore().edit(lease.run) as stored:
         stored.ended, stored.ending, stored.closed = lease.ended, True, not stored.holds_a_cluster
         return _with_outcome(stored, causes)
 
@@ -56,7 +68,7 @@ def faults(lease: Lease, task_states: Mapping[str, str | None]) -> list[str]:
             0, f"{doubtful}: the task was killed, or marked by hand, before it could finish (Airflow: {state})."
         )
     alive = [cluster.name for cluster in lease.clusters if cluster.may_exist]
-    return causes + [f"{name} may still be running. Clear the destroy task in Airflow." for name in alive]
+    return causes + [name + _MAY_BE_RUNNING for name in alive]
 
 
 def _missing_evidence(lease: Lease, storage: RunFiles) -> list[str]:

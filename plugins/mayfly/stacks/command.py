@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 
 from pulumi.automation import CommandResult, PulumiCommand, errors
@@ -27,12 +28,15 @@ class StoppableCommand(PulumiCommand):
 
     def __init__(self) -> None:
         # The base class would start a process only to learn what the toolchain has checked.
-        self.command = str(PULUMI.path())
         self.version = VersionInfo(*OLDEST_PULUMI)
-        self.inherited_descriptors: tuple[int, ...] = ()
         self.stopped = False
         self._process: subprocess.Popen[bytes] | None = None
         self._signalled = False
+
+    @cached_property
+    def command(self) -> str:  # type: ignore[override]
+        """Looked up late, since a machine without Pulumi can still delete a cluster by name."""
+        return str(PULUMI.path())
 
     def search_path(self, env: Mapping[str, str]) -> str:
         """Language hosts lie beside the CLI, and Mayfly's own plugin among Python's scripts."""
@@ -69,7 +73,6 @@ class StoppableCommand(PulumiCommand):
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,
-                pass_fds=self.inherited_descriptors,
             )
             try:
                 if self.stopped:

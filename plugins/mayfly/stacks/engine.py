@@ -12,8 +12,9 @@ from typing import Any
 
 from pulumi import automation
 
-from mayfly import settings
-from mayfly.errors import StackError, StackLockedError
+from mayfly import names, settings
+from mayfly.errors import StackError, StackLockedError, StoppedError
+from mayfly.stacks import leftovers
 from mayfly.stacks.command import StoppableCommand
 from mayfly.stacks.events import EventLog
 from mayfly.stacks.project import ScratchProject
@@ -62,14 +63,13 @@ class Engine:
     def is_stopped(self) -> bool:
         return self._command.stopped
 
-    @contextmanager
-    def sharing_lock(self, descriptor: int) -> Iterator[None]:
-        """The CLI and its plugins inherit the lock, so it is free only once all of them have ended."""
-        self._command.inherited_descriptors = (descriptor,)
-        try:
-            yield
-        finally:
-            self._command.inherited_descriptors = ()
+    def raise_if_stopped(self) -> None:
+        if self.is_stopped:
+            raise StoppedError("it was told to stop.")
+
+    def end_leftovers(self, stack: str, *, patiently: bool = True) -> None:
+        """Only for a caller who has proof that whoever started Pulumi on this stack is dead, or wants it stopped."""
+        leftovers.end(self._mark(stack), self.raise_if_stopped, leftovers.SECONDS_FOR_A_STEP if patiently else 0)
 
     def up(self, spec: StackSpec, *, refresh: bool = False) -> dict[str, Any]:
         """Creates the stack if need be, and returns its outputs."""
@@ -111,6 +111,9 @@ class Engine:
         with self._session(StackSpec("none", "none"), "whoami") as session:
             return self._run(session.project, "whoami").strip()
 
+    def _mark(self, stack: str) -> str:
+        return f"{names.digest(self._backend.url, length=8)}/{stack}"
+
     def _preview(self, spec: StackSpec, refresh: bool) -> EventLog:
         with self._session(spec, "preview", create=True) as session:
             session.stack.preview(refresh=refresh or None, **session.arguments)
@@ -121,7 +124,7 @@ class Engine:
         events = EventLog()
         with tempfile.TemporaryDirectory(prefix="mayfly-pulumi-") as scratch:
             project = ScratchProject(spec, Path(scratch))
-            env = self._backend.environment() | dict(spec.env)
+            env = self._backend.environment() | dict(spec.env) | {leftovers.MARK: self._mark(spec.name)}
             env["PATH"] = f"{self._command.search_path(env)}:{project.fallback_plugins()}"
             workspace = automation.LocalWorkspace(
                 work_dir=str(spec.work_dir or scratch),

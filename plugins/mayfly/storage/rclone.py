@@ -28,7 +28,8 @@ class Remote:
 
 
 class Rclone:
-    def __init__(self, program: str | Path, remote: Remote | None = None) -> None:
+    def __init__(self, program: str | Path, remote: Remote | None = None, seconds: float | None = None) -> None:
+        self._seconds = seconds  # that a command may take
         self._program = str(program)
         self._remote = remote
 
@@ -61,6 +62,18 @@ class Rclone:
         entries = [entry for entry in json.loads(answer or "[]") if entry["Path"] in by_rclone_name]
         return {by_rclone_name[entry["Path"]]: (entry["Size"], entry.get("Hashes", {}).get("md5")) for entry in entries}
 
+    def download(self, remote: str, folder: Path, paths: Iterable[str] | None = None) -> None:
+        """All its files, or those of `paths` that exist. Unlike `read`, it takes no other failure for "missing"."""
+        only = ["--no-traverse", "--files-from-raw", "-"] if paths else []
+        self._run(f"read {remote}", ["copy", "--transfers=32", *only, remote, str(folder)], _listing(paths or ()))
+
+    def names(self, remote: str) -> list[str]:
+        return self._run(f"list {remote}", ["lsf", "--files-only", remote]).decode().splitlines()
+
+    def delete_file(self, remote: str, path: str) -> None:
+        """Deleting what is missing succeeds."""
+        self._run(f"delete {remote}/{path}", ["delete", "--files-from-raw", "-", remote], _listing([path]))
+
     def purge(self, remote: str) -> None:
         if self._run(f"list {remote}", ["lsf", remote], missing_ok=True):  # a purge of nothing fails
             self._run(f"delete {remote}", ["purge", remote])
@@ -79,7 +92,11 @@ class Rclone:
                 file = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
                 file.write(remote.google_credentials.encode())
                 env["GOOGLE_APPLICATION_CREDENTIALS"] = file.name
-            answer = subprocess.run(command, input=stdin, capture_output=True, env=env)
+            try:
+                answer = subprocess.run(command, input=stdin, capture_output=True, env=env, timeout=self._seconds)
+            except subprocess.TimeoutExpired as error:
+                said = self._last_message((error.stderr or b"").decode(errors="replace"))
+                raise StorageError(f"could not {what}: no answer in {self._seconds} s. {said}".strip()) from None
         if answer.returncode == 0:
             return answer.stdout
         if missing_ok and answer.returncode in _NOT_FOUND:

@@ -2,8 +2,9 @@
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
@@ -40,6 +41,27 @@ class LastingStack:
     first_cluster: tuple[str, Placement] | None = None
 
 
+@dataclass(frozen=True)
+class Overhead:
+    """What a run's caps must allow for besides the training."""
+
+    start: timedelta
+    save: timedelta  # the script's 30 s after SIGTERM, and the upload
+    destroy: timedelta
+
+    @property
+    def total(self) -> timedelta:
+        return self.start + self.save + self.destroy
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One entry of a target's inventory. Its cluster holds just enough to reach it and to delete it."""
+
+    cluster: Cluster
+    labels: Mapping[str, str]
+
+
 class Target(ABC):
     """
     The Pulumi program of a target is `program` in include/pulumi_programs/<target>.py. A job or lease that is passed
@@ -49,6 +71,9 @@ class Target(ABC):
     name: ClassVar[str]
     options: ClassVar[type[PlacementOptions]]
     """The keys that a placement may have besides `target`."""
+    overhead: ClassVar[Overhead]
+    account_keys: ClassVar[Sequence[str]]
+    """Those of `Cluster.found` that `inventory` needs."""
     extra_modules: ClassVar[Sequence[str]] = ()
     """What the package's extra of the target's name installs."""
     pulls_images: ClassVar[bool] = True
@@ -138,6 +163,14 @@ class Target(ABC):
         """How to wait for the nodes after `up`. None if they are ready by then."""
         return None
 
+    def elsewhere(self, found: Mapping[str, str]) -> str | None:
+        """The machine that alone can see this cluster or account, if that is another than this one."""
+        return None
+
+    @abstractmethod
+    def inventory(self, found: Mapping[str, str], installation: str) -> list[Sighting]:
+        """At least all that carries the installation's label. Raises UnreachableError if the list may lack some."""
+
     @abstractmethod
     def exists(self, cluster: Cluster) -> bool:
         """The target's own word, never Pulumi's. Raises UnreachableError when it cannot tell."""
@@ -153,6 +186,10 @@ class Target(ABC):
     def exec_credential(self, cluster: Cluster) -> Callable[[], dict[str, str]] | None:
         """If the kubeconfig's token expires before the cluster does: makes the `status` of an ExecCredential."""
         return None
+
+    @abstractmethod
+    def namespace(self, cluster: Cluster) -> str:
+        """That of the gang."""
 
     @abstractmethod
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:

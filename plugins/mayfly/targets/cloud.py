@@ -3,6 +3,7 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,7 +11,8 @@ from mayfly import catalog, connections
 from mayfly.catalog import Machine
 from mayfly.job import Job, Placement
 from mayfly.job.bucket import FORMS
-from mayfly.targets.base import Finding, ObjectionError, Target
+from mayfly.lease import Cluster
+from mayfly.targets.base import Finding, ObjectionError, Overhead, Target
 from mayfly.targets.pools import Pool, canonical
 from mayfly.targets.remote import image_notes
 
@@ -18,6 +20,7 @@ NAMESPACE = "mayfly"
 
 
 class CloudTarget(Target):
+    overhead = Overhead(start=timedelta(minutes=10), save=timedelta(minutes=3), destroy=timedelta(minutes=10))
     cluster_fee: ClassVar[float] = 0.0
     price_region: ClassVar[str]
 
@@ -82,6 +85,9 @@ class CloudTarget(Target):
         if pools[1].spot:
             notes.append("A spot node can be taken back at any time, which fails the run.")
         return notes
+
+    def namespace(self, cluster: Cluster) -> str:
+        return NAMESPACE
 
     def connection_id(self, placement: Placement) -> str:
         """Empty for the machine's own credentials."""

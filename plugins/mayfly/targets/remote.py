@@ -38,5 +38,5 @@ def wait_until_gone(what: str, is_gone: Callable[[], bool]) -> None:
     deadline, pause = time.monotonic() + _SECONDS_TO_DELETE, 0.5
     while not is_gone():
         if time.monotonic() > deadline:
-            raise LeakError(f"{what} is still there an hour after its delete. Look at it, then clear the destroy task.")
+            raise LeakError(f"{what} is still there an hour after its delete. Look at what holds it.")
         time.sleep(pause := min(pause * 1.3, 10))

@@ -44,6 +44,10 @@ PULUMI = Tool(
 
 RCLONE = _from_conda("rclone", "1.73.3", Fit(("version",), (1, 73)))
 
+KUBECTL = Tool(
+    "kubectl", "1.34.3", ("kubectl",), (CondaForge("kubernetes-client=1.34.3"),), Fit(("version", "--client"), (1, 30))
+)
+
 BUSYBOX = Tool("busybox", "1", ("busybox",), (Debian("busybox-static", ("busybox",)),), _is_static_with_pipefail)
 
 TRAINING_PYTHON = Tool(

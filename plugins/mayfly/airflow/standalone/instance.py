@@ -73,6 +73,7 @@ class Instance(BaseModel):
     jobs_folder: Path
     plugins_folder: Path
     runs_schedules: bool
+    state: str = ""
 
     @classmethod
     def load(cls) -> "Instance":
@@ -108,6 +109,7 @@ class Instance(BaseModel):
             "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # or macOS kills the forks that the tasks are
             "AIRFLOW_HOME": str(folder()),
             "MAYFLY_HOME": str(settings.home()),
+            "MAYFLY_STATE": settings.state(),
             "MAYFLY_CACHE": str(settings.cache()),
         }
 

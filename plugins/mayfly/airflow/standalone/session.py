@@ -12,7 +12,7 @@ from mayfly import files, processes, settings
 from mayfly.airflow.standalone import instance
 from mayfly.airflow.standalone.api import AirflowApi
 from mayfly.airflow.standalone.instance import Instance
-from mayfly.errors import AirflowUnavailableError
+from mayfly.errors import AirflowUnavailableError, BadInputError
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,8 @@ class Session:
             said = files.last_lines(instance.service_log("supervisor"), 15)
             raise AirflowUnavailableError(
                 f"Airflow has ended. {said}\nIts logs are in {instance.folder() / 'logs'}. "
-                "`mayfly ls` shows what is still alive, and `mayfly ui` starts Airflow again to finish it."
+                "`mayfly ls` shows what is still alive. `mayfly ui` starts Airflow again to finish it, and "
+                "`mayfly cancel RUN` ends it without Airflow."
             )
 
 
@@ -43,6 +44,11 @@ def airflow_session(wanted: Instance) -> Iterator[Session]:
                 if not processes.recorded(instance.pid_file()):
                     _start(wanted)
             running = Instance.load()
+            if (theirs := running.state or str(settings.home())) != settings.state():
+                raise BadInputError(
+                    f"Airflow is running already, with its state in {theirs}, and this shell names {settings.state()}. "
+                    "Set MAYFLY_STATE to match, or stop that Airflow first."
+                )
             session = Session(running, AirflowApi(running.url, instance.USER, instance.password()))
             _wait_until_up(session)
             yield session

@@ -7,7 +7,7 @@ from airflow.sdk import Context
 from mayfly.airflow.stoppable import EngineOperator
 from mayfly.airflow.tasks.common import current_run, final_when_explained, warn_of_a_failed_try, with_connections
 from mayfly.errors import MayflyError
-from mayfly.lifecycle import phases
+from mayfly.lifecycle import keeping, phases
 
 if TYPE_CHECKING:
     from mayfly.stacks import Engine
@@ -17,32 +17,31 @@ class ClusterOperator(EngineOperator):
     """Pulumi is imported inside the methods, since parsing a DAG must not import it."""
 
     def create_engine(self) -> "Engine":
-        from mayfly.stacks import Backend, Engine
+        from mayfly.state.stacks import new_engine
 
-        return Engine(Backend.of_mayfly())
-
-    def destroy(self, run: str) -> None:
-        from mayfly.lifecycle import clusters
-
-        with phases.recorded(run, "destroy"):
-            clusters.destroy(run, self.engine)
+        return new_engine()
 
 
 class ProvisionOperator(ClusterOperator):
     def operate(self, context: Context) -> None:
-        from mayfly.lifecycle import clusters
+        from mayfly.lifecycle import provisioning
 
         run = current_run(context)
         with with_connections(context), final_when_explained(), phases.recorded(run, "provision"):
-            clusters.provision(run, self.engine)
+            provisioning.provision(run, self.engine)
             self.raise_if_stopped()
 
 
 class DestroyOperator(ClusterOperator):
     def operate(self, context: Context) -> None:
+        from mayfly.lifecycle import removal
+
         try:
             with with_connections(context):
-                self.destroy(current_run(context))
+                run = current_run(context)
+                keeping.wait(run, self.raise_if_stopped)
+                with phases.recorded(run, "destroy"):
+                    removal.destroy(run, self.engine)
         except MayflyError as error:
             warn_of_a_failed_try(context, self.retries, error)
             raise

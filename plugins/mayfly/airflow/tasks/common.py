@@ -11,8 +11,9 @@ from airflow.sdk.log import mask_secret
 
 from mayfly.airflow.connections import in_airflow
 from mayfly.errors import BadInputError, MayflyError, StoppedError
-from mayfly.lease import Lease, LeaseStore
+from mayfly.lease import Lease
 from mayfly.lifecycle.handoff import Handoff
+from mayfly.state.leases import LeaseStore
 
 
 def rounds(context: Context) -> tuple[Lease | None, str]:

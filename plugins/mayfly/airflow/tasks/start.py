@@ -1,6 +1,5 @@
 """lease: checks the input, and records the run before anything exists."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,10 @@ from airflow.sdk import Context
 from mayfly.airflow.params import overrides_from
 from mayfly.airflow.tasks.cluster import ClusterOperator
 from mayfly.airflow.tasks.common import final_when_explained, handoff, resolve_secrets, rounds, with_connections
-from mayfly.errors import BadInputError, MayflyError
+from mayfly.errors import BadInputError
 from mayfly.job import Job
-from mayfly.lease import LeaseStore
-from mayfly.lifecycle import opening, phases, verdict
+from mayfly.lifecycle import opening
 from mayfly.lifecycle.admission import admit
-from mayfly.lifecycle.collecting import collect
 
 
 class LeaseOperator(ClusterOperator):
@@ -29,7 +26,8 @@ class LeaseOperator(ClusterOperator):
                 self._end_earlier_round(earlier.run)
             job = self._job(context)
             resolve_secrets(job.secrets, context)
-            opening.open_run(opening.new_lease(job, run, context["dag_run"].dag_id, context["dag_run"].run_id))
+            dag_run, keep = context["dag_run"], handoff(context).request().keep
+            opening.open_run(opening.new_lease(job, run, dag_run.dag_id, dag_run.run_id, keep))
         return run
 
     def _job(self, context: Context) -> Job:
@@ -41,11 +39,7 @@ class LeaseOperator(ClusterOperator):
 
     def _end_earlier_round(self, run: str) -> None:
         """The run was cleared while it was live. From now on, its tasks see only the new round."""
-        with LeaseStore().edit(run) as lease:
-            lease.cancelled = "cleared in Airflow while it was running."
-        try:
-            with suppress(MayflyError), phases.recorded(run, "collect"):
-                collect(run, self.raise_if_stopped)
-        finally:
-            self.destroy(run)
-        verdict.decide(run, {})
+        from mayfly.lifecycle import takeover
+
+        if takeover.begin(run, "cleared in Airflow while it was running."):
+            takeover.finish(run, self.engine)

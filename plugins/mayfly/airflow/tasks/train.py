@@ -14,10 +14,11 @@ from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator
 from airflow.sdk import Context, conf
 from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 from airflow.triggers.base import BaseTrigger, TriggerEvent
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from mayfly.airflow.connections import in_airflow
 from mayfly.airflow.tasks.common import current_run, resolve_secrets, with_connections
-from mayfly.errors import MayflyError, StoppedError, TrainingError
+from mayfly.errors import MayflyError, StateError, StoppedError, TrainingError
 from mayfly.gang.api import API_ERRORS, tolerating_old_authorities
 from mayfly.gang.credentials import remote_for_pods
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
@@ -26,10 +27,14 @@ from mayfly.job.pod_config import TRAIN_CONTAINER
 from mayfly.lifecycle import phases
 from mayfly.lifecycle.handoff import Handoff
 from mayfly.lifecycle.training import Training
+from mayfly.state import heartbeats
 
 log = logging.getLogger(__name__)
 
 _SCHEDULER_LAG_SECONDS = 3
+_once_the_state_answers = retry(
+    retry=retry_if_exception_type(StateError), stop=stop_after_delay(3600), wait=wait_fixed(10), reraise=True
+)
 
 
 class GangTrigger(BaseTrigger):
@@ -47,9 +52,9 @@ class GangTrigger(BaseTrigger):
         # scheduler takes that report for the end of the resumed task, and fails it.
         not_before = time.monotonic() + conf.getint("workers", "min_heartbeat_interval") + _SCHEDULER_LAG_SECONDS
         try:
-            training = await asyncio.to_thread(Training, self.run_name)
+            training = await asyncio.to_thread(_once_the_state_answers(Training), self.run_name)
             watch, owner = training.watch(), training.lease.owner
-            with in_airflow(Handoff(owner.dag_id, owner.dag_run_id)):
+            with in_airflow(Handoff(owner.dag_id, owner.dag_run_id)), heartbeats.beating(self.run_name, at_once=False):
                 while (ending := await asyncio.to_thread(watch.poll)) is None:
                     await asyncio.sleep(POLL_SECONDS)
             cause = ending.cause
@@ -90,7 +95,11 @@ class TrainOperator(KubernetesPodOperator):
 
     def execute(self, context: Context) -> None:
         run = current_run(context)
-        phases.begin(run, "train")
+        with heartbeats.beating(run):
+            phases.begin(run, "train")
+            self._train(run, context)
+
+    def _train(self, run: str, context: Context) -> None:
         with with_connections(context), self._recording_the_end(run):
             self._training = training = Training(run)
             self._launch(training, context)
@@ -103,7 +112,7 @@ class TrainOperator(KubernetesPodOperator):
             self._conclude(ending.cause)
 
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
-        with self._recording_the_end(event["run"]):
+        with heartbeats.beating(event["run"]), self._recording_the_end(event["run"]):
             self._conclude(event["cause"])
 
     def on_kill(self) -> None:
@@ -140,12 +149,17 @@ class TrainOperator(KubernetesPodOperator):
         """Every failure here is final. Retries are for a task that died unheard, and find its gang still at work."""
         try:
             yield
-        except TaskDeferred:
+        except (TaskDeferred, StateError):  # the gang needs no state, so a retry finds it unharmed
             raise
         except BaseException as error:
-            phases.end(run, "train", error)
+            lease = phases.end(run, "train", error)
+            if lease.taken_over and lease.completed("train") and not self._killed:
+                log.info("Every rank had succeeded, and the run was finished without this task: %s", lease.taken_over)
+                return
             if self._training:
                 with suppress(MayflyError, *API_ERRORS):  # `collect` asks again
                     self._training.gang.request_stop(GRACE_WHEN_CANCELLED)
-            raise AirflowFailException(phases.describe(error)) from (None if isinstance(error, MayflyError) else error)
+            raise AirflowFailException(lease.taken_over or phases.describe(error)) from (
+                None if isinstance(error, MayflyError) else error
+            )
         phases.end(run, "train")

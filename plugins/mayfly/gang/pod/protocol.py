@@ -36,6 +36,7 @@ class Report:
     exit_code: int | None = None
     step: str = "run"
     stopped: bool = False  # by Mayfly or Kubernetes, so the exit code says nothing about the script
+    limit: str | None = None  # the cause, if it was still running when the run reached a cap
     error: str | None = None  # a failure that is not the script's
     last_lines: list[str] = field(default_factory=list)
     saved: bool = False

@@ -16,6 +16,7 @@ from mayfly.gang.pod.board import Board
 from mayfly.gang.pod.output import Masker, Output, last_words
 from mayfly.gang.pod.protocol import (
     CONTROL,
+    GRACE_WHEN_CANCELLED,
     RCLONE,
     RELEASE,
     REMOTE,
@@ -46,6 +47,8 @@ class Sidecar:
         self.rclone = Rclone(RCLONE, self.remote)
         self.reaches_storage = bool(os.environ["MAYFLY_LOCATION"])
         self.layout = RunLayout(os.environ["MAYFLY_LOCATION"] if self.remote else str(STORAGE))
+        self.stop_at, self.deadline = float(os.environ["MAYFLY_STOP_AT"]), float(os.environ["MAYFLY_DEADLINE"])
+        self.keep_seconds = int(os.environ["MAYFLY_KEEP_SECONDS"])
         self.report = Report()
         self.board = Board(os.environ["MAYFLY_BOARD"], self.rank)
         # Kubernetes sends this only once the main container has ended.
@@ -61,15 +64,31 @@ class Sidecar:
         os.umask(0o022)
 
     def run(self) -> None:
+        threading.Thread(target=self._release_at_the_deadline, daemon=True).start()
         if not (CONTROL / "release").exists():
             if (CONTROL / "go").exists() or self._start():
                 self._watch()
             else:
                 self._report_the_end()
             self._save()
-        self._wait(lambda: self.terminated or RELEASE in self.board.entries)
-        _signal("release")
+        self._wait(lambda: self.terminated or RELEASE in self.board.entries or self._may_go())
+        (CONTROL / "release").touch()
         self._wait(lambda: self.terminated)
+
+    def _may_go(self) -> bool:
+        """A finished pod's files are gone. So with anything unsaved, the pod stays for `collect` to fetch it."""
+        if not self.report.saved or not self.keep_seconds:
+            return self.report.saved
+        reports = reports_on(self.board.entries).values()
+        if any(report.script_failed for report in reports):
+            return time.time() > max(report.ended_at or 0 for report in reports) + self.keep_seconds
+        return all(report.saved for report in reports)
+
+    def _release_at_the_deadline(self) -> None:
+        """Whatever is stuck, and whoever is dead, the pod then gives up its node."""
+        while time.time() < self.deadline:
+            time.sleep(1)
+        (CONTROL / "release").touch()
 
     def _start(self) -> bool:
         try:
@@ -126,14 +145,20 @@ class Sidecar:
         archive.unlink()
 
     def _must_stop(self) -> bool:
-        return self.terminated or (CONTROL / "exit").exists() or grace_if_stopping(self.board.entries) is not None
+        return self.terminated or (CONTROL / "exit").exists() or self._grace_if_stopping() is not None
+
+    def _grace_if_stopping(self) -> int | None:
+        if time.time() < self.stop_at:
+            return grace_if_stopping(self.board.entries)
+        self.report.limit = os.environ["MAYFLY_LIMIT"]
+        return GRACE_WHEN_CANCELLED
 
     def _watch(self) -> None:
         ended = threading.Event()
         uploader = threading.Thread(target=self._upload_log_until, args=(ended,))
         uploader.start()
         while not (CONTROL / "exit").exists() and not self.terminated:
-            if not (CONTROL / "stop").exists() and (grace := grace_if_stopping(self.board.entries)) is not None:
+            if not (CONTROL / "stop").exists() and (grace := self._grace_if_stopping()) is not None:
                 _signal("stop", str(grace))
             time.sleep(0.1)
         ended.set()
@@ -175,9 +200,6 @@ class Sidecar:
         self.board.post(self.report)
         while not self.board.is_current:  # the proof must outlive the pod
             time.sleep(0.05)
-        # A finished pod's files are gone. So with anything unsaved, the pod stays for `collect` to fetch it.
-        if self.report.saved:
-            _signal("release")
 
     def _await_linked_files(self) -> str:
         """Once the script has ended, the entrypoint copies in what it had only linked. Returns its complaints."""

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from mayfly.gang.pods import GPU, account_of
 from mayfly.gang.support import PodSupport, image_of
 from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
-from mayfly.lease import Cluster, Lease
+from mayfly.lease import INSTALLATION_LABEL, Cluster, Lease
 from mayfly.targets.aks import account, bootstrap
 from mayfly.targets.aks.device_plugin import DEVICE_PLUGIN
 from mayfly.targets.aks.options import (
@@ -27,7 +27,7 @@ from mayfly.targets.aks.options import (
     check,
     role_id,
 )
-from mayfly.targets.base import Finding, LastingStack, ObjectionError
+from mayfly.targets.base import Finding, LastingStack, ObjectionError, Sighting
 from mayfly.targets.cloud import NAMESPACE, CloudTarget
 from mayfly.targets.pools import TRAIN_POOL, Offer, Pool
 from mayfly.targets.remote import connection_of, wait_until_gone
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from mayfly.targets.aks.api import AzureApi
 
 _OFFER = Offer("aks", "Standard_D4s_v5", r"Standard_[a-z0-9_-]+", range(30, 2049))
+_NODES = "-nodes"
 _SPOT_TAINT = "kubernetes.azure.com/scalesetpriority"
 _SECONDS_FOR_A_NEW_ROLE = 600
 _SYMPTOMS = (
@@ -78,6 +79,7 @@ class AksTarget(CloudTarget):
     options = AksOptions
     extra_modules = ("pulumi_azure_native", "azure.identity", "azure.mgmt.containerservice", "azure.mgmt.resource")
     usual_conn_id = "azure_default"
+    account_keys = ("conn_id", "subscription")
     own_store = "az"
     symptoms = _SYMPTOMS
     passing_failure = "ConcurrentFederatedIdentityCredentialsWrites"  # by two runs with one identity
@@ -172,6 +174,13 @@ class AksTarget(CloudTarget):
         for_the_role = _SECONDS_FOR_A_NEW_ROLE if _options(placement).registry else 0
         return Patience(_SYMPTOMS, autoscaler_namespace="kube-system", seconds_for_a_new_grant=for_the_role)
 
+    def inventory(self, found: Mapping[str, str], installation: str) -> list[Sighting]:
+        # The nodes' group gets its cluster's tags, and may be all that is left of it.
+        groups = _api(found).groups_tagged(INSTALLATION_LABEL, installation)
+        tags = {group["name"].lower().removesuffix(_NODES): group.get("tags") or {} for group in groups}
+        placement = Placement(target=self.name)
+        return [Sighting(Cluster(name=name, placement=placement, found=dict(found)), tags[name]) for name in tags]
+
     def exists(self, cluster: Cluster) -> bool:
         api = _api(cluster.found)
         return any(api.get(resource) is not None for resource in _ids(api, cluster))
@@ -220,7 +229,7 @@ def _options(placement: Placement) -> AksOptions:
     return AksOptions.model_validate(placement.options)
 
 
-def _api(found: dict[str, str]) -> "AzureApi":
+def _api(found: Mapping[str, str]) -> "AzureApi":
     from mayfly.targets.aks.api import AzureApi
 
     return AzureApi(connection_of(found), found["subscription"])
@@ -228,7 +237,7 @@ def _api(found: dict[str, str]) -> "AzureApi":
 
 def _node_group(cluster: Cluster) -> str:
     """Named, since the default can be longer than a node's label may be."""
-    return f"{cluster.name}-nodes"
+    return cluster.name + _NODES
 
 
 def _grant_name(cluster: Cluster) -> str:

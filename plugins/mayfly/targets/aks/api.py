@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 from azure.core.credentials import TokenCredential
@@ -96,6 +97,10 @@ class AzureApi:
                     return None
                 raise
         return dict(yaml.safe_load(bytes(found[0].value))) if found and found[0].value else None
+
+    def groups_tagged(self, name: str, value: str) -> list[dict[str, Any]]:
+        wanted = quote(f"tagName eq '{name}' and tagValue eq '{value}'")
+        return self._list(f"/subscriptions/{self.subscription}/resourcegroups?$filter={wanted}", "2025-04-01")
 
     def free_quota(self, region: str) -> dict[str, float]:
         usages = self._list(

@@ -1,7 +1,7 @@
 """The `gke` target: one cluster with all its pools, made by one create and ended by one delete."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from mayfly.gang.support import SHELL_IMAGE, Manifest, PodSupport, image_of
 from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
 from mayfly.lease import Cluster, Lease
-from mayfly.targets.base import Finding, LastingStack
+from mayfly.targets.base import Finding, LastingStack, Sighting
 from mayfly.targets.cloud import NAMESPACE, CloudTarget
 from mayfly.targets.gke import account, bootstrap
 from mayfly.targets.gke.options import GkeOptions, check, tpu_topology
@@ -66,6 +66,7 @@ class GkeTarget(CloudTarget):
     options = GkeOptions
     extra_modules = ("pulumi_gcp", "google.auth", "google.cloud.container_v1")
     usual_conn_id = "google_cloud_default"
+    account_keys = ("conn_id", "project")
     own_store = "gs"
     symptoms = _SYMPTOMS
     bootstrap_options = bootstrap.Options
@@ -147,6 +148,14 @@ class GkeTarget(CloudTarget):
             return Patience(_SYMPTOMS, usual_timeout=job.max_duration, outlasts_a_stock_out=True)
         return Patience(_SYMPTOMS, outlasts_a_stock_out=options.spans_zones)
 
+    def inventory(self, found: Mapping[str, str], installation: str) -> list[Sighting]:
+        sightings = []
+        for each in _api(found).clusters(found["project"]):
+            placement = Placement(target=self.name, zone=each.location)  # a region takes the same place in a path
+            cluster = Cluster(name=each.name, placement=placement, found=dict(found))
+            sightings.append(Sighting(cluster, dict(each.resource_labels)))
+        return sightings
+
     def exists(self, cluster: Cluster) -> bool:
         return _api(cluster.found).cluster(_path(cluster)) is not None
 
@@ -210,7 +219,7 @@ def _options(placement: Placement) -> GkeOptions:
     return GkeOptions.model_validate(placement.options)
 
 
-def _api(found: dict[str, str]) -> "GoogleApi":
+def _api(found: Mapping[str, str]) -> "GoogleApi":
     from mayfly.targets.gke.api import GoogleApi
 
     return GoogleApi(connection_of(found))

@@ -93,6 +93,14 @@ class GoogleApi:
             except exceptions.NotFound:
                 return None
 
+    def clusters(self, project: str) -> list[container_v1.Cluster]:
+        with _asking(f"for the clusters of {project}"):
+            everywhere = f"projects/{project}/locations/-"
+            listing = self._clusters.list_clusters(parent=everywhere, retry=_PATIENTLY, timeout=_TIMEOUT)
+        if listing.missing_zones:
+            raise UnreachableError(f"Google's list of {project}'s clusters lacks {', '.join(listing.missing_zones)}.")
+        return list(listing.clusters)
+
     def delete_or_see_gone(self, path: str) -> bool:
         if (cluster := self.cluster(path)) is None:
             return True

@@ -1,9 +1,10 @@
-"""The `kubernetes` target: a namespace on a cluster that the user has. Nothing outside it is changed, or even read."""
+"""The `kubernetes` target: a namespace on a cluster that the user has. Nothing outside it is changed."""
 
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +16,8 @@ from mayfly.gang.support import PodSupport, image_of
 from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
 from mayfly.job.model import ConnectionId, JobPath, PlacementOptions, Text
-from mayfly.lease import Cluster, Lease
-from mayfly.targets.base import Finding, ObjectionError, Target
+from mayfly.lease import INSTALLATION_LABEL, Cluster, Lease
+from mayfly.targets.base import Finding, ObjectionError, Overhead, Sighting, Target
 from mayfly.targets.kubernetes.kubeconfigs import Kubeconfigs, usual_files
 from mayfly.targets.pools import OLDEST_KUBERNETES
 from mayfly.targets.remote import connection_of, image_notes, kubeconfig_for
@@ -47,6 +48,8 @@ class KubernetesTarget(Target):
     options = KubernetesOptions
     usual_conn_id = "kubernetes_default"
     credential_variables = ("KUBECONFIG",)
+    account_keys = ("conn_id", "files", "context", "server")
+    overhead = Overhead(start=timedelta(seconds=30), save=timedelta(seconds=60), destroy=timedelta(seconds=30))
     symptoms = _SYMPTOMS
 
     def admit(self, job: Job, placement: Placement) -> Placement:
@@ -122,6 +125,13 @@ class KubernetesTarget(Target):
         )
         return Patience(advice_on_a_timeout=advice)
 
+    def inventory(self, found: Mapping[str, str], installation: str) -> list[Sighting]:
+        def cluster(name: str) -> Cluster:
+            return Cluster(name=name, placement=Placement(target=self.name), found=dict(found))
+
+        labels = self._namespaces(cluster("all")).labelled(f"{INSTALLATION_LABEL}={installation}")
+        return [Sighting(cluster(name), labels[name]) for name in labels]
+
     def exists(self, cluster: Cluster) -> bool:
         return self._namespaces(cluster).exists(cluster.name)
 
@@ -142,10 +152,13 @@ class KubernetesTarget(Target):
             )
         return kubeconfig_for(cluster, server, user)
 
+    def namespace(self, cluster: Cluster) -> str:
+        return cluster.name
+
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
         options = _options(cluster.placement)
         return PodSupport(
-            namespace=cluster.name,
+            namespace=self.namespace(cluster),
             train_image=image_of(lease.job),
             one_pod_a_node=False,  # kind and Docker Desktop have a single node
             pod_labels=lease.labels,

@@ -7,12 +7,12 @@ from typing import Any
 
 from mayfly.errors import LeakError, ProvisionError, UnreachableError
 from mayfly.gang.api import API_ERRORS, KubernetesApi, patiently, said_by
+from mayfly.lease import RUN_LABEL
 from mayfly.targets.remote import wait_until_gone
 
-_OWNER = "mayfly-run"
 # What Airflow's identity does in the namespace, as group, resource and verbs. A pod's log and exec are subresources.
 _RIGHTS = (
-    ("", "namespaces", "create get delete"),
+    ("", "namespaces", "create get list delete"),
     ("", "pods", "create get list"),
     ("", "pods/log", "get"),
     ("", "pods/exec", "create get"),
@@ -34,8 +34,14 @@ class Namespaces:
     def create(self, name: str, labels: Mapping[str, str]) -> None:
         with _asking(f"to create the namespace {name}"):
             self._api.create([{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}])
-        if (self._get(name) or {}).get("metadata", {}).get("labels", {}).get(_OWNER) != labels[_OWNER]:
+        if (self._get(name) or {}).get("metadata", {}).get("labels", {}).get(RUN_LABEL) != labels[RUN_LABEL]:
             raise ProvisionError(f"the namespace {name} exists already, and is not this run's.")
+
+    def labelled(self, selector: str) -> dict[str, dict[str, str]]:
+        """Their labels, by name."""
+        with _asking("for Mayfly's namespaces"):
+            found = patiently(self._api.items)("/api/v1/namespaces", labelSelector=selector)
+        return {each["metadata"]["name"]: each["metadata"]["labels"] for each in found}
 
     def exists(self, name: str) -> bool:
         return self._get(name) is not None
@@ -43,9 +49,9 @@ class Namespaces:
     def delete(self, name: str) -> None:
         if (namespace := self._get(name)) is None:
             return
-        if _OWNER not in namespace["metadata"].get("labels", {}):
+        if RUN_LABEL not in namespace["metadata"].get("labels", {}):
             raise LeakError(
-                f"The namespace {name} lacks the label {_OWNER}, so it is left alone. Delete it if it is yours."
+                f"The namespace {name} lacks the label {RUN_LABEL}, so it is left alone. Delete it if it is yours."
             )
         if "deletionTimestamp" not in namespace["metadata"]:
             with _asking(f"to delete the namespace {name}"):

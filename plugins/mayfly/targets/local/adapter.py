@@ -3,24 +3,26 @@
 import json
 import os
 import shutil
+import socket
 import ssl
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
 from mayfly import settings
-from mayfly.errors import ProvisionError
+from mayfly.errors import ProvisionError, UnreachableError
 from mayfly.gang.support import HostMount, PodSupport, ThisMachine
 from mayfly.job import Job, Placement
 from mayfly.job.model import JobPath, PlacementOptions
 from mayfly.lease import Cluster, Lease
-from mayfly.targets.base import ObjectionError, Target
+from mayfly.targets.base import ObjectionError, Overhead, Sighting, Target
 from mayfly.targets.local import machine
 from mayfly.targets.local.cluster import host
-from mayfly.targets.local.cluster.spec import HOST_LOOPBACK, IMAGE, MAX_NODES, layer_on_node
+from mayfly.targets.local.cluster.spec import HOST_LOOPBACK, IMAGE, MAX_NODES, ClusterSpec, layer_on_node
 from mayfly.targets.local.interpreter import Interpreter
 from mayfly.toolchain import BUSYBOX, CLUSTER_TOOLS, RCLONE, TRAINING_PYTHON, Tool
 
@@ -43,6 +45,8 @@ class LocalTarget(Target):
     name = "local"
     options = LocalOptions
     pulls_images = False
+    account_keys = ("home", "where")
+    overhead = Overhead(start=timedelta(seconds=20), save=timedelta(seconds=45), destroy=timedelta(seconds=15))
 
     def admit(self, job: Job, placement: Placement) -> Placement:
         if job.num_nodes > MAX_NODES:
@@ -68,19 +72,34 @@ class LocalTarget(Target):
     def tools(self, placement: Placement) -> Sequence[Tool]:
         return CLUSTER_TOOLS if _options(placement).python else (*CLUSTER_TOOLS, TRAINING_PYTHON)
 
+    def locate(self, job: Job, placement: Placement) -> dict[str, str]:
+        return {"home": settings.home_id(), "where": f"{socket.gethostname()}:{settings.home()}"}
+
+    def elsewhere(self, found: Mapping[str, str]) -> str | None:
+        return found["where"] if "home" in found and found["home"] != settings.home_id() else None
+
     def program_inputs(self, lease: Lease, cluster: Cluster) -> dict[str, Any]:
         trainer, sidecar = _trainer(cluster.placement), _sidecar()
         shared = [*[lease.job.storage] * (not lease.job.bucket), RCLONE.path(), *trainer.folders, *sidecar.folders]
         return {
             "name": cluster.name,
             "folder": str(_folder(cluster)),
+            "labels": lease.labels,
             "nodes": lease.job.num_nodes,
             "gpus_per_node": lease.job.gpus_per_node,
             "shared_folders": [str(path) for path in shared],
             "writable_layers": [str(trainer.prefix)] if trainer.prefix in trainer.folders else [],
         }
 
+    def inventory(self, found: Mapping[str, str], installation: str) -> list[Sighting]:
+        placement = Placement(target=self.name)
+        return [
+            Sighting(Cluster(name=folder.name, placement=placement, found=dict(found)), _labels_in(folder))
+            for folder in settings.home().glob("clusters/*")
+        ]
+
     def exists(self, cluster: Cluster) -> bool:
+        self._require_this_machine(cluster)
         # The folder goes last, after every process.
         return _folder(cluster).exists()
 
@@ -88,9 +107,13 @@ class LocalTarget(Target):
         host.remove(_folder(cluster))
 
     def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
-        if not host.is_running(_folder(cluster)):
+        self._require_this_machine(cluster)
+        if not host.is_running(_folder(cluster)) or not (_folder(cluster) / "kubeconfig").exists():
             raise ProvisionError(f"The local cluster {cluster.name} is not running. Start the job again.")
         return dict(json.loads((_folder(cluster) / "kubeconfig").read_text()))
+
+    def namespace(self, cluster: Cluster) -> str:
+        return "default"
 
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
         trainer, sidecar = _trainer(cluster.placement), _sidecar()
@@ -112,7 +135,7 @@ class LocalTarget(Target):
             system.append(HostMount(certificates, _CERTIFICATES))
             env |= dict.fromkeys(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT"], _CERTIFICATES)
         return PodSupport(
-            namespace="default",
+            namespace=self.namespace(cluster),
             train_image=IMAGE,
             train_env=env,
             this_machine=ThisMachine(
@@ -127,6 +150,10 @@ class LocalTarget(Target):
             start_timeout_seconds=180,
         )
 
+    def _require_this_machine(self, cluster: Cluster) -> None:
+        if where := self.elsewhere(cluster.found):
+            raise UnreachableError(f"The local cluster {cluster.name} is on {where}, and can be reached only there.")
+
 
 def _options(placement: Placement) -> LocalOptions:
     """Unchecked, since they were checked on the way into the lease, and a destroy must never fail on them."""
@@ -135,6 +162,13 @@ def _options(placement: Placement) -> LocalOptions:
 
 def _folder(cluster: Cluster) -> Path:
     return settings.home() / "clusters" / cluster.name
+
+
+def _labels_in(folder: Path) -> dict[str, str]:
+    try:
+        return ClusterSpec.load(str(folder)).labels
+    except (OSError, ValueError, TypeError):  # it is being made or removed, or is no cluster
+        return {}
 
 
 def _trainer(placement: Placement) -> Interpreter:

@@ -16,6 +16,7 @@ def create(inputs: dict[str, Any]) -> tuple[str, dict[str, str]]:
         shared_folders=inputs["sharedFolders"],
         writable_layers=inputs["writableLayers"],
         programs={name: str(path) for tool in CLUSTER_TOOLS for name, path in tool.paths().items()},
+        labels=inputs.get("labels", {}),
     )
     return spec.folder, {"kubeconfigPath": str(host.start(spec))}
 

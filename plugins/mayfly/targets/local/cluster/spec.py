@@ -1,7 +1,7 @@
 """What a local cluster is made of, and its addresses. Each has a private network, so all use the same ones."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 IMAGE = "localhost/thin:1"
@@ -45,6 +45,7 @@ class ClusterSpec:
     shared_folders: list[str]  # of the host, which pods will mount
     writable_layers: list[str]
     programs: dict[str, str]
+    labels: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def load(cls, folder: str) -> "ClusterSpec":

@@ -1,0 +1,5 @@
+"""The Airflow DAG that destroys abandoned and overdue clusters. It is a file apart, so that no job can break it."""
+
+from mayfly.airflow.reaper import reaper_dag
+
+dag = reaper_dag()

@@ -1,0 +1,47 @@
+"""The reaper as a DAG."""
+
+import logging
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from airflow.sdk import DAG, Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from mayfly.airflow.connections import in_airflow
+from mayfly.airflow.stoppable import StoppableOperator
+
+if TYPE_CHECKING:
+    from mayfly.reaper.findings import Finding
+
+__all__ = ["reaper_dag"]
+
+log = logging.getLogger(__name__)
+
+
+def reaper_dag(schedule: str | timedelta = "*/5 * * * *") -> DAG:
+    with DAG(
+        "mayfly_reaper",
+        auto_register=False,
+        description="Destroys the clusters that are abandoned or overdue. Red means that one needs a person.",
+        schedule=schedule,
+        catchup=False,
+        is_paused_upon_creation=False,
+        max_active_runs=1,
+        max_consecutive_failed_dag_runs=0,  # it must not pause itself
+        tags={"mayfly-reaper"},
+    ) as dag:
+        _SweepOperator(task_id="sweep", retries=0, priority_weight=1000)
+    return dag
+
+
+class _SweepOperator(StoppableOperator):
+    def operate(self, context: Context) -> None:
+        from mayfly.reaper.sweep import sweep  # which imports Pulumi, as parsing a DAG must not
+
+        findings = sweep(in_airflow, tell=_log, raise_if_stopped=self.raise_if_stopped)
+        if problems := [str(each) for each in findings if each.action == "problem"]:
+            raise AirflowFailException("\n".join(problems))
+
+
+def _log(finding: "Finding") -> None:
+    log.log({"problem": logging.ERROR, "ended": logging.WARNING}.get(finding.action, logging.INFO), "%s", finding)

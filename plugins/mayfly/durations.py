@@ -1,0 +1,25 @@
+"""Spans of time, as people type them."""
+
+import re
+from datetime import timedelta
+from typing import Any
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_SPAN = r"(\d{1,7}(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+
+
+def parse_duration(value: Any) -> timedelta:
+    if isinstance(value, timedelta):
+        return value
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if not re.fullmatch(f"(?:{_SPAN})+", text):
+        raise ValueError(f"{value!r} is no duration. Give it a unit, as in 90m, 6h, 1h30m or 2d.")
+    seconds = round(sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_SPAN, text)))
+    if not 0 < seconds <= 365 * _SECONDS["d"]:
+        raise ValueError(f"{value} is not between a second and a year.")
+    return timedelta(seconds=seconds)
+
+
+def duration_text(span: timedelta) -> str:
+    hours, rest = divmod(int(span.total_seconds()), 3600)
+    return "".join(f"{count}{unit}" for count, unit in zip((hours, *divmod(rest, 60)), "hms", strict=True) if count)

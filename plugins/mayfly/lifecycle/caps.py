@@ -1,0 +1,86 @@
+"""`max_duration` and `max_cost`, as times. Both count all of a run's placements, and saving and destroying too."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from mayfly.durations import duration_text
+from mayfly.errors import ProvisionError
+from mayfly.job import Job, Placement
+from mayfly.lease import Cluster, Lease, Limits
+from mayfly.records import now
+from mayfly.targets.base import ObjectionError, Overhead
+from mayfly.targets.registry import target_of
+
+# A long run tends to leave more, so it gets longer to save it.
+_SHARE_FOR_SAVING, _LONGEST_SAVE = 0.02, timedelta(minutes=15)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How long a cluster may live."""
+
+    span: timedelta
+    key: str  # of the cap that decides
+    amount: str
+    overhead: Overhead
+
+    @property
+    def to_save(self) -> timedelta:
+        return max(self.overhead.save, _whole(min(self.span * _SHARE_FOR_SAVING, _LONGEST_SAVE)))
+
+    @property
+    def until_stop(self) -> timedelta:
+        return self.span - self.to_save - self.overhead.destroy
+
+    @property
+    def is_enough(self) -> bool:
+        return self.span >= self.overhead.total
+
+
+def allowance(job: Job, placement: Placement, price: float | None, lease: Lease | None = None) -> Allowance:
+    """With a lease, of what that run has left."""
+    overhead = target_of(placement).overhead
+    time_left = _whole(lease.deadline - now()) if lease else job.max_duration
+    if job.max_cost is not None and price:
+        seconds_bought = (job.max_cost - ((lease.cost or 0) if lease else 0)) / price * 3600
+        if seconds_bought < time_left.total_seconds():
+            return Allowance(timedelta(seconds=int(seconds_bought)), "max_cost", dollars(job.max_cost), overhead)
+    return Allowance(time_left, "max_duration", duration_text(job.max_duration), overhead)
+
+
+def check(job: Job, placement: Placement) -> None:
+    """Raises ObjectionError for a cap that cannot be kept, or that leaves no time to train."""
+    price = target_of(placement).price_per_hour(job, placement)
+    if job.max_cost is not None and price is None:
+        problem = f"the catalog has no price for a machine on {placement.target}, so this cap could not be kept."
+        raise ObjectionError(f"{problem} Drop it, and `mayfly plan` shows the row to add.", "max_cost")
+    allowed = allowance(job, placement, price)
+    if allowed.is_enough:
+        return
+    least = allowed.overhead.total
+    needs = f"a run on {placement.target} needs {duration_text(least)} only to start, save its work and be destroyed"
+    if allowed.key == "max_duration" or not price:
+        raise ObjectionError(f"{allowed.amount} is too short: {needs}. Raise it.", allowed.key)
+    bought = f"{allowed.amount} buys {duration_text(allowed.span) or '0s'} at {dollars(price)} an hour"
+    enough = dollars(int(price * least.total_seconds() / 36 + 1) / 100)
+    raise ObjectionError(f"{bought}, and {needs}. Raise it well above {enough}.", allowed.key)
+
+
+def limits_of(lease: Lease, cluster: Cluster) -> Limits:
+    """For a cluster whose create begins now."""
+    started = now()
+    allowed = allowance(lease.job, cluster.placement, cluster.usd_per_hour, lease)
+    cap = f"{allowed.key} ({allowed.amount})"
+    if not allowed.is_enough:
+        raise ProvisionError(f"too little is left of the run's {cap} to start here. Raise it.")
+    deadline = started + allowed.span if allowed.key == "max_cost" else lease.deadline
+    destroy = deadline - allowed.overhead.destroy
+    return Limits(cap=cap, stop=destroy - allowed.to_save, destroy=destroy, deadline=deadline)
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}"
+
+
+def _whole(span: timedelta) -> timedelta:
+    return timedelta(seconds=int(span.total_seconds()))

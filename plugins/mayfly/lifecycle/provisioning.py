@@ -1,0 +1,163 @@
+"""Walking a run's placements until one gives a cluster with its nodes."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Literal
+
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
+
+from mayfly import background
+from mayfly.errors import BadImageError, MachineError, ProvisionError, StackError, StateError, StoppedError
+from mayfly.gang import nodes
+from mayfly.gang.api import API_ERRORS, KubernetesApi, said_by
+from mayfly.gang.credentials import docker_config
+from mayfly.gang.manifests import GangManifests
+from mayfly.gang.symptoms import diagnose
+from mayfly.job import Job
+from mayfly.lease import Cluster, Lease
+from mayfly.lifecycle import caps, removal
+from mayfly.lifecycle.programs import stack_of
+from mayfly.records import now
+from mayfly.stacks import Engine
+from mayfly.stacks.leftovers import SECONDS_FOR_A_STEP
+from mayfly.state import claims, store
+from mayfly.state.leases import LeaseStore
+from mayfly.state.lookouts import Account
+from mayfly.state.stacks import StackFile
+from mayfly.targets.registry import target_of
+
+log = logging.getLogger(__name__)
+
+_SECONDS_FOR_THE_GANG_TO_COME = 3600
+_FAILURES = (StackError, MachineError, ProvisionError, *API_ERRORS)
+_ENDING = "the run is ending, so nothing more is created. To run it again, clear the lease task."
+
+
+def provision(run: str, engine: Engine, *, with_nodes: bool = True) -> None:
+    """Each failed placement is destroyed before the next is tried. The last is left for the destroy step."""
+    leases = LeaseStore()
+    failures: list[tuple[str, BaseException]] = []
+    with claims.held(run, engine.raise_if_stopped):
+        lease = leases.get(run)
+        if lease.ready_cluster:
+            return
+        if lease.ending or lease.cancelled:
+            raise StoppedError(_ENDING)
+        # "Gone" is final: the reaper deletes whatever turns up under such a name.
+        for cluster in (each for each in lease.clusters if each.state != "gone"):
+            target = target_of(cluster.placement)
+            if any(name == target.name and isinstance(error, BadImageError) for name, error in failures):
+                continue  # another zone would only pay for a cluster to hear the same
+            if failures:
+                log.warning("%s: %s\nTrying the next placement.", *failures[-1])
+                removal.remove_all(run, engine)
+            try:
+                with _watched(run, cluster, engine):
+                    created = _create(leases.get(run), cluster, engine)
+                    if with_nodes:
+                        _wait_for_nodes(created, cluster, engine)
+                _set_state(run, cluster, "ready")
+                return
+            except _FAILURES as error:
+                explained = error if isinstance(error, ProvisionError) else diagnose(target.symptoms, said_by(error))
+                failures.append((target.name, explained or ProvisionError(said_by(error))))
+    raise ProvisionError("no placement gave a cluster.\n" + "\n".join(f"{name}: {error}" for name, error in failures))
+
+
+def prepare(job: Job, cluster: Cluster) -> None:
+    """The last look before a create. It fails while the lease can still say that nothing exists."""
+    target = target_of(cluster.placement)
+    target.check_machine()
+    # Whoever may not ask this could never confirm the destroy either.
+    if cluster.state == "planned" and target.exists(cluster):
+        raise ProvisionError(f"{cluster.name} exists already, and this run did not make it. Start a new run.")
+    cluster.found |= target.prepare(job, cluster)
+
+
+@contextmanager
+def _watched(run: str, cluster: Cluster, engine: Engine) -> Iterator[None]:
+    """Stops the create when the run is ended from elsewhere, or reaches a cap."""
+    stack, why, stopped_at = StackFile(cluster.name), "", 0.0
+
+    def look() -> None:
+        nonlocal why, stopped_at
+        if why:
+            if time.monotonic() > stopped_at + SECONDS_FOR_A_STEP:
+                engine.end_leftovers(cluster.name, patiently=False)
+            return
+        if cluster.limits and now() >= cluster.limits.stop:
+            why = cluster.limits.reached
+        elif (lease := LeaseStore().get(run)).ending or lease.cancelled:
+            why = "the run was stopped before it had its nodes."
+        if why:
+            stopped_at = time.monotonic()
+            engine.stop()
+        stack.upload()
+
+    try:
+        with background.repeating(look, 2 * store.current().poll_seconds):
+            yield
+    except StoppedError:
+        if why:
+            raise StoppedError(why) from None
+        raise
+    finally:
+        with suppress(StateError):  # a destroy can do without it
+            stack.upload()
+
+
+def _create(lease: Lease, cluster: Cluster, engine: Engine) -> Lease:
+    """Returns the lease at this cluster, with its limits."""
+    target, job = target_of(cluster.placement), lease.job.at(cluster.placement)
+    for line in (*target.notes(job, cluster.placement), *target.resources(job, cluster.placement)):
+        log.info("%s", line)
+    prepare(job, cluster)
+    cluster.limits = cluster.limits or caps.limits_of(lease, cluster)
+    stack = stack_of(lease.at(cluster), cluster)
+    if cluster.may_exist:  # the task was cleared, or its worker died
+        engine.end_leftovers(cluster.name)
+        StackFile(cluster.name).fetch()
+    account = {key: cluster.found[key] for key in target.account_keys if key in cluster.found}
+    Account(target=target.name, found=account, last_used=now()).save()
+    lease = _set_state(lease.run, cluster, "creating")
+
+    def may_pass(error: BaseException) -> bool:
+        pattern = target.passing_failure
+        return isinstance(error, StackError) and bool(pattern and re.search(pattern, str(error)))
+
+    Retrying(retry=retry_if_exception(may_pass), stop=stop_after_attempt(5), wait=wait_random(1, 5), reraise=True)(
+        engine.up, stack
+    )
+    cluster.found |= target.remember(cluster)
+    return lease.at(cluster)
+
+
+def _wait_for_nodes(lease: Lease, cluster: Cluster, engine: Engine) -> None:
+    """A pool at zero grows only for pending pods, and a stock-out shows only then."""
+    target, job = target_of(cluster.placement), lease.job
+    api = KubernetesApi(partial(target.kubeconfig, cluster))
+    manifests = GangManifests(lease, target.pod_support(lease, cluster))
+    api.create(manifests.groundwork(docker_config(job) if target.pulls_images else None))
+    if not (patience := target.patience(job, cluster.placement)):
+        return
+    left = (lease.limits.stop - now()).total_seconds()
+    seconds = min((job.provision_timeout or patience.usual_timeout).total_seconds(), left)
+    api.create([manifests.placeholders(int(min(seconds + _SECONDS_FOR_THE_GANG_TO_COME, left + 60)))])
+    watch = nodes.NodeWatch(api, manifests.support.namespace, job.num_nodes, time.time() + seconds, patience)
+    while not watch.all_ready():
+        engine.raise_if_stopped()
+        time.sleep(nodes.POLL_SECONDS)
+
+
+def _set_state(run: str, cluster: Cluster, state: Literal["creating", "ready"]) -> Lease:
+    with LeaseStore().edit(run) as lease:
+        stored = next(each for each in lease.clusters if each.name == cluster.name)
+        if stored.state == "gone" or (state == "creating" and (lease.ending or lease.cancelled)):
+            raise StoppedError(_ENDING)
+        stored.state, stored.since = state, stored.since or now()
+        stored.found, stored.limits = cluster.found, cluster.limits
+    return lease

@@ -1,0 +1,80 @@
+"""The one destroy, for the DAG, the commands and the reaper. It ends only when the target says "not found"."""
+
+import logging
+import threading
+from datetime import timedelta
+
+from mayfly.errors import LeakError, MachineError, StackError, StackLockedError, StateError, UnreachableError
+from mayfly.lease import Cluster
+from mayfly.records import now
+from mayfly.stacks import Engine, StackSpec
+from mayfly.state import claims
+from mayfly.state.leases import LeaseStore
+from mayfly.state.lookouts import SecondLook
+from mayfly.state.stacks import PROJECT, StackFile
+from mayfly.targets.registry import target_of
+
+log = logging.getLogger(__name__)
+
+_LATEST_LANDING = timedelta(hours=3)  # the providers give a create up after 2
+# Each Pulumi takes hundreds of MB, and a sweep may end many runs at once. Who finds no turn deletes by name.
+_pulumi_turns, _SECONDS_FOR_A_TURN = threading.Semaphore(4), 60
+
+
+def destroy(run: str, engine: Engine) -> None:
+    """Can be repeated, by several at once."""
+    with LeaseStore().edit(run) as lease:
+        lease.ending = True  # which stops a live create, and forbids another
+    if lease.holds_a_cluster:
+        with claims.held(run, engine.raise_if_stopped):
+            remove_all(run, engine)
+
+
+def remove_all(run: str, engine: Engine) -> None:
+    """For the holder of the run's claim."""
+    store = LeaseStore()
+    for index, cluster in enumerate(store.get(run).clusters):
+        if cluster.may_exist:
+            remove(cluster, engine)
+            if cluster.state == "creating":
+                SecondLook(run=run, cluster=cluster, until=now() + _LATEST_LANDING).save()
+            with store.edit(run) as lease:
+                lease.clusters[index].state, lease.clusters[index].until = "gone", now()
+
+
+def remove(cluster: Cluster, engine: Engine) -> None:
+    """For the holder of a claim on the cluster, or on its run."""
+    target, stack = target_of(cluster.placement), StackFile(cluster.name)
+    if where := target.elsewhere(cluster.found):
+        raise UnreachableError(f"{cluster.name} is on {where}. Run `mayfly down` or `mayfly reap` there.")
+    engine.end_leftovers(cluster.name)
+    try:
+        stack.fetch()
+        if stack.exists:
+            _destroy_stack(StackSpec(cluster.name, PROJECT, env=target.provider_environment(cluster)), engine)
+    except (StackError, MachineError, StateError) as error:
+        log.warning("%s", error)
+    finally:
+        engine.end_leftovers(cluster.name, patiently=False)  # the plugins of a CLI that was killed just now
+        # A killed create leaves no trace in the state, and a broken state must not keep a cluster alive.
+        if still_there := target.exists(cluster):
+            log.warning("Pulumi has not removed %s. Deleting it by name.", cluster.name)
+            target.remove_by_name(cluster)
+    if still_there and target.exists(cluster):
+        raise LeakError(f"{cluster.name} is still there after its destroy. The reaper will try again.")
+    stack.discard()
+    log.info("%s is gone.", cluster.name)
+
+
+def _destroy_stack(stack: StackSpec, engine: Engine) -> None:
+    if not _pulumi_turns.acquire(timeout=_SECONDS_FOR_A_TURN):
+        return
+    try:
+        engine.destroy(stack)
+    except StackLockedError:
+        # Every Pulumi on this stack runs under the claim that we hold, and this machine's leftovers have ended.
+        log.warning("The stack's lock was left by a Pulumi that has died. Breaking it.")
+        engine.unlock(stack)
+        engine.destroy(stack)
+    finally:
+        _pulumi_turns.release()

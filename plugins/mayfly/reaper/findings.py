@@ -1,0 +1,15 @@
+"""What a sweep says about each thing that it looked at."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    # "due" is what a dry run says in place of "ended".
+    action: Literal["spared", "due", "ended", "problem"]
+    subject: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.action:<8}{self.subject}: {self.reason}"

@@ -1,0 +1,120 @@
+"""The reaper and one open lease: whether to end it, and ending it."""
+
+import time
+from datetime import datetime
+from pathlib import Path
+
+from mayfly import settings
+from mayfly.durations import duration_text
+from mayfly.errors import BusyError, ProvisionError
+from mayfly.gang.api import API_ERRORS, said_by
+from mayfly.lease import Lease
+from mayfly.lifecycle import takeover
+from mayfly.lifecycle.training import Training
+from mayfly.reaper.findings import Finding
+from mayfly.records import now
+from mayfly.state import claims, heartbeats
+from mayfly.state.heartbeats import Heartbeat
+from mayfly.state.leases import LeaseStore
+from mayfly.state.stacks import new_engine
+from mayfly.targets.registry import target_of
+
+
+def reason_to_spare(lease: Lease, heartbeat: Heartbeat | None) -> str | None:
+    """From the records alone. None means that the run needs a closer look."""
+    for cluster in lease.clusters:
+        if cluster.may_exist and (where := target_of(cluster.placement).elsewhere(cluster.found)):
+            return f"its cluster is on {where}, and only a reaper there can see it."
+    if _is_overdue(lease):
+        return None
+    may_hold_work = lease.ready_cluster and "train" in lease.phases and not lease.completed("collect")
+    if may_hold_work and not _is_over(lease) and not lease.job.bucket and not Path(lease.job.storage).is_dir():
+        return f"its work can be saved only where {lease.job.storage} is, so it is left until its deadline."
+    if until := lease.kept_until:
+        return f"it is kept for debugging until {until.astimezone():%H:%M %Z}."
+    return None if _is_over(lease) or _is_silent(lease, heartbeat) else "its heartbeat is fresh."
+
+
+def reap(run: str, *, dry_run: bool) -> Finding | None:
+    """None if somebody else has closed it meanwhile."""
+    store = LeaseStore()
+    lease, heartbeat = store.get(run), heartbeats.last(run)
+    if lease.closed:
+        if not dry_run:
+            store.shelve(run)
+        return None
+    if reason := reason_to_spare(lease, heartbeat):
+        return Finding("spared", run, reason)
+    for_its_silence = not _is_overdue(lease) and not _is_over(lease)
+    if for_its_silence and (sign := _sign_of_life(lease)):
+        return Finding("spared", run, f"Airflow is silent, but {sign}")
+    reason = _reason_to_end(lease, heartbeat)
+    if dry_run:
+        return Finding("due", run, reason)
+    if for_its_silence:
+        # After an outage of the state, the live tasks have beaten again by then.
+        time.sleep(heartbeats.seconds_between_beats() / 5)
+    try:
+        with claims.held(f"{run}.reaping", wait=False):
+            if not takeover.begin(run, f"ended by the reaper: {reason}", unless=_has_come_back):
+                return Finding("spared", run, "its DAG has taken it up again.")
+            outcome = takeover.finish(run, new_engine()).outcome
+            takeover.forget_secrets(lease)
+    except BusyError:
+        return Finding("spared", run, "another reaper, or `mayfly cancel`, is ending it.")
+    return Finding("ended", run, f"{reason} Its outcome is: {outcome}.")
+
+
+def _has_come_back(lease: Lease) -> bool:
+    return reason_to_spare(lease, heartbeats.last(lease.run)) is not None
+
+
+def _is_overdue(lease: Lease) -> bool:
+    return lease.holds_a_cluster and now() >= lease.limits.destroy
+
+
+def _is_over(lease: Lease) -> bool:
+    return lease.outcome is not None or lease.taken_over is not None
+
+
+def _is_silent(lease: Lease, heartbeat: Heartbeat | None) -> bool:
+    return now() >= (heartbeat.until if heartbeat else _last_note(lease) + settings.silence())
+
+
+def _last_note(lease: Lease) -> datetime:
+    return max([lease.created, *(phase.ended or phase.started for phase in lease.phases.values())])
+
+
+def _reason_to_end(lease: Lease, heartbeat: Heartbeat | None) -> str:
+    if _is_over(lease):
+        return "the run is over, and its clean-up was not finished."
+    if _is_overdue(lease):
+        return f"it had reached its {lease.limits.cap}."
+    silence = duration_text(now() - (heartbeat.at if heartbeat else _last_note(lease)))
+    state = "it was being stopped" if lease.ending or lease.cancelled else "no pod was training"
+    return f"no task had worked on it for {silence}, and {state}."
+
+
+def _sign_of_life(lease: Lease) -> str | None:
+    """The pods need no Airflow to train, nor to store what they leave."""
+    train = lease.phases.get("train")
+    if not lease.ready_cluster or not train or train.ended or lease.ending or lease.cancelled:
+        return None
+    try:
+        training = Training(lease.run)
+        status = training.gang.status()
+    except ProvisionError:
+        return None
+    except API_ERRORS as error:
+        cluster = lease.ready_cluster
+        if not target_of(cluster.placement).exists(cluster):
+            return None
+        raise ProvisionError(
+            f"Airflow is silent, and the pods cannot be asked, so the run is left until its deadline: {said_by(error)}"
+        ) from None
+    if status.cause():
+        return None
+    if not status.started:
+        is_starting = any(rank.pod for rank in status.ranks) and time.time() < training.start_deadline
+        return "its pods are starting." if is_starting else None
+    return "its pods are training." if any(rank.is_saving_or_yet_to for rank in status.ranks) else None

@@ -1,0 +1,104 @@
+"""The reaper and what no open lease accounts for: a create that landed late, or a cluster whose lease was lost."""
+
+from datetime import timedelta
+from functools import partial
+
+from mayfly import names
+from mayfly.errors import BusyError, ProvisionError
+from mayfly.gang.api import API_ERRORS, KubernetesApi, said_by
+from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS
+from mayfly.job import Placement
+from mayfly.lease import DEADLINE_LABEL, INSTALLATION_LABEL, RUN_LABEL, Cluster
+from mayfly.lifecycle import removal
+from mayfly.reaper.findings import Finding
+from mayfly.records import now
+from mayfly.state import claims
+from mayfly.state.leases import LeaseStore
+from mayfly.state.lookouts import Account, SecondLook
+from mayfly.state.stacks import new_engine
+from mayfly.targets.base import Sighting
+from mayfly.targets.registry import target_of
+
+_ACCOUNTS_MEMORY = timedelta(days=30)
+_LANDED_LATE = "it appeared after its run had destroyed it."
+
+
+def sightings_in(account: Account, installation: str, *, dry_run: bool) -> list[Sighting]:
+    """Only what this installation has created. Labels can be copied, so the name must be one of ours too."""
+    target = target_of(Placement(target=account.target))
+    if target.elsewhere(account.found):
+        return []
+    seen: list[Sighting] = []
+    try:
+        seen = [
+            each
+            for each in target.inventory(account.found, installation)
+            if each.labels.get(INSTALLATION_LABEL) == installation
+            and names.is_cluster_name(each.cluster.name, installation, each.labels.get(RUN_LABEL, ""))
+        ]
+    finally:
+        if not seen and not dry_run and now() > account.last_used + _ACCOUNTS_MEMORY:
+            account.forget()
+    return seen
+
+
+def reap(sighting: Sighting, *, dry_run: bool) -> Finding | None:
+    # The lease is read after the listing. Since it is written before its cluster exists, none can be missed.
+    lease = LeaseStore().find(sighting.labels[RUN_LABEL])
+    recorded = next((each for each in (lease.clusters if lease else ()) if each.name == sighting.cluster.name), None)
+    if recorded and recorded.may_exist:
+        return None
+    if recorded and recorded.state == "gone":
+        return _remove(recorded, _LANDED_LATE, dry_run)
+    deadline = sighting.labels.get(DEADLINE_LABEL, "")
+    if deadline.isdecimal() and now().timestamp() >= int(deadline):
+        return _remove(sighting.cluster, "it has no lease, and is past its deadline.", dry_run)
+    if _has_live_ranks(sighting.cluster):
+        return Finding("spared", sighting.cluster.name, "it has no lease, but its pods are still at work.")
+    return _remove(sighting.cluster, "it has no lease, and no pod is training.", dry_run)
+
+
+def look_again(note: SecondLook, *, dry_run: bool) -> Finding | None:
+    if target_of(note.cluster.placement).elsewhere(note.cluster.found):
+        return None
+    lease = LeaseStore().find(note.run)
+    if lease and any(each.name == note.cluster.name and each.may_exist for each in lease.clusters):
+        return None  # its destroy is not on record yet
+    is_the_last_look = now() > note.until
+    try:
+        finding = _remove(note.cluster, _LANDED_LATE, dry_run)
+    finally:
+        if not dry_run and now() > note.until + _ACCOUNTS_MEMORY:
+            note.forget()
+    if finding is None and is_the_last_look and not dry_run:
+        note.forget()
+    return finding
+
+
+def _remove(cluster: Cluster, reason: str, dry_run: bool) -> Finding | None:
+    if not target_of(cluster.placement).exists(cluster):  # a listing may lag
+        return None
+    if dry_run:
+        return Finding("due", cluster.name, reason)
+    try:
+        with claims.held(cluster.name, wait=False):
+            removal.remove(cluster, new_engine())
+    except BusyError:
+        return Finding("spared", cluster.name, "it is being deleted already.")
+    return Finding("ended", cluster.name, reason)
+
+
+def _has_live_ranks(cluster: Cluster) -> bool:
+    target = target_of(cluster.placement)
+    try:
+        pods = KubernetesApi(partial(target.kubeconfig, cluster)).items(
+            f"/api/v1/namespaces/{target.namespace(cluster)}/pods",
+            labelSelector=f"{GANG_LABEL},{GANG_LABEL}!={PLACEHOLDERS}",
+        )
+    except ProvisionError:
+        return False
+    except API_ERRORS as error:
+        raise ProvisionError(
+            f"it has no lease, and its pods cannot be asked, so it is left until its deadline: {said_by(error)}"
+        ) from None
+    return any(pod["status"].get("phase") not in {"Succeeded", "Failed"} for pod in pods)

@@ -1,0 +1,124 @@
+"""One sweep. Whatever asks a target gets a thread, so that one stuck cluster holds up no other."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+from mayfly.errors import MayflyError, RecordError, StateError
+from mayfly.lifecycle import phases
+from mayfly.lifecycle.handoff import Handoff
+from mayfly.reaper import runs, strays
+from mayfly.reaper.findings import Finding
+from mayfly.records import now
+from mayfly.state import heartbeats, identity
+from mayfly.state.leases import LeaseStore
+from mayfly.state.lookouts import Account, SecondLook
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_SWEEPS = 300
+
+Connections = Callable[[Handoff | None], AbstractContextManager[None]]
+Work = Callable[[], Finding | None]
+
+
+def sweep(
+    connections: Connections = lambda _: nullcontext(),
+    *,
+    dry_run: bool = False,
+    tell: Callable[[Finding], object] = lambda _: None,
+    raise_if_stopped: Callable[[], None] = lambda: None,
+) -> list[Finding]:
+    """Raises StateError, with nothing touched, if the leases cannot be read. `tell` gets each finding as it comes."""
+    under_way, findings = _Sweep(connections, dry_run), []
+    under_way.look_at_everything()
+    looked_at = time.monotonic()
+    while under_way.is_busy or not under_way.news.empty():
+        raise_if_stopped()
+        # A timer starts no sweep while this one lasts. So a sweep that a slow delete holds does the next one's work.
+        if time.monotonic() > looked_at + SECONDS_BETWEEN_SWEEPS:
+            looked_at = time.monotonic()
+            try:
+                under_way.look_at_everything()
+            except StateError as error:
+                under_way.news.put(Finding("problem", "the state", str(error)))
+        try:
+            finding = under_way.news.get(timeout=1)
+        except queue.Empty:
+            continue
+        if finding:
+            findings.append(finding)
+            tell(finding)
+    return findings
+
+
+class _Sweep:
+    def __init__(self, connections: Connections, dry_run: bool) -> None:
+        self.news: queue.Queue[Finding | None] = queue.Queue()
+        self._connections, self._dry_run = connections, dry_run
+        self._busy_with: set[str] = set()
+        self._lock = threading.Lock()
+
+    @property
+    def is_busy(self) -> bool:
+        with self._lock:
+            return bool(self._busy_with)
+
+    def look_at_everything(self) -> None:
+        leases, beats = LeaseStore().open(self._complain), heartbeats.of_all_runs()
+        accounts, notes = Account.all(self._complain), SecondLook.all(self._complain)
+        installation = identity.installation() if accounts else ""
+        for lease in leases:
+            try:
+                reason = None if lease.closed else runs.reason_to_spare(lease, beats.get(lease.run))
+            except Exception:  # such as a target that this Mayfly lacks: its own thread reports that
+                reason = None
+            if reason:
+                self.news.put(Finding("spared", lease.run, reason))
+            else:
+                handoff = Handoff(lease.owner.dag_id, lease.owner.dag_run_id)
+                self._start(lease.run, partial(runs.reap, lease.run, dry_run=self._dry_run), handoff)
+        for run in beats.keys() - {lease.run for lease in leases}:
+            if not self._dry_run and (beat := beats[run]) and beat.until < now():
+                heartbeats.forget(run)  # of a task that outlived its run
+        for note in notes:
+            self._start(note.cluster.name, partial(strays.look_again, note, dry_run=self._dry_run))
+        known = {cluster.name for lease in leases for cluster in lease.clusters if cluster.may_exist}
+        known |= {note.cluster.name for note in notes}
+        for account in accounts:
+            self._start(account.path, partial(self._take_inventory, account, installation, known))
+
+    def _take_inventory(self, account: Account, installation: str, known: set[str]) -> Finding | None:
+        try:
+            sightings = strays.sightings_in(account, installation, dry_run=self._dry_run)
+        except MayflyError as error:
+            advice = f"If that account is gone for good, delete {account.path} from Mayfly's state."
+            return Finding("problem", f"the inventory of {account.target}", f"{error}\n{advice}")
+        for each in sightings:
+            if each.cluster.name not in known:
+                self._start(each.cluster.name, partial(strays.reap, each, dry_run=self._dry_run))
+        return None
+
+    def _complain(self, error: RecordError) -> None:
+        self.news.put(Finding("problem", "a record", str(error)))
+
+    def _start(self, subject: str, work: Work, handoff: Handoff | None = None) -> None:
+        with self._lock:
+            if subject not in self._busy_with:
+                self._busy_with.add(subject)
+                threading.Thread(target=self._work, args=(subject, work, handoff), daemon=True).start()
+
+    def _work(self, subject: str, work: Work, handoff: Handoff | None) -> None:
+        try:
+            with self._connections(handoff):
+                finding = work()
+        except BaseException as error:
+            log.debug("The work on %s failed", subject, exc_info=True)
+            finding = Finding("problem", subject, phases.describe(error))
+        with self._lock:
+            self.news.put(finding)
+            self._busy_with.remove(subject)

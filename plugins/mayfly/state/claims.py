@@ -1,0 +1,114 @@
+"""
+A lock that holds across machines, and ends with its holder.
+
+On one machine it is a file lock, which the kernel frees. Between machines, each claimant writes a file and then looks
+for the others': of two that come together at least one sees the other, and steps back. A holder renews its file, so
+one that has expired shows that its holder is dead.
+"""
+
+import logging
+import random
+import secrets
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime, timedelta
+
+from mayfly import background, files, names, settings
+from mayfly.errors import BusyError, RecordError, StateError
+from mayfly.records import Record, now
+from mayfly.state import store
+
+log = logging.getLogger(__name__)
+
+
+class Ticket(Record):
+    machine: str
+    host: str
+    until: datetime
+
+
+class Claim:
+    def __init__(self, name: str, lifetime: timedelta) -> None:
+        self._store, self._name, self._lifetime = store.current(), name, lifetime
+        self._file = f"{name}@{secrets.token_hex(6)}.json"
+        self._machine = names.digest(settings.home_id(), socket.gethostname(), length=16)
+        self._until, self._had_a_gap = now(), False
+
+    @property
+    def has_lapsed(self) -> bool:
+        """Whether another machine may have taken it meanwhile."""
+        return self._had_a_gap or now() >= self._until
+
+    def renew(self) -> None:
+        self._had_a_gap = self.has_lapsed
+        self._write()
+
+    def take(self) -> str | None:
+        """The host that holds it, or None if it is ours now. The caller has this machine's file lock."""
+        self._write()
+        for file in self._store.names("claims"):
+            if file.startswith(f"{self._name}@") and file != self._file and (host := self._live_holder(file)):
+                self.give_up()
+                return host
+        return None
+
+    def give_up(self) -> None:
+        with suppress(StateError):  # it then expires
+            self._store.delete(f"claims/{self._file}")
+
+    def _live_holder(self, file: str) -> str | None:
+        if (content := self._store.read(f"claims/{file}")) is None:
+            return None
+        try:
+            ticket = Ticket.parse(content, f"{self._store}/claims/{file}")
+        except RecordError as error:
+            raise RecordError(f"{error} Delete it if nothing works on {self._name}.") from None
+        if ticket.machine != self._machine and ticket.until > now():
+            return ticket.host
+        self._store.delete(f"claims/{file}")
+        return None
+
+    def _write(self) -> None:
+        ticket = Ticket(machine=self._machine, host=socket.gethostname(), until=now() + self._lifetime)
+        self._store.write(f"claims/{self._file}", ticket.to_json())
+        self._until = ticket.until
+
+
+@contextmanager
+def held(
+    name: str,
+    raise_if_stopped: Callable[[], None] = lambda: None,
+    *,
+    wait: bool = True,
+    lifetime: timedelta | None = None,
+) -> Iterator[Claim]:
+    """Without `wait`, raises BusyError if somebody else has it."""
+    lifetime = lifetime or settings.silence()
+    claim, pause, told = Claim(name, lifetime), 0.02, False
+    with ExitStack() as stack:
+        while holder := _try(name, claim, stack):
+            if not wait:
+                raise BusyError(f"a process on {holder} is at it.")
+            raise_if_stopped()
+            pause = min(pause * 1.5, 2 * store.current().poll_seconds)
+            time.sleep(pause * random.uniform(0.5, 1.5))
+            if pause >= 1 and not told:
+                told = True
+                log.info("Waiting for a process on %s that works on %s.", holder, name.partition(".")[0])
+        stack.enter_context(background.repeating(claim.renew, lifetime.total_seconds() / 10))
+        yield claim
+
+
+def _try(name: str, claim: Claim, stack: ExitStack) -> str | None:
+    with ExitStack() as attempt:
+        try:
+            attempt.enter_context(files.briefly_locked(settings.private_home() / "leases" / "locks" / name))
+        except BlockingIOError:
+            return "this machine"
+        if holder := claim.take():
+            return holder
+        attempt.callback(claim.give_up)
+        stack.enter_context(attempt.pop_all())
+        return None

@@ -1,0 +1,107 @@
+"""Where leases are kept. Open and closed ones lie apart, so that finding what is alive never reads the history."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+
+from mayfly import names
+from mayfly.errors import RecordError, StateError
+from mayfly.lease import Lease
+from mayfly.state import claims, heartbeats, store
+
+log = logging.getLogger(__name__)
+
+_LONGEST_EDIT = timedelta(minutes=2)
+
+Complaint = Callable[[RecordError], object]
+
+
+def _warn(error: RecordError) -> None:
+    log.warning("%s", error)
+
+
+class LeaseStore:
+    def __init__(self) -> None:
+        self._store = store.current()
+
+    def add(self, lease: Lease) -> None:
+        self._write(lease)
+
+    def find(self, run: str) -> Lease | None:
+        # In the order in which a lease moves, so that none is missed on its way.
+        for path in (_path("open", run), _path("closed", run)):
+            if (content := self._store.read(path)) is not None:
+                return self._parse(path, content)
+        return None
+
+    def rounds(self, dag_id: str, dag_run_id: str, due: datetime) -> tuple[Lease | None, str]:
+        """
+        The current lease of an Airflow run, and the name of its next. Clearing a run's lease task starts a new
+        round under a new name, so that it never overwrites what the last one stored.
+        """
+        first = names.run_name(dag_id, dag_run_id, due)
+        current, run, number = None, first, 1
+        while lease := self.find(run):
+            number += 1
+            current, run = lease, f"{first}-r{number}"
+        return current, run
+
+    def get(self, run: str) -> Lease:
+        if (lease := self.find(run)) is None:
+            raise RecordError(f"There is no lease for {run} in {self._store}. Do all tasks share one MAYFLY_STATE?")
+        return lease
+
+    @contextmanager
+    def edit(self, run: str) -> Iterator[Lease]:
+        """Yields the stored lease and saves it afterwards. Tasks of one run can overlap, so keep the block short."""
+        with claims.held(f"{run}.edit", lifetime=_LONGEST_EDIT) as claim:
+            lease = self.get(run)
+            before = lease.model_copy(deep=True)
+            yield lease
+            if claim.has_lapsed:
+                raise StateError(
+                    f"This machine stalled while it changed the lease of {run}, so the change was dropped."
+                )
+            if lease != before:
+                self._write(lease)
+
+    def shelve(self, run: str) -> None:
+        """For a closed lease whose writer died before it had moved it."""
+        with claims.held(f"{run}.edit", lifetime=_LONGEST_EDIT):
+            self._write(self.get(run))
+
+    def open(self, complain: Complaint = _warn) -> list[Lease]:
+        return self._read_all("open", complain)
+
+    def all(self) -> list[Lease]:
+        by_run = {lease.run: lease for lease in (*self.open(), *self._read_all("closed", _warn))}
+        return sorted(by_run.values(), key=lambda lease: lease.created)
+
+    def _write(self, lease: Lease) -> None:
+        # Always through `open`, which readers try first: a crash in between leaves the newest text in front.
+        text = lease.to_json()
+        self._store.write(_path("open", lease.run), text)
+        if lease.closed:
+            self._store.write(_path("closed", lease.run), text)
+            heartbeats.forget(lease.run)
+            self._store.delete(_path("open", lease.run))
+
+    def _parse(self, path: str, content: bytes) -> Lease:
+        lease = Lease.parse(content, f"{self._store}/{path}")
+        if not path.endswith(f"/{lease.run}.json"):
+            raise RecordError(f"{self._store}/{path} is a copy of the lease of {lease.run}, and was left alone.")
+        return lease
+
+    def _read_all(self, shelf: str, complain: Complaint) -> list[Lease]:
+        leases = []
+        for name, content in self._store.read_all(f"leases/{shelf}", may_be_many=shelf == "closed").items():
+            try:
+                leases.append(self._parse(f"leases/{shelf}/{name}", content))
+            except RecordError as error:
+                complain(error)
+        return sorted(leases, key=lambda lease: lease.created)
+
+
+def _path(shelf: str, run: str) -> str:
+    return f"leases/{shelf}/{run}.json"

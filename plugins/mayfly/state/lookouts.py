@@ -1,0 +1,67 @@
+"""Where the reaper looks for clusters that no lease accounts for. Both notes outlive the run that wrote them."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import ClassVar, Self
+
+from mayfly import names
+from mayfly.errors import RecordError
+from mayfly.lease import Cluster
+from mayfly.records import Record
+from mayfly.state import store
+
+
+class _Lookout(Record):
+    folder: ClassVar[str]
+
+    @property
+    def key(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self.key}.json"
+
+    @classmethod
+    def all(cls, complain: Callable[[RecordError], object]) -> list[Self]:
+        state, found = store.current(), []
+        for name, content in state.read_all(cls.folder).items():
+            try:
+                found.append(cls.parse(content, f"{state}/{cls.folder}/{name}"))
+            except RecordError as error:
+                complain(error)
+        return found
+
+    def save(self) -> None:
+        store.current().write(self.path, self.to_json())
+
+    def forget(self) -> None:
+        store.current().delete(self.path)
+
+
+class Account(_Lookout):
+    """A project, subscription, cluster or machine in which a run has created something."""
+
+    folder = "accounts"
+
+    target: str
+    found: dict[str, str]
+    last_used: datetime
+
+    @property
+    def key(self) -> str:
+        return f"{self.target}-{names.digest(sorted(self.found.items()), length=12)}"
+
+
+class SecondLook(_Lookout):
+    """A cluster whose create was cut short. The target has said "not found", but the request may yet land."""
+
+    folder = "second-looks"
+
+    run: str
+    cluster: Cluster
+    until: datetime
+
+    @property
+    def key(self) -> str:
+        return self.cluster.name

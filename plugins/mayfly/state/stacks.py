@@ -1,0 +1,63 @@
+"""
+The Pulumi state of the runs. In a folder Pulumi works on it directly. With a bucket it works on a copy in MAYFLY_HOME,
+since its own bucket backends take their credentials from the same variables as its providers do.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from mayfly import files, names, settings
+from mayfly.stacks import Backend, Engine
+from mayfly.state import identity, store
+
+PROJECT = "mayfly"
+_FOLDER = "pulumi/state"
+
+
+def new_engine() -> Engine:
+    _working_folder().mkdir(parents=True, exist_ok=True)
+    passphrase = identity.lasting_secret("pulumi/passphrase")
+    return Engine(replace(Backend.of_mayfly(), url=_working_folder().as_uri(), passphrase=passphrase))
+
+
+class StackFile:
+    """One stack's state. Only for the holder of its claim."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._store = name, store.current()
+        self._is_a_copy = isinstance(self._store, store.BucketStore)
+        self._path = f".pulumi/stacks/{PROJECT}/{name}.json"
+        self._file = _working_folder() / self._path
+        self._uploaded: str | None = None
+
+    @property
+    def exists(self) -> bool:
+        return self._file.exists()
+
+    def fetch(self) -> None:
+        """A copy that is here already is this machine's own work, and may be ahead of the bucket."""
+        if self._is_a_copy and not self.exists and (content := self._store.read(f"{_FOLDER}/{self._path}")):
+            # Without it, Pulumi would take a folder with stacks for one in its older layout.
+            files.write_atomically(_working_folder() / ".pulumi" / "meta.yaml", "version: 1\n")
+            files.write_atomically(self._file, content.decode(errors="replace"))
+
+    def upload(self) -> None:
+        if self._is_a_copy and self.exists and (text := self._file.read_text()) != self._uploaded:
+            self._store.write(f"{_FOLDER}/{self._path}", text)
+            self._uploaded = text
+
+    def discard(self) -> None:
+        """Once the target has said that the cluster is gone, whatever the state still lists."""
+        for path in self._file.parent.glob(f"{self._name}.json*"):
+            path.unlink(missing_ok=True)
+        for kind in ("locks/organization", "history", "backups"):
+            files.remove_tree(_working_folder() / ".pulumi" / kind / PROJECT / self._name)
+        if self._is_a_copy:
+            self._store.delete(f"{_FOLDER}/{self._path}")
+
+
+def _working_folder() -> Path:
+    state = store.current()
+    if isinstance(state, store.FolderStore):
+        return state.root / _FOLDER
+    return settings.private_home() / "pulumi" / f"copy-{names.digest(state, length=8)}"

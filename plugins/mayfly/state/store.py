@@ -1,0 +1,128 @@
+"""The folder or bucket that MAYFLY_STATE names, as small files. "Missing" is never said of what could not be read."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from mayfly import connections, files, settings
+from mayfly.errors import BadInputError, StateError, StorageError
+from mayfly.job.bucket import Bucket
+from mayfly.storage.rclone import Rclone
+from mayfly.storage.remotes import remote_of
+from mayfly.toolchain import RCLONE
+
+CONNECTION = "mayfly_state"
+# A DAG's parse reads the open leases, and Airflow gives it 30 s.
+_SECONDS_FOR_A_CALL = 20
+_SECONDS_FOR_THE_HISTORY = 900
+
+
+@dataclass(frozen=True)
+class FolderStore:
+    root: Path
+    poll_seconds = 0.5
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def read(self, path: str) -> bytes | None:
+        with self._reaching(), suppress(FileNotFoundError):
+            return (self.root / path).read_bytes()
+        return None
+
+    def names(self, folder: str) -> list[str]:
+        with self._reaching(), suppress(FileNotFoundError):
+            return sorted(name for name in os.listdir(self.root / folder) if not name.startswith("."))  # noqa: PTH208
+        return []
+
+    def read_all(self, folder: str, *, may_be_many: bool = False) -> dict[str, bytes]:
+        found = {name: self.read(f"{folder}/{name}") for name in self.names(folder) if name.endswith(".json")}
+        return {name: content for name, content in found.items() if content is not None}
+
+    def write(self, path: str, text: str) -> None:
+        with self._reaching():
+            settings.private_home()
+            files.write_atomically(self.root / path, text)
+
+    def delete(self, path: str) -> None:
+        with self._reaching():
+            (self.root / path).unlink(missing_ok=True)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        # A share that is not mounted must not pass for an empty one.
+        if self.root != settings.home() and not os.path.isdir(self.root):  # noqa: PTH112
+            raise StateError(f"MAYFLY_STATE names {self.root}, which is no folder. Mount it, or create it once.")
+        try:
+            yield
+        except OSError as error:
+            raise StateError(f"Mayfly's state cannot be used: {error}. Check its permissions and space.") from None
+
+
+@dataclass(frozen=True)
+class BucketStore:
+    bucket: Bucket
+    poll_seconds = 3.0
+
+    def __str__(self) -> str:
+        return str(self.bucket)
+
+    def read(self, path: str) -> bytes | None:
+        with self._reaching() as rclone, tempfile.TemporaryDirectory() as scratch:
+            rclone.download(str(self), Path(scratch), [path])
+            return Path(scratch, path).read_bytes() if Path(scratch, path).is_file() else None
+
+    def names(self, folder: str) -> list[str]:
+        with self._reaching() as rclone:
+            return sorted(rclone.names(f"{self}/{folder}/"))
+
+    def read_all(self, folder: str, *, may_be_many: bool = False) -> dict[str, bytes]:
+        seconds = _SECONDS_FOR_THE_HISTORY if may_be_many else _SECONDS_FOR_A_CALL
+        with self._reaching(seconds) as rclone, tempfile.TemporaryDirectory() as scratch:
+            rclone.download(f"{self}/{folder}/", Path(scratch))
+            return {path.name: path.read_bytes() for path in sorted(Path(scratch).glob("[!.]*.json"))}
+
+    def write(self, path: str, text: str) -> None:
+        with self._reaching() as rclone:
+            rclone.write(f"{self}/{path}", text.encode())
+
+    def delete(self, path: str) -> None:
+        with self._reaching() as rclone:
+            rclone.delete_file(str(self), path)
+
+    @contextmanager
+    def _reaching(self, seconds: int = _SECONDS_FOR_A_CALL) -> Iterator[Rclone]:
+        # Never from Airflow's database: the state must outlive that.
+        with connections.coming_from(connections.in_environment):
+            try:
+                remote = remote_of(self.bucket, CONNECTION if connections.find(CONNECTION) else None)
+            except BadInputError as error:
+                raise StateError(str(error).removesuffix(" Name another as `storage_conn_id`.")) from None
+        try:
+            yield Rclone(_rclone(), remote, seconds)
+        except StorageError as error:
+            advice = f"Check MAYFLY_STATE, and the keys in {connections.variable_of(CONNECTION)}."
+            raise StateError(f"Mayfly's state cannot be used: {error}\n{advice}") from None
+
+
+Store = FolderStore | BucketStore
+
+
+def current() -> Store:
+    place = settings.state()
+    if "://" not in place:
+        return FolderStore(Path(place))
+    try:
+        return BucketStore(Bucket.parse(place))
+    except ValueError as error:
+        reason = str(error).replace("`storage_conn_id`", connections.variable_of(CONNECTION))
+        raise BadInputError(f"MAYFLY_STATE: {reason}") from None
+
+
+@cache
+def _rclone() -> Path:
+    return RCLONE.install()["rclone"]
