@@ -2,8 +2,8 @@
 A lock that holds across machines, and ends with its holder.
 
 On one machine it is a file lock, which the kernel frees. Between machines, each claimant writes a file and then looks
-for the others': of two that come together at least one sees the other, and steps back. A holder renews its file, so
-one that has expired shows that its holder is dead.
+for the others': of two that come together at least one sees the other, and steps back. If both do, the one whose
+file sorts first stays. A holder renews its file, so one that has expired shows that its holder is dead.
 """
 
 import logging
@@ -21,6 +21,8 @@ from mayfly.records import Record, now
 from mayfly.state import store
 
 log = logging.getLogger(__name__)
+
+_THIS_MACHINE = "this machine"
 
 
 class Ticket(Record):
@@ -42,21 +44,30 @@ class Claim:
         return self._had_a_gap or now() >= self._until
 
     def renew(self) -> None:
-        self._had_a_gap = self.has_lapsed
-        self._write()
+        until = self._write()
+        self._had_a_gap, self._until = self.has_lapsed, until  # judged after the write, which may itself have stalled
 
     def take(self) -> str | None:
         """The host that holds it, or None if it is ours now. The caller has this machine's file lock."""
-        self._write()
-        for file in self._store.names("claims"):
-            if file.startswith(f"{self._name}@") and file != self._file and (host := self._live_holder(file)):
-                self.give_up()
+        self._until = self._write()
+        patience = time.monotonic() + self._store.poll_seconds
+        while rival := self._first_rival():
+            file, host = rival
+            if file < self._file or time.monotonic() > patience:
                 return host
-        return None
+            time.sleep(0.05)
+        return _THIS_MACHINE if self.has_lapsed else None
 
     def give_up(self) -> None:
         with suppress(StateError):  # it then expires
             self._store.delete(f"claims/{self._file}")
+
+    def _first_rival(self) -> tuple[str, str] | None:
+        """Its file and its host."""
+        for file in self._store.names("claims"):
+            if file.startswith(f"{self._name}@") and file != self._file and (host := self._live_holder(file)):
+                return file, host
+        return None
 
     def _live_holder(self, file: str) -> str | None:
         if (content := self._store.read(f"claims/{file}")) is None:
@@ -70,10 +81,10 @@ class Claim:
         self._store.delete(f"claims/{file}")
         return None
 
-    def _write(self) -> None:
+    def _write(self) -> datetime:
         ticket = Ticket(machine=self._machine, host=socket.gethostname(), until=now() + self._lifetime)
         self._store.write(f"claims/{self._file}", ticket.to_json())
-        self._until = ticket.until
+        return ticket.until
 
 
 @contextmanager
@@ -92,7 +103,10 @@ def held(
             if not wait:
                 raise BusyError(f"a process on {holder} is at it.")
             raise_if_stopped()
-            pause = min(pause * 1.5, 2 * store.current().poll_seconds)
+            poll_seconds = store.current().poll_seconds
+            # A rival on another machine needs the time for a whole look in which our file is not there.
+            least = 0 if holder == _THIS_MACHINE else poll_seconds / 6
+            pause = min(max(pause * 1.5, least), 2 * poll_seconds)
             time.sleep(pause * random.uniform(0.5, 1.5))
             if pause >= 1 and not told:
                 told = True
@@ -106,9 +120,9 @@ def _try(name: str, claim: Claim, stack: ExitStack) -> str | None:
         try:
             attempt.enter_context(files.briefly_locked(settings.private_home() / "leases" / "locks" / name))
         except BlockingIOError:
-            return "this machine"
+            return _THIS_MACHINE
+        attempt.callback(claim.give_up)
         if holder := claim.take():
             return holder
-        attempt.callback(claim.give_up)
         stack.enter_context(attempt.pop_all())
         return None

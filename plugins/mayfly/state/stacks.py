@@ -15,8 +15,8 @@ _FOLDER = "pulumi/state"
 
 
 def new_engine() -> Engine:
+    passphrase = identity.lasting_secret("pulumi/passphrase")  # first, since it refuses a share that is not mounted
     _working_folder().mkdir(parents=True, exist_ok=True)
-    passphrase = identity.lasting_secret("pulumi/passphrase")
     return Engine(replace(Backend.of_mayfly(), url=_working_folder().as_uri(), passphrase=passphrase))
 
 

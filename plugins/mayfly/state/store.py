@@ -74,7 +74,10 @@ class BucketStore:
     def read(self, path: str) -> bytes | None:
         with self._reaching() as rclone, tempfile.TemporaryDirectory() as scratch:
             rclone.download(str(self), Path(scratch), [path])
-            return Path(scratch, path).read_bytes() if Path(scratch, path).is_file() else None
+            if Path(scratch, path).is_file():
+                return Path(scratch, path).read_bytes()
+            rclone.names(f"{self}/")  # only a listing tells a missing bucket from a missing file
+            return None
 
     def names(self, folder: str) -> list[str]:
         with self._reaching() as rclone:
