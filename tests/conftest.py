@@ -1,7 +1,10 @@
 import ipaddress
 import os
 import socket
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -11,7 +14,7 @@ settings.load_profile("repeatable")
 
 # Importing Airflow writes to its home, so this comes before any test module is imported.
 _airflow_home = tempfile.TemporaryDirectory(prefix="mayfly-tests-airflow-")
-for _name in [name for name in os.environ if name.startswith(("AIRFLOW", "PULUMI_"))]:
+for _name in [name for name in os.environ if name.startswith(("AIRFLOW", "PULUMI_", "MAYFLY_STATE", "MAYFLY_SILENCE"))]:
     del os.environ[_name]
 os.environ["AIRFLOW_HOME"] = _airflow_home.name
 
@@ -33,6 +36,19 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PULUMI_HOME", str(folder / "pulumi-home"))
     monkeypatch.setenv("PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION", "true")
     return folder
+
+
+@pytest.fixture
+def mayfly(tmp_path):
+    """The real command."""
+
+    def run(*arguments, code=0, **env):
+        command = [Path(sys.executable).with_name("mayfly"), *arguments]
+        answer = subprocess.run(command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True)
+        assert answer.returncode == code, answer.stdout + answer.stderr
+        return answer.stdout + answer.stderr
+
+    return run
 
 
 @pytest.fixture(autouse=True)

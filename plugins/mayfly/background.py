@@ -1,5 +1,6 @@
 """Work that goes on beside the main thread's."""
 
+import contextvars
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -8,6 +9,22 @@ from contextlib import contextmanager
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_A_RETRY = 5
+
+
+def failure_within(seconds: float, work: Callable[[], object]) -> Exception | None:
+    """Waits for the work, but no longer than this. It then goes on unseen."""
+    failures: list[Exception] = []
+
+    def attempt() -> None:
+        try:
+            work()
+        except Exception as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(attempt,), daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return next(iter(failures), None)
 
 
 @contextmanager

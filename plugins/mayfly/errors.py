@@ -21,6 +21,10 @@ class StateError(UnreachableError):
     """The folder or bucket with the leases cannot be read or written."""
 
 
+class PodsUnreachableError(UnreachableError):
+    """The pods may hold work that is not stored yet, and cannot be asked for it."""
+
+
 class BusyError(MayflyError):
     """Another live process is doing the same work."""
 

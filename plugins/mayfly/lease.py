@@ -90,6 +90,7 @@ class Lease(Record):
     cancelled: str | None = None  # why, when somebody asked the run to stop
     keep: Duration | None = None  # how long its cluster stays after a failure
     taken_over: str | None = None  # why the reaper or a command ended it, in place of its DAG
+    taken_over_at: datetime | None = None
     ending: bool = False  # once set, nothing more may be created
     ended: datetime | None = None
     outcome: Literal["success", "failed"] | None = None

@@ -4,6 +4,8 @@ import hashlib
 import re
 from datetime import UTC, datetime
 
+REAPER_DAG = "mayfly_reaper"
+
 
 def digest(*parts: object, length: int) -> str:
     return hashlib.sha256(repr(tuple(map(str, parts))).encode()).hexdigest()[:length]

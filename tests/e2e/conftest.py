@@ -1,6 +1,5 @@
 import pytest
 
-from mayfly import processes
 from tests.support import needs_local_clusters
 from tests.support.project import Project
 
@@ -13,7 +12,7 @@ def project(tmp_path_factory):
     proxy = dict.fromkeys(["http_proxy", "https_proxy"], "http://127.0.0.1:9")
     project = Project(tmp_path_factory.mktemp("served"), **proxy)
     try:
-        project.start("ui", "--port", str(processes.free_port())).wait_to_print("Airflow is at http://127.0.0.1:")
+        project.serve()
         yield project
     finally:
         project.end_what_we_started()

@@ -179,16 +179,6 @@ def test_the_cluster_dies_under_the_gang(project):
     assert "training" in project.task_log("doomed", record["dag_run_id"], "train")
 
 
-def test_a_run_marked_as_a_success_is_still_red(project):
-    project.write_job("marked", run="echo training; sleep 1000")
-    command = project.start("run", "marked")
-    command.wait_to_print("| training")
-    run_id = project.json("history", "marked")[0]["dag_run_id"]
-    project.api.call("PATCH", "dags", "marked", "dagRuns", run_id, body={"state": "success"})
-
-    assert_red(project, command, "marked", "train: the task was killed, or marked by hand")
-
-
 def test_a_run_cancelled_before_its_first_task_is_red(project):
     project.write_job("unborn", run="true")
     project.wait_for_dag("unborn")

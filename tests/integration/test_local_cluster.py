@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -127,15 +126,14 @@ def test_destroy_finds_the_cluster_of_a_killed_create(home, victim):
     assert LeaseStore().get(run).clusters[0].state == "gone"
 
 
-def test_destroy_waits_for_a_live_create_and_no_create_follows_it(home):
+def test_destroy_stops_a_live_create_and_no_create_follows_it(home):
     run = opened("raced")
     caller = start_provision(run)
     wait_for(lambda: list(home.glob("clusters/*/cluster.pid")), "the cluster's first process")
 
-    with ThreadPoolExecutor() as pool:
-        destroyed = pool.submit(destroy, run)
-        assert caller.wait() == 0
-        destroyed.result()
+    destroy(run)
 
+    assert caller.wait() != 0, "the create was stopped"
+    assert LeaseStore().get(run).clusters[0].state == "gone"
     with pytest.raises(StoppedError, match="the run is ending"):
         provisioning.provision(run, new_engine())

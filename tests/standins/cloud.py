@@ -70,9 +70,9 @@ class Cloud:
         with self.lock:
             self.faults.add(what, times)
 
-    def heal(self):
+    def heal(self, only=None):
         with self.lock:
-            self.faults.clear()
+            self.faults.clear(only)
             for cluster in self.clusters.values():
                 cluster.scale_up_failure = None
             self.lock.notify_all()

@@ -16,8 +16,8 @@ class Faults:
         assert what in self._known, f"no such fault: {what}. There are: {', '.join(sorted(self._known))}"
         self._left[what] = math.inf if times is None else times
 
-    def clear(self):
-        self._left.clear()
+    def clear(self, only=None):
+        self._left = {what: left for what, left in self._left.items() if only not in (None, what)}
 
     def __contains__(self, what):
         return what in self._left

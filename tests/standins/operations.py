@@ -36,7 +36,8 @@ class Operations:
     def start(self, verb, resource, work, *, polled=False):
         """A polled one outlasts a few looks at it, however fast or slow the machine is."""
         operation = Operation(verb, resource.kind.label, resource.name, subject=resource.id)
-        stuck = self._cloud.faults.strikes(f"stuck-{verb}") if operation.kind == "cluster" or polled else False
+        is_long = polled or operation.kind == "cluster" or (verb, operation.kind) == ("delete", "group")
+        stuck = self._cloud.faults.strikes(f"stuck-{verb}") if is_long else False
         thread = threading.Thread(target=self._run, args=(operation, work, polled, stuck), name="stand-in operation")
         self.all.append(operation)
         self._threads.append(thread)

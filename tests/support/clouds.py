@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from mayfly import names, processes
+from mayfly import names
 from mayfly.lifecycle import provisioning, removal
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.opening import new_lease
@@ -48,7 +48,7 @@ class World:
 
 
 @contextmanager
-def world(folder, schemes):
+def world(folder, schemes, **env):
     """Both clouds, these stores, and an Airflow that has their connections in its database."""
     needs_local_clusters()
     with ExitStack() as stack:
@@ -56,9 +56,9 @@ def world(folder, schemes):
         azure = stack.enter_context(Azure(folder / "azure", kubernetes=True))
         stores = {scheme: stack.enter_context(emulator(scheme, folder / scheme)) for scheme in schemes}
         path = f"{google.bin}:{azure.bin}:{os.environ['PATH']}"
-        project = Project(folder, PATH=path, **google.env, **azure.env)
+        project = Project(folder, PATH=path, **google.env, **azure.env, **env)
         stack.callback(project.end_what_we_started)
-        project.start("ui", "--port", str(processes.free_port())).wait_to_print("Airflow is at http://127.0.0.1:")
+        project.serve()
         project.add_connection("google_cloud_default", google.connection)
         project.add_connection("azure_default", azure.connection)
         for scheme, store in stores.items():

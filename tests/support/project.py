@@ -89,6 +89,16 @@ class Project:
         waiting = wait_for(lambda: list(self.home.glob(f"clusters/*/node*/{_WORKDIR}/waiting-{rank}")), "the gate")
         waiting[0].with_name("gate").touch()
 
+    def gates(self):
+        """Those of the scripts that wait, or have waited in a pod that is still there."""
+        with suppress(FileNotFoundError):
+            return [path.with_name("gate") for path in self.home.glob(f"clusters/*/node*/{_WORKDIR}/waiting-*")]
+        return []
+
+    def serve(self, **env):
+        self.start("ui", "--port", str(processes.free_port()), **env).wait_to_print("Airflow is at http://127.0.0.1:")
+        vars(self).pop("api", None)
+
     @cached_property
     def api(self):
         port = json.loads((self.home / "airflow/instance.json").read_text())["port"]

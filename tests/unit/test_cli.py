@@ -1,5 +1,4 @@
 import json
-import os
 import platform
 import subprocess
 import sys
@@ -12,19 +11,6 @@ from mayfly.errors import MachineError
 from mayfly.state.leases import LeaseStore
 from mayfly.targets.local import machine
 from tests.support import CHECKOUT, make_lease
-from tests.support.project import MAYFLY
-
-
-@pytest.fixture
-def mayfly(tmp_path):
-    def run(*arguments, code=0, **env):
-        answer = subprocess.run(
-            [MAYFLY, *arguments], cwd=tmp_path, env=os.environ | env, capture_output=True, text=True
-        )
-        assert answer.returncode == code, answer.stderr
-        return answer.stdout + answer.stderr
-
-    return run
 
 
 def test_init_gives_a_project_that_plans_and_overwrites_nothing(mayfly, tmp_path):
@@ -47,6 +33,9 @@ def test_init_gives_a_project_that_plans_and_overwrites_nothing(mayfly, tmp_path
         (["run", "nowhere/job.yaml"], "There is no file"),
         (["run", "fine", "--set", "num_nodes"], "write KEY=VALUE"),
         (["kubeconfig", "fine"], "Nothing is alive"),
+        (["down", "../fine"], "Nothing is alive"),
+        (["run", "fine", "--keep", "30"], "--keep: '30' is no duration"),
+        (["plan", "fine", "--set", "max_duration=1m"], "1m is too short: a run on local needs 1m20s"),
         (["bootstrap", "local"], "Name one of: aks, gke"),
         (["bootstrap", "gke", "--region", "us-east1-b"], "--region: us-east1-b is a zone"),
         (["run", "fine", "--target", "moon"], "unknown target"),

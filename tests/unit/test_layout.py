@@ -5,6 +5,8 @@ import sys
 import zipfile
 
 import pytest
+import yaml
+from kubernetes.client import V1CronJob
 
 from mayfly.job import JobFile
 from tests.support import CHECKOUT
@@ -73,3 +75,9 @@ def test_the_wheel_carries_every_file_that_the_package_reads(tmp_path):
     assert (init.returncode, init.stdout.splitlines()[0]) == (0, str(tmp_path / "site/mayfly/_bundled"))
     for name in ("gang/pod/entrypoint.sh", "toolchain/pulumi_cli/go.sum", "_bundled/include/pulumi_programs/local.py"):
         assert (tmp_path / "site/mayfly" / name).is_file()
+
+
+def test_the_shipped_cronjob_is_one_that_kubernetes_takes():
+    cronjob = V1CronJob.model_validate(yaml.safe_load((CHECKOUT / "deploy/mayfly-reaper.cronjob.yaml").read_text()))
+
+    assert cronjob.spec.job_template.spec.template.spec.containers[0].command == ["mayfly", "reap"]

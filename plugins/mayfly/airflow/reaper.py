@@ -9,6 +9,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from mayfly.airflow.connections import in_airflow
 from mayfly.airflow.stoppable import StoppableOperator
+from mayfly.names import REAPER_DAG
 
 if TYPE_CHECKING:
     from mayfly.reaper.findings import Finding
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def reaper_dag(schedule: str | timedelta = "*/5 * * * *") -> DAG:
     with DAG(
-        "mayfly_reaper",
+        REAPER_DAG,
         auto_register=False,
         description="Destroys the clusters that are abandoned or overdue. Red means that one needs a person.",
         schedule=schedule,

@@ -27,8 +27,10 @@ from mayfly.lifecycle import access
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.handoff import Handoff, Request
 from mayfly.lifecycle.job_index import dag_id_for
+from mayfly.names import REAPER_DAG
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore
+from mayfly.state.lookouts import SecondLook
 from mayfly.targets.registry import target_of
 
 _PARSE_SECONDS = 120
@@ -47,8 +49,8 @@ def run_job(name: str, assignments: Sequence[str], target: str | None, keep: str
     on_interrupt()
     try:
         set_up(job)
-        settings.silence()  # a mistake in either shows here, and not as a failed task
-        LeaseStore().open()
+        settings.silence()  # a mistake in it shows here, and not as a failed task
+        has_loose_ends = bool(LeaseStore().open() or SecondLook.all(lambda _: None))
         with airflow_session(instance_for(project, port=0, runs_schedules=False)) as session:
             dag_id = dag_id_for(path, job.name, session.instance.jobs_folder)
             if dag_id != job.name:
@@ -59,6 +61,8 @@ def run_job(name: str, assignments: Sequence[str], target: str | None, keep: str
                 )
             _warn_of_another_environment(job)
             _wait_for_dag(session, dag_id)
+            if has_loose_ends and not session.instance.runs_schedules:
+                session.api.trigger(REAPER_DAG, f"mayfly__{secrets.token_hex(4)}", {})
             with pauses.unpaused(session.api, dag_id):
                 return _Run(session, dag_id).see_through(job, request)
     except KeyboardInterrupt:

@@ -9,14 +9,13 @@ from mayfly.airflow.connections import for_a_command
 from mayfly.cli.live import connections_of, lease_named
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import MayflyError, StoppedError
-from mayfly.lifecycle import takeover
+from mayfly.lifecycle import removal, takeover
 from mayfly.reaper.findings import Finding
 from mayfly.reaper.sweep import sweep
 from mayfly.state import claims
 from mayfly.state.leases import LeaseStore
 from mayfly.state.stacks import new_engine
 from mayfly.storage.run_files import layout_of
-from mayfly.targets.registry import target_of
 
 _STYLES = {"spared": "", "due": "yellow", "ended": "yellow", "problem": "red"}
 
@@ -24,9 +23,12 @@ _STYLES = {"spared": "", "due": "yellow", "ended": "yellow", "problem": "red"}
 def stop_run(name: str, *, saving: bool) -> None:
     lease, command = lease_named(name), "cancel" if saving else "down"
     run, why = lease.run, f"stopped with `mayfly {command}` by {settings.user()}."
-    for cluster in lease.clusters:
-        if cluster.may_exist and (where := target_of(cluster.placement).elsewhere(cluster.found)):
-            raise MayflyError(f"The cluster of {run} is on {where}. Run `mayfly {command}` there.")
+    removal.require_this_machine(lease)
+    if saving and takeover.must_be_saved_elsewhere(lease):
+        raise MayflyError(
+            f"The storage of {run} is a folder on {lease.owner.host}. Cancel it there, or give up its work with "
+            f"`mayfly down {run}`."
+        )
     with _interruptible(), connections_of(lease):
         if not takeover.begin(run, why, saving=saving):
             say(f"{run} has ended already ({LeaseStore().get(run).outcome}).")
@@ -37,8 +39,8 @@ def stop_run(name: str, *, saving: bool) -> None:
             try:
                 lease = takeover.finish(run, new_engine(), saving=saving)
             except MayflyError as error:
-                advice = f"The run is not closed yet. The reaper tries again, and so does `mayfly {command} {run}`."
-                raise MayflyError(f"{error}\n{advice}") from None
+                alternative = f", and `mayfly down {run}` gives up saving" if saving else ""
+                raise MayflyError(f"{error}\nThe run is still open. `mayfly reap` tries again{alternative}.") from None
     takeover.forget_secrets(lease)
     outcome = " Its training had finished, so it is green." if lease.outcome == "success" else ""
     say(f"{run} has ended, and its cluster is gone.{outcome}")

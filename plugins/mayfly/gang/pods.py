@@ -178,6 +178,7 @@ class Pods:
             "MAYFLY_WORKDIR_SHA256": lease.workdir_sha256 or "",
             "MAYFLY_START_SECONDS": str(self.support.start_timeout_seconds),
             "MAYFLY_STOP_AT": str(lease.limits.stop.timestamp()),
+            "MAYFLY_DESTROY_AT": str(lease.limits.destroy.timestamp()),
             "MAYFLY_DEADLINE": str(lease.limits.deadline.timestamp()),
             "MAYFLY_LIMIT": lease.limits.reached,
             "MAYFLY_KEEP_SECONDS": str(int(lease.keep.total_seconds()) if lease.keep else 0),

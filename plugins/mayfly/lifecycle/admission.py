@@ -7,6 +7,7 @@ from pathlib import Path
 from mayfly.errors import BadInputError
 from mayfly.job import Job, JobFile, Placement, nearest
 from mayfly.lifecycle import caps
+from mayfly.names import REAPER_DAG
 from mayfly.targets.base import ObjectionError
 from mayfly.targets.registry import target_names, target_of
 
@@ -15,6 +16,8 @@ def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: s
     """The job as it will run. Reads no more than the file, the catalog and a few paths: DAG parsing calls this."""
     file = JobFile(path, overrides)
     job = file.job()
+    if job.name == REAPER_DAG:
+        raise file.refusal(("name",), f"name: `{REAPER_DAG}` is the reaper's DAG. Give the job another.")
     if job.workdir and not job.workdir.is_dir():
         raise file.refusal(("workdir",), f"workdir: {job.workdir} is no folder. The path starts at the job file's.")
     if not job.bucket and (problem := _storage_problem(Path(job.storage))):

@@ -10,15 +10,24 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
 
-from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
+from tenacity import Retrying, retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from mayfly import files, settings
-from mayfly.errors import MayflyError, ProvisionError, StorageError, TrainingError, UnreachableError
+from mayfly.errors import (
+    MayflyError,
+    PodsUnreachableError,
+    ProvisionError,
+    StateError,
+    StorageError,
+    TrainingError,
+    UnreachableError,
+)
 from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.client import GangClient
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.status import GangStatus, Rank
 from mayfly.lease import Lease
+from mayfly.lifecycle import phases
 from mayfly.lifecycle.training import Training
 from mayfly.records import now
 from mayfly.state import claims
@@ -42,6 +51,18 @@ def collect(run: str, raise_if_stopped: Callable[[], None]) -> None:
             log.info("The run has ended, and there is nothing more to collect.")
         else:
             _collect(lease, raise_if_stopped)
+
+
+def collect_patiently(run: str, raise_if_stopped: Callable[[], None]) -> None:
+    """For a caller that is about to destroy the cluster, and has no retries of Airflow's behind it."""
+    retrying = Retrying(
+        retry=retry_if_exception_type(UnreachableError),
+        stop=stop_after_attempt(3),
+        wait=wait_exponential(2),
+        reraise=True,
+    )
+    with phases.recorded(run, "collect"):
+        retrying(collect, run, raise_if_stopped)
 
 
 def _collect(lease: Lease, raise_if_stopped: Callable[[], None]) -> None:
@@ -86,19 +107,26 @@ def _empty_the_pods(lease: Lease, done: Container[int], raise_if_stopped: Callab
     try:
         training = Training(lease.run)
         training.gang.request_stop(GRACE_WHEN_CANCELLED)
+        ranks = _wait_for_uploads(training, raise_if_stopped).ranks
     except (TrainingError, ProvisionError):
         log.warning("The cluster is gone, so only what the ranks had stored by then is kept.")
         return
+    except StateError:
+        raise
+    except API_ERRORS as error:
+        raise PodsUnreachableError(f"the pods cannot be asked for their files: {said_by(error)}") from error
     failures: list[Exception] = []
-    for rank in _wait_for_uploads(training, raise_if_stopped).ranks:
-        if rank.report and not rank.report.saved and rank.has_a_live_sidecar and rank.number not in done:
+    for rank in ranks:
+        if rank.is_saving_or_yet_to and now() >= lease.limits.destroy:  # fetching it all instead would take longer yet
+            failures.append(StorageError(f"rank {rank.number} had not stored everything within {lease.limits.cap}."))
+        elif rank.report and not rank.report.saved and rank.has_a_live_sidecar and rank.number not in done:
             try:
                 _rescue(training, rank)
             except (StorageError, UnreachableError) as error:
                 failures.append(error)
     if failures:
         may_pass = any(isinstance(error, UnreachableError) for error in failures)
-        raise (UnreachableError if may_pass else StorageError)("\n".join(map(str, failures)))
+        raise (PodsUnreachableError if may_pass else StorageError)("\n".join(map(str, failures)))
     if not lease.kept_until:
         with suppress(*API_ERRORS):  # it only speeds up the destroy
             training.gang.release()

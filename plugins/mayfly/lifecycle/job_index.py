@@ -36,7 +36,7 @@ class JobIndex:
                 index.paths[name], index.jobs[name] = path, job
             else:
                 index.problems.append(job)
-                index.paths |= {name: path} if is_valid_name(name) else {}
+                index.paths |= {name: path} if is_valid_name(name) and name != names.REAPER_DAG else {}
         for dag_id, path in _links().items():
             if dag_id not in index.paths and path.is_file():
                 index.paths[dag_id] = path

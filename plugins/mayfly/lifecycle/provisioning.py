@@ -25,7 +25,7 @@ from mayfly.records import now
 from mayfly.stacks import Engine
 from mayfly.stacks.leftovers import SECONDS_FOR_A_STEP
 from mayfly.state import claims, store
-from mayfly.state.leases import LeaseStore
+from mayfly.state.leases import LeaseStore, despite_a_blip
 from mayfly.state.lookouts import Account
 from mayfly.state.stacks import StackFile
 from mayfly.targets.registry import target_of
@@ -62,6 +62,8 @@ def provision(run: str, engine: Engine, *, with_nodes: bool = True) -> None:
                         _wait_for_nodes(created, cluster, engine)
                 _set_state(run, cluster, "ready")
                 return
+            except StateError:  # which says nothing against the placement
+                raise
             except _FAILURES as error:
                 explained = error if isinstance(error, ProvisionError) else diagnose(target.symptoms, said_by(error))
                 failures.append((target.name, explained or ProvisionError(said_by(error))))
@@ -153,6 +155,7 @@ def _wait_for_nodes(lease: Lease, cluster: Cluster, engine: Engine) -> None:
         time.sleep(nodes.POLL_SECONDS)
 
 
+@despite_a_blip
 def _set_state(run: str, cluster: Cluster, state: Literal["creating", "ready"]) -> Lease:
     with LeaseStore().edit(run) as lease:
         stored = next(each for each in lease.clusters if each.name == cluster.name)

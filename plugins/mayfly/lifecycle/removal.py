@@ -5,7 +5,7 @@ import threading
 from datetime import timedelta
 
 from mayfly.errors import LeakError, MachineError, StackError, StackLockedError, StateError, UnreachableError
-from mayfly.lease import Cluster
+from mayfly.lease import Cluster, Lease
 from mayfly.records import now
 from mayfly.stacks import Engine, StackSpec
 from mayfly.state import claims
@@ -25,9 +25,24 @@ def destroy(run: str, engine: Engine) -> None:
     """Can be repeated, by several at once."""
     with LeaseStore().edit(run) as lease:
         lease.ending = True  # which stops a live create, and forbids another
+    require_this_machine(lease)
     if lease.holds_a_cluster:
         with claims.held(run, engine.raise_if_stopped):
             remove_all(run, engine)
+
+
+def elsewhere(lease: Lease) -> str | None:
+    """The machine that alone can destroy its cluster, if that is another than this one."""
+    held = (each for each in lease.clusters if each.may_exist)
+    return next(filter(None, (target_of(each.placement).elsewhere(each.found) for each in held)), None)
+
+
+def require_this_machine(lease: Lease) -> None:
+    if where := elsewhere(lease):
+        raise UnreachableError(
+            f"The cluster of {lease.run} is on {where}, and can be ended only there. If that machine is gone for good, "
+            f"delete leases/open/{lease.run}.json from Mayfly's state."
+        )
 
 
 def remove_all(run: str, engine: Engine) -> None:
@@ -45,8 +60,6 @@ def remove_all(run: str, engine: Engine) -> None:
 def remove(cluster: Cluster, engine: Engine) -> None:
     """For the holder of a claim on the cluster, or on its run."""
     target, stack = target_of(cluster.placement), StackFile(cluster.name)
-    if where := target.elsewhere(cluster.found):
-        raise UnreachableError(f"{cluster.name} is on {where}. Run `mayfly down` or `mayfly reap` there.")
     engine.end_leftovers(cluster.name)
     try:
         stack.fetch()
@@ -61,7 +74,7 @@ def remove(cluster: Cluster, engine: Engine) -> None:
             log.warning("Pulumi has not removed %s. Deleting it by name.", cluster.name)
             target.remove_by_name(cluster)
     if still_there and target.exists(cluster):
-        raise LeakError(f"{cluster.name} is still there after its destroy. The reaper will try again.")
+        raise LeakError(f"{cluster.name} is still there after its destroy. `mayfly reap` tries again.")
     stack.discard()
     log.info("%s is gone.", cluster.name)
 

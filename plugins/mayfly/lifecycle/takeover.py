@@ -2,23 +2,27 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from datetime import timedelta
+from functools import partial
 
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
-
-from mayfly.errors import MayflyError, StoppedError
+from mayfly import background
+from mayfly.errors import MayflyError, PodsUnreachableError, StateError, StoppedError, UnreachableError
 from mayfly.gang.api import API_ERRORS
 from mayfly.gang.watch import Ending
 from mayfly.lease import Lease
 from mayfly.lifecycle import phases, removal, verdict
-from mayfly.lifecycle.collecting import collect
+from mayfly.lifecycle.collecting import collect_patiently
 from mayfly.lifecycle.handoff import Handoff
 from mayfly.lifecycle.training import Training
 from mayfly.records import now
 from mayfly.stacks import Engine
 from mayfly.state.leases import LeaseStore
+from mayfly.storage.run_files import is_elsewhere
 
 log = logging.getLogger(__name__)
+
+_PATIENCE = timedelta(minutes=30)  # with pods or a storage that do not answer
+_LEAST_TIME_TO_SAVE = timedelta(seconds=90)
 
 
 def begin(run: str, why: str, *, saving: bool = True, unless: Callable[[Lease], bool] = lambda _: False) -> bool:
@@ -30,21 +34,36 @@ def begin(run: str, why: str, *, saving: bool = True, unless: Callable[[Lease], 
             return False
         if ending and not (train := lease.phases["train"]).ended:
             train.ended, train.error = now(), ending.cause
-        lease.taken_over, lease.ending, lease.keep = lease.taken_over or why, True, None
+        lease.taken_over, lease.taken_over_at = lease.taken_over or why, lease.taken_over_at or now()
+        lease.ending, lease.keep = True, None
         if not any(lease.phases[name].error for name in phases.BEFORE_THE_CLEAN_UP if name in lease.phases):
             lease.cancelled = lease.cancelled or why
     return True
 
 
 def finish(run: str, engine: Engine, *, saving: bool = True) -> Lease:
-    """Returns the closed lease. A run whose ranks had all succeeded, and whose files check out, is green."""
-    lease = LeaseStore().get(run)
-    was_tried = "collect" in lease.phases and lease.phases["collect"].ended
-    if saving and "train" in lease.phases and not lease.completed("collect") and (lease.ready_cluster or not was_tried):
-        _save_what_can_be_saved(run, engine)
+    """
+    Returns the closed lease. A run whose ranks had all succeeded, and whose files check out, is green.
+    Whatever it raises, it can be called again.
+    """
+    lease, failure = LeaseStore().get(run), None
+    is_patient = lease.outcome is None and now() < (lease.taken_over_at or lease.created) + _PATIENCE
+    if saving and "train" in lease.phases and not lease.completed("collect") and _may_have_work(lease):
+        seconds = max(lease.limits.destroy - now(), _LEAST_TIME_TO_SAVE).total_seconds()
+        failure = background.failure_within(seconds, partial(collect_patiently, run, engine.raise_if_stopped))
+    if isinstance(failure, StoppedError | StateError):
+        raise failure
+    if isinstance(failure, PodsUnreachableError) and is_patient and now() < lease.limits.destroy:
+        raise UnreachableError(f"{failure}\nThe cluster stays for up to 30 minutes, as its pods may hold unsaved work.")
+    if failure:
+        log.warning("Not all the work of %s was saved: %s", run, phases.describe(failure))
     with phases.recorded(run, "destroy"):
         removal.destroy(run, engine)
-    return verdict.decide(run, None, may_retry=now() < lease.deadline)
+    may_retry = now() < lease.deadline
+    may_pass = is_patient or (isinstance(failure, UnreachableError) and may_retry)
+    if failure and may_pass and lease.completed("train") and lease.outcome is None:
+        raise UnreachableError(f"Its cluster is gone and its ranks succeeded, but its files are unchecked: {failure}")
+    return verdict.decide(run, None, may_retry=may_retry and saving)
 
 
 def forget_secrets(lease: Lease) -> None:
@@ -53,24 +72,24 @@ def forget_secrets(lease: Lease) -> None:
         Handoff(lease.owner.dag_id, lease.owner.dag_run_id).forget_secrets()
 
 
+def must_be_saved_elsewhere(lease: Lease) -> bool:
+    return "train" in lease.phases and lease.outcome is None and is_elsewhere(lease)
+
+
+def _may_have_work(lease: Lease) -> bool:
+    was_tried = "collect" in lease.phases and lease.phases["collect"].ended is not None
+    return bool(lease.ready_cluster or not was_tried or (lease.completed("train") and lease.outcome is None))
+
+
 def _how_training_ended(lease: Lease) -> Ending | None:
     """If it has, and nobody has noted that."""
     if lease.ready_cluster and "train" in lease.phases and not lease.phases["train"].ended:
-        with suppress(MayflyError, *API_ERRORS):
+        try:
             status = Training(lease.run).gang.status()
-            if status.succeeded or (status.cause() and not lease.ending):
-                return Ending(None if status.succeeded else status.cause())
+        except StateError:
+            raise
+        except (MayflyError, *API_ERRORS):
+            return None
+        if status.succeeded or (status.cause() and not lease.ending):
+            return Ending(None if status.succeeded else status.cause())
     return None
-
-
-def _save_what_can_be_saved(run: str, engine: Engine) -> None:
-    patiently = Retrying(
-        retry=retry_if_exception_type(API_ERRORS), stop=stop_after_attempt(3), wait=wait_exponential(2), reraise=True
-    )
-    try:
-        with phases.recorded(run, "collect"):
-            patiently(collect, run, engine.raise_if_stopped)
-    except StoppedError:
-        raise
-    except Exception as error:  # nothing may keep the cluster from its destroy
-        log.warning("Not all the work of %s was saved: %s", run, phases.describe(error))

@@ -16,7 +16,7 @@ from mayfly.targets.registry import target_of
 
 log = logging.getLogger(__name__)
 
-_MAY_BE_RUNNING = " may still be running. The reaper tries again, and so does `mayfly down`."
+_MAY_BE_RUNNING = " may still be running. The reaper tries again: `mayfly reap` runs it now."
 
 
 def decide(run: str, task_states: Mapping[str, str | None] | None, *, may_retry: bool = False) -> Lease:

@@ -2,14 +2,13 @@
 
 import time
 from datetime import datetime
-from pathlib import Path
 
 from mayfly import settings
 from mayfly.durations import duration_text
 from mayfly.errors import BusyError, ProvisionError
 from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.lease import Lease
-from mayfly.lifecycle import takeover
+from mayfly.lifecycle import removal, takeover
 from mayfly.lifecycle.training import Training
 from mayfly.reaper.findings import Finding
 from mayfly.records import now
@@ -22,14 +21,14 @@ from mayfly.targets.registry import target_of
 
 def reason_to_spare(lease: Lease, heartbeat: Heartbeat | None) -> str | None:
     """From the records alone. None means that the run needs a closer look."""
-    for cluster in lease.clusters:
-        if cluster.may_exist and (where := target_of(cluster.placement).elsewhere(cluster.found)):
-            return f"its cluster is on {where}, and only a reaper there can see it."
     if _is_overdue(lease):
         return None
-    may_hold_work = lease.ready_cluster and "train" in lease.phases and not lease.completed("collect")
-    if may_hold_work and not _is_over(lease) and not lease.job.bucket and not Path(lease.job.storage).is_dir():
-        return f"its work can be saved only where {lease.job.storage} is, so it is left until its deadline."
+    if where := removal.elsewhere(lease):
+        return f"its cluster is on {where}, and only a reaper there can see it."
+    if takeover.must_be_saved_elsewhere(lease) and now() < lease.deadline:
+        return f"its work can be saved only on {lease.owner.host}, so it is left until its deadline."
+    if _waits_for_its_turn(lease):
+        return "it has created nothing yet, and may start until its deadline."
     if until := lease.kept_until:
         return f"it is kept for debugging until {until.astimezone():%H:%M %Z}."
     return None if _is_over(lease) or _is_silent(lease, heartbeat) else "its heartbeat is fresh."
@@ -45,6 +44,7 @@ def reap(run: str, *, dry_run: bool) -> Finding | None:
         return None
     if reason := reason_to_spare(lease, heartbeat):
         return Finding("spared", run, reason)
+    removal.require_this_machine(lease)
     for_its_silence = not _is_overdue(lease) and not _is_over(lease)
     if for_its_silence and (sign := _sign_of_life(lease)):
         return Finding("spared", run, f"Airflow is silent, but {sign}")
@@ -71,6 +71,12 @@ def _has_come_back(lease: Lease) -> bool:
 
 def _is_overdue(lease: Lease) -> bool:
     return lease.holds_a_cluster and now() >= lease.limits.destroy
+
+
+def _waits_for_its_turn(lease: Lease) -> bool:
+    """As for a free worker. That costs nothing."""
+    is_untouched = list(lease.phases) == ["lease"] and not (lease.latest_cluster or lease.ending or lease.cancelled)
+    return is_untouched and lease.completed("lease") and now() < lease.deadline
 
 
 def _is_over(lease: Lease) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
+
 from mayfly import names
 from mayfly.errors import RecordError, StateError
 from mayfly.lease import Lease
@@ -13,6 +15,10 @@ from mayfly.state import claims, heartbeats, store
 log = logging.getLogger(__name__)
 
 _LONGEST_EDIT = timedelta(minutes=2)
+
+despite_a_blip = retry(
+    retry=retry_if_exception_type(StateError), stop=stop_after_attempt(6), wait=wait_exponential(), reraise=True
+)
 
 Complaint = Callable[[RecordError], object]
 

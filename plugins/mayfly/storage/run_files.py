@@ -1,5 +1,8 @@
 """One run's place in storage, seen from outside the cluster."""
 
+import os
+import socket
+
 from mayfly.errors import StorageError
 from mayfly.lease import Lease
 from mayfly.storage.layout import RunLayout
@@ -12,8 +15,16 @@ def layout_of(lease: Lease) -> RunLayout:
     return RunLayout(f"{lease.job.storage.rstrip('/')}/{lease.job.name}/{lease.run}")
 
 
+def is_elsewhere(lease: Lease) -> bool:
+    """Whether the storage is a folder of another machine. One of the same path here would only pass for it."""
+    has_our_folder = lease.owner.host == socket.gethostname() or os.path.isdir(layout_of(lease).root)  # noqa: PTH112
+    return not lease.job.bucket and not has_our_folder
+
+
 class RunFiles:
     def __init__(self, lease: Lease) -> None:
+        if is_elsewhere(lease):
+            raise StorageError(f"{layout_of(lease).root} is a folder on {lease.owner.host}, and is not here.")
         bucket = lease.job.bucket
         self.rclone = Rclone(RCLONE.path(), remote_of(bucket, lease.storage_conn_id) if bucket else None)
         self.layout = layout_of(lease)

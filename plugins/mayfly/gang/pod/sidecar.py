@@ -77,7 +77,7 @@ class Sidecar:
 
     def _may_go(self) -> bool:
         """A finished pod's files are gone. So with anything unsaved, the pod stays for `collect` to fetch it."""
-        if not self.report.saved or not self.keep_seconds:
+        if not self.report.saved or not self.keep_seconds or time.time() > float(os.environ["MAYFLY_DESTROY_AT"]):
             return self.report.saved
         reports = reports_on(self.board.entries).values()
         if any(report.script_failed for report in reports):

@@ -1,0 +1,32 @@
+# See docs/reaper.md. Run it on a cluster that lasts, never on one that Mayfly made.
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: mayfly-reaper
+spec:
+  schedule: "*/5 * * * *"
+  concurrencyPolicy: Forbid # a sweep that waits for a slow delete does the later sweeps' work too
+  startingDeadlineSeconds: 300
+  failedJobsHistoryLimit: 5
+  jobTemplate:
+    spec:
+      backoffLimit: 0
+      template:
+        spec:
+          restartPolicy: Never
+          automountServiceAccountToken: false
+          containers:
+            - name: reaper
+              image: your-image-with-mayfly # in which `mayfly setup` has run, with the extras of your clouds
+              command: [mayfly, reap]
+              env:
+                - {name: MAYFLY_HOME, value: /mayfly-home}
+              envFrom:
+                - secretRef: {name: mayfly-reaper} # MAYFLY_STATE, and AIRFLOW_CONN_ variables
+              resources:
+                requests: {cpu: 100m, memory: 512Mi}
+              volumeMounts:
+                - {name: home, mountPath: /mayfly-home}
+          volumes:
+            # Files that reach no storage are rescued into it. Use a volume claim if you want to keep those.
+            - {name: home, emptyDir: {}}

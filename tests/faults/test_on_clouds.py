@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.clouds import world
+from tests.support.faults import matrix
+from tests.support.faults.stage import IMPATIENT, CloudStage
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    with world(tmp_path_factory.mktemp("cloud-faults"), ["s3"], **IMPATIENT) as clouds:
+        yield CloudStage(clouds)
+
+
+@pytest.mark.parametrize(("fault", "target", "task", "expected"), matrix.cases("On the stand-in clouds"))
+def test_case(stage, fault, target, task, expected):
+    matrix.run_case(stage, fault, target, task, expected)

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.support.faults import matrix
+from tests.support.faults.stage import local_stage
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    with local_stage(tmp_path_factory.mktemp("faults")) as stage:
+        yield stage
+
+
+@pytest.mark.parametrize(("fault", "target", "task", "expected"), matrix.cases("On `local`"))
+def test_case(stage, fault, target, task, expected):
+    matrix.run_case(stage, fault, target, task, expected)
