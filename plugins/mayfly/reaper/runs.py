@@ -54,19 +54,20 @@ def reap(run: str, *, dry_run: bool) -> Finding | None:
     if for_its_silence:
         # After an outage of the state, the live tasks have beaten again by then.
         time.sleep(heartbeats.seconds_between_beats() / 5)
+
+    def has_come_back(current: Lease) -> bool:
+        latest = heartbeats.last(run)  # after any new beat, what the pods said is out of date
+        return (for_its_silence and latest != heartbeat) or reason_to_spare(current, latest) is not None
+
     try:
         with claims.held(f"{run}.reaping", wait=False):
-            if not takeover.begin(run, f"ended by the reaper: {reason}", unless=_has_come_back):
+            if not takeover.begin(run, f"ended by the reaper: {reason}", unless=has_come_back):
                 return Finding("spared", run, "its DAG has taken it up again.")
             outcome = takeover.finish(run, new_engine()).outcome
             takeover.forget_secrets(lease)
     except BusyError:
         return Finding("spared", run, "another reaper, or `mayfly cancel`, is ending it.")
     return Finding("ended", run, f"{reason} Its outcome is: {outcome}.")
-
-
-def _has_come_back(lease: Lease) -> bool:
-    return reason_to_spare(lease, heartbeats.last(lease.run)) is not None
 
 
 def _is_overdue(lease: Lease) -> bool:
