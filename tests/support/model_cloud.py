@@ -1,0 +1,275 @@
+"""The model's cloud with its pods and its storage, in memory, and the target and the engine that reach it."""
+
+import json
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from urllib.parse import urlparse
+
+from mayfly.errors import ProvisionError, StackError, StackLockedError, StoppedError, UnreachableError
+from mayfly.gang.pod.protocol import STOP, Report
+from mayfly.gang.pods import SIDECAR_CONTAINER
+from mayfly.gang.support import PodSupport
+from mayfly.job import Placement
+from mayfly.lease import Cluster
+from mayfly.storage.manifest import Receipt
+from mayfly.targets.base import Overhead, Sighting, Target
+from tests.support.model_processes import current, effect
+
+MINUTE, HOUR = 60, 3600
+USD_PER_HOUR, SECONDS_TO_DESTROY = 10, 5 * MINUTE
+# "desk" is like `local`: only the machine "here" can see it.
+ACCOUNTS = ("east", "west", "desk")
+CREATES = ("works", "is slow", "is refused", "fails half way", "lands late", "lands next day", "finds its name taken")
+_SECONDS_TO_LAND = {"lands late": 20 * MINUTE, "lands next day": 20 * HOUR}
+
+
+@dataclass
+class Gang:
+    state: str  # pending, training, succeeded, failed or stopped
+    receipt: str
+    stops_at: float
+    limit: str | None = None
+
+    @property
+    def is_alive(self):
+        return self.state in {"pending", "training"}
+
+
+@dataclass
+class Resource:
+    name: str
+    account: str
+    labels: dict
+    run: str | None = None  # None: somebody else's
+    since: float = 0
+    landed_late: bool = False
+    gang: Gang | None = None
+
+
+class Cloud:
+    def __init__(self, scheduler, witness):
+        self.scheduler, self._witness = scheduler, witness
+        self.clusters, self.landing, self.storage = {}, [], {}
+        self.creates = {}  # by a cluster's name, how its create goes
+        self.stacks, self.locks, self.broken_locks, self.engines = set(), set(), 0, 0
+        self.down, self.stuck, self.lies, self.seconds_to_delete = set(), set(), 0, 0
+
+    @property
+    def ours(self):
+        return [each for each in self.clusters.values() if each.run]
+
+    def add(self, resource):
+        self.clusters.setdefault(resource.name, resource)
+
+    def catch_up(self):
+        for each in [each for each in self.landing if each.since <= self.scheduler.now]:
+            self.landing.remove(each)
+            each.landed_late = True
+            self.add(each)
+        for gang in (each.gang for each in self.ours if each.gang):
+            if gang.is_alive and gang.stops_at <= self.scheduler.now:
+                gang.limit = "it reached its cap."
+                self.end(gang, "stopped")
+
+    def end(self, gang, state, *, stored=True):
+        gang.state = state
+        if stored:
+            self.storage[gang.receipt] = Receipt(artifacts=[], checkpoints=[], skipped=[]).to_json().encode()
+
+    def call(self, account):
+        effect()
+        if account in self.down or (account == "desk" and current().machine != "here"):
+            raise UnreachableError(f"{account} answers 503.")
+
+    def delete(self, name, account):
+        self.call(account)
+        if name in self.clusters:
+            self._witness(self.clusters[name], "deleted")
+        while name in self.stuck:
+            self.scheduler.sleep(HOUR, unless=lambda: name not in self.stuck)
+        if self.seconds_to_delete:
+            self.scheduler.sleep(self.seconds_to_delete)
+        if self.lies:
+            self.lies -= 1
+        else:
+            self.clusters.pop(name, None)
+
+    def answer(self, kubeconfig, method, path, body):
+        """As a cluster's Kubernetes API does."""
+        resource = kubeconfig["resource"]
+        self.call(resource.account)
+        if self.clusters.get(resource.name) is not resource:
+            raise ConnectionRefusedError(f"{resource.name} does not answer.")
+        gang = resource.gang
+        if method == "PATCH" and gang and gang.is_alive and STOP in body["data"]:
+            self._witness(resource, "stopped")
+            self.end(gang, "stopped")
+        if method != "GET" or path.endswith("/log"):
+            return 200, b"{}"
+        if path.endswith("/pods"):
+            return 200, json.dumps({"items": [_pod(gang)] if gang else []}).encode()
+        return (200, json.dumps({"data": _board(gang)}).encode()) if gang else (404, b"")
+
+
+def _pod(gang):
+    phase = {"pending": "Pending", "training": "Running", "succeeded": "Succeeded"}.get(gang.state, "Failed")
+    running = [{"name": SIDECAR_CONTAINER, "state": {"running": {}}}] * (phase == "Running")
+    return {"metadata": {"name": "rank-0"}, "spec": {}, "status": {"phase": phase, "containerStatuses": running}}
+
+
+def _board(gang):
+    if gang.is_alive:
+        return Report().to_board(0) if gang.state == "training" else {}
+    code, stopped = int(gang.state == "failed"), gang.state == "stopped"
+    return Report(ended_at=1, exit_code=code, stopped=stopped, limit=gang.limit, saved=True).to_board(0)
+
+
+class Storage:
+    """In place of rclone."""
+
+    def __init__(self, cloud):
+        self._files = cloud.storage
+
+    def read(self, path):
+        effect()
+        return self._files.get(path)
+
+    def write(self, path, content):
+        effect()
+        self._files[path] = content
+
+    def purge(self, folder):
+        effect()
+        for path in [path for path in self._files if path.startswith(f"{folder}/")]:
+            del self._files[path]
+
+
+class ModelTarget(Target):
+    name = "model"
+    pulls_images = False
+    account_keys = ("account",)
+    overhead = Overhead(timedelta(minutes=5), timedelta(minutes=2), timedelta(seconds=SECONDS_TO_DESTROY))
+
+    def __init__(self, cloud):
+        self._cloud = cloud
+
+    def admit(self, job, placement):
+        return placement
+
+    def resources(self, job, placement):
+        return []
+
+    def notes(self, job, placement):
+        return []
+
+    def price_per_hour(self, job, placement):
+        return USD_PER_HOUR
+
+    def locate(self, job, placement):
+        return {"account": placement.options["account"]}
+
+    def elsewhere(self, found):
+        return "here" if found["account"] == "desk" and current().machine != "here" else None
+
+    def program_inputs(self, lease, cluster):
+        return {"labels": lease.labels, "run": lease.run}
+
+    def provider_environment(self, cluster):
+        return cluster.found
+
+    def inventory(self, found, installation):
+        self._cloud.call(found["account"])
+        return [
+            Sighting(Cluster(name=each.name, placement=Placement(target=self.name), found=found), each.labels)
+            for each in self._cloud.clusters.values()
+            if each.account == found["account"]
+        ]
+
+    def exists(self, cluster):
+        self._cloud.call(cluster.found["account"])
+        return cluster.name in self._cloud.clusters
+
+    def remove_by_name(self, cluster):
+        self._cloud.delete(cluster.name, cluster.found["account"])
+
+    def kubeconfig(self, cluster):
+        if not self.exists(cluster):
+            raise ProvisionError(f"{cluster.name} is gone.")
+        return {"resource": self._cloud.clusters[cluster.name]}
+
+    def namespace(self, cluster):
+        return "default"
+
+    def pod_support(self, lease, cluster):
+        return PodSupport(namespace="default", train_image="none")
+
+
+class ModelEngine:
+    """As with Pulumi, a killed operation leaves its lock, and only a finished create is in the stack."""
+
+    def __init__(self, cloud, backend):
+        cloud.engines += 1
+        self._cloud, self._folder, self.is_stopped = cloud, Path(urlparse(backend.url).path), False
+
+    def stop(self):
+        self.is_stopped = True
+
+    def raise_if_stopped(self):
+        if self.is_stopped:
+            raise StoppedError("it was told to stop.")
+
+    def end_leftovers(self, stack, *, patiently=True):
+        effect()
+
+    def up(self, spec):
+        self._operate(spec, self._create)
+
+    def destroy(self, spec):
+        self._operate(spec, self._destroy)
+
+    def unlock(self, spec):
+        effect()
+        self._cloud.locks.discard(spec.name)
+        self._cloud.broken_locks += 1
+
+    def _operate(self, spec, operation):
+        effect()
+        self.raise_if_stopped()
+        if spec.name in self._cloud.locks:
+            raise StackLockedError(f"{spec.name} is locked.")
+        self._cloud.locks.add(spec.name)
+        try:
+            operation(spec)
+        except UnreachableError as error:
+            raise StackError(str(error)) from None
+        finally:
+            effect()
+            self._cloud.locks.discard(spec.name)
+        self.raise_if_stopped()
+
+    def _create(self, spec):
+        cloud, how = self._cloud, self._cloud.creates[spec.name]
+        file = self._folder / ".pulumi" / "stacks" / spec.project / f"{spec.name}.json"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+        cloud.call(spec.env["account"])
+        if how == "is refused":
+            raise StackError("There are no such machines.")
+        lands_at = cloud.scheduler.now + _SECONDS_TO_LAND.get(how, 0)
+        resource = Resource(spec.name, spec.env["account"], since=lands_at, **spec.program())
+        if how in _SECONDS_TO_LAND:
+            cloud.landing.append(resource)
+            raise StackError("The request timed out.")
+        cloud.add(resource)
+        if how == "fails half way":
+            raise StackError("The cloud failed a create that it had accepted.")
+        if how == "is slow":
+            cloud.scheduler.sleep(30 * MINUTE, unless=lambda: self.is_stopped)
+        effect()
+        cloud.stacks.add(spec.name)
+
+    def _destroy(self, spec):
+        if spec.name in self._cloud.stacks:
+            self._cloud.delete(spec.name, spec.env["account"])
+            self._cloud.stacks.discard(spec.name)

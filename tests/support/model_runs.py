@@ -1,0 +1,148 @@
+"""A run of the model: its DAG's tasks without Airflow, and what is true of it whatever its lease says."""
+
+import math
+import time
+from dataclasses import replace
+
+from mayfly.errors import MayflyError, StateError, StoppedError, TrainingError, UnreachableError
+from mayfly.gang.api import API_ERRORS
+from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
+from mayfly.lifecycle import keeping, opening, phases, provisioning, removal, verdict
+from mayfly.lifecycle.collecting import collect, collect_patiently
+from mayfly.lifecycle.training import Training
+from mayfly.state import heartbeats
+from mayfly.state.leases import LeaseStore
+from mayfly.state.stacks import new_engine
+from mayfly.storage.run_files import layout_of
+from tests.support.model_cloud import HOUR, MINUTE, SECONDS_TO_DESTROY, USD_PER_HOUR, Gang
+
+TASKS = ("lease", "provision", "train", "collect", "destroy", "verdict")
+_RETRIED = {"train": StateError, "collect": UnreachableError, "destroy": MayflyError, "verdict": UnreachableError}
+_TRIES = 3
+_SURELY_NOT_SILENT = 8 * MINUTE  # a heartbeat lasts 10, and may be 1 old
+
+
+class Run:
+    def __init__(self, name, job, cloud, keep, pods):
+        self.name, self.job, self._cloud, self._keep, self._pods = name, job, cloud, keep, pods
+        self.states, self.tries, self.worker, self.gang = {}, 0, None, None
+        self.attended_at, self.cap_at = -math.inf, math.inf
+        self.has_failed = self.was_stopped = self.was_reaped = self.lease_is_lost = False
+        self.closed_as = None
+
+    @property
+    def task(self):
+        """The one that runs, or is next. None once the DAG has ended."""
+        return next((task for task in TASKS if task not in self.states), None)
+
+    @property
+    def is_training(self):
+        return any(each.gang and each.gang.state == "training" for each in self._cloud.ours if each.run == self.name)
+
+    @property
+    def is_healthy(self):
+        if self.has_failed or self.was_stopped or self.was_reaped or self._now >= self.cap_at - SECONDS_TO_DESTROY:
+            return False
+        if self.is_training and self.task == "train":
+            return True
+        return self._now < self.attended_at + _SURELY_NOT_SILENT and not self.lease_is_lost and self.task != "verdict"
+
+    def note_attendance(self):
+        self.attended_at = self._now
+
+    def end_task(self, state):
+        """And skips what Airflow's trigger rules would."""
+        task, self.tries = self.task, 0
+        self.states[task] = state
+        if state != "success":
+            self.has_failed = True
+            skipped = {"lease": ("provision", "train", "collect", "destroy"), "provision": ("train", "collect")}
+            self.states |= dict.fromkeys(skipped.get(task, ()), "upstream_failed")
+
+    def lose_a_try(self, *, retried):
+        self.tries += 1
+        if not retried or self.tries >= _TRIES or self.task == "lease":
+            self.end_task("failed")
+
+    def work(self):
+        try:
+            getattr(self, f"_{self.task}")()
+        except (MayflyError, *API_ERRORS) as error:
+            self.lose_a_try(retried=isinstance(error, _RETRIED.get(self.task, ())))
+        else:
+            self.end_task("success")
+
+    @property
+    def _now(self):
+        return self._cloud.scheduler.now
+
+    def _lease(self):
+        self.cap_at = self._now + self.job.max_duration.total_seconds()
+        opening.open_run(opening.new_lease(self.job, self.name, self.job.name, self.name, self._keep))
+        self.note_attendance()
+
+    def _provision(self):
+        self.cap_at = min(self.cap_at, self._now + (self.job.max_cost or math.inf) / USD_PER_HOUR * HOUR - 1)
+        engine = new_engine()
+        with phases.recorded(self.name, "provision"):
+            self.note_attendance()
+            provisioning.provision(self.name, engine)
+            engine.raise_if_stopped()
+
+    def _train(self):
+        with heartbeats.beating(self.name):
+            phases.begin(self.name, "train")
+            self.note_attendance()
+            training = None
+            try:
+                training = Training(self.name)
+                self._launch(training)
+                watch = replace(training.watch(), clock=time.time)
+                while (ending := watch.poll()) is None:
+                    time.sleep(1)
+                if ending.cause:
+                    raise TrainingError(ending.cause)
+            except StateError:
+                raise
+            except (MayflyError, *API_ERRORS) as error:
+                self.has_failed = True
+                lease = phases.end(self.name, "train", error)
+                if lease.taken_over and lease.completed("train"):
+                    return
+                if training:
+                    training.gang.request_stop(GRACE_WHEN_CANCELLED)
+                raise
+            phases.end(self.name, "train")
+
+    def _launch(self, training):
+        lease = training.lease
+        if lease.ending or lease.cancelled:
+            raise StoppedError("the run is ending.")
+        cluster = training.kubeconfig()["resource"]
+        if not cluster.gang:
+            receipt = layout_of(lease).receipt(lease.attempt, 0)
+            cluster.gang = self.gang = Gang(self._pods, receipt, lease.limits.stop.timestamp())
+
+    def _collect(self):
+        with phases.recorded(self.name, "collect"):
+            self.note_attendance()
+            collect(self.name, lambda: None)
+
+    def _destroy(self):
+        engine = new_engine()
+        lease = LeaseStore().get(self.name)
+        was_tried = "collect" in lease.phases and lease.phases["collect"].ended
+        if lease.ready_cluster and "train" in lease.phases and not was_tried and not lease.taken_over:
+            try:
+                collect_patiently(self.name, engine.raise_if_stopped)
+            except (StateError, StoppedError):
+                raise
+            except (MayflyError, *API_ERRORS):
+                pass
+        keeping.wait(self.name, engine.raise_if_stopped)
+        with phases.recorded(self.name, "destroy"):
+            self.note_attendance()
+            removal.destroy(self.name, engine)
+
+    def _verdict(self):
+        verdict.decide(self.name, self.states, may_retry=self.tries < _TRIES - 1)
