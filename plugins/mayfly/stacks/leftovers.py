@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,14 +19,15 @@ _SECONDS_TO_DIE = 60
 
 
 def end(mark: str, raise_if_stopped: Callable[[], None], patience: float = SECONDS_FOR_A_STEP) -> None:
-    """Lets a CLI finish and record its current step, then kills what is left. Returns when none is alive."""
+    """
+    Lets a CLI finish and record its current step, then kills what is left. It needs no SIGINT, since its program died
+    with its starter. And if it has had one, a second would make it drop the step.
+    """
     deadline = time.monotonic() + patience
     # The CLI leads a session of its own.
     commands = [process for process in _marked(mark) if _session_of(process) == process.pid]
     for command in commands if patience else ():
         log.info("Pulumi (pid %d) is still at work on this cluster. Letting it end its step.", command.pid)
-        with suppress(psutil.NoSuchProcess):
-            command.send_signal(signal.SIGINT)
     while any(map(processes.is_alive, commands)) and time.monotonic() < deadline:
         raise_if_stopped()
         time.sleep(0.1)
