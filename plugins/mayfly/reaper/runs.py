@@ -98,7 +98,7 @@ def _reason_to_end(lease: Lease, heartbeat: Heartbeat | None) -> str:
     if _is_overdue(lease):
         return f"it had reached its {lease.limits.cap}."
     silence = duration_text(now() - (heartbeat.at if heartbeat else _last_note(lease)))
-    state = "it was being stopped" if lease.ending or lease.cancelled else "no pod was training"
+    state = "its clean-up was not finished" if lease.ending or lease.cancelled else "no pod was training"
     return f"no task had worked on it for {silence}, and {state}."
 
 

@@ -4,7 +4,7 @@ from datetime import timedelta
 from functools import partial
 
 from mayfly import names
-from mayfly.errors import BusyError, ProvisionError
+from mayfly.errors import BusyError, ProvisionError, UnreachableError
 from mayfly.gang.api import API_ERRORS, KubernetesApi, said_by
 from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS
 from mayfly.job import Placement
@@ -28,17 +28,14 @@ def sightings_in(account: Account, installation: str, *, dry_run: bool) -> list[
     target = target_of(Placement(target=account.target))
     if target.elsewhere(account.found):
         return []
-    seen: list[Sighting] = []
-    try:
-        seen = [
-            each
-            for each in target.inventory(account.found, installation)
-            if each.labels.get(INSTALLATION_LABEL) == installation
-            and names.is_cluster_name(each.cluster.name, installation, each.labels.get(RUN_LABEL, ""))
-        ]
-    finally:
-        if not seen and not dry_run and now() > account.last_used + _ACCOUNTS_MEMORY:
-            account.forget()
+    seen = [
+        each
+        for each in target.inventory(account.found, installation)
+        if each.labels.get(INSTALLATION_LABEL) == installation
+        and names.is_cluster_name(each.cluster.name, installation, each.labels.get(RUN_LABEL, ""))
+    ]
+    if not seen and not dry_run and now() > account.last_used + _ACCOUNTS_MEMORY:
+        account.forget()
     return seen
 
 
@@ -67,9 +64,8 @@ def look_again(note: SecondLook, *, dry_run: bool) -> Finding | None:
     is_the_last_look = now() > note.until
     try:
         finding = _remove(note.cluster, _LANDED_LATE, dry_run)
-    finally:
-        if not dry_run and now() > note.until + _ACCOUNTS_MEMORY:
-            note.forget()
+    except UnreachableError as error:
+        raise UnreachableError(f"{error}\n{note.advice_if_gone}") from None
     if finding is None and is_the_last_look and not dry_run:
         note.forget()
     return finding

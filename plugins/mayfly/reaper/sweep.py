@@ -96,8 +96,7 @@ class _Sweep:
         try:
             sightings = strays.sightings_in(account, installation, dry_run=self._dry_run)
         except MayflyError as error:
-            advice = f"If that account is gone for good, delete {account.path} from Mayfly's state."
-            return Finding("problem", f"the inventory of {account.target}", f"{error}\n{advice}")
+            return Finding("problem", f"the inventory of {account.target}", f"{error}\n{account.advice_if_gone}")
         for each in sightings:
             if each.cluster.name not in known:
                 self._start(each.cluster.name, partial(strays.reap, each, dry_run=self._dry_run))

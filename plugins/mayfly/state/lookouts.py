@@ -22,6 +22,10 @@ class _Lookout(Record):
     def path(self) -> str:
         return f"{self.folder}/{self.key}.json"
 
+    @property
+    def advice_if_gone(self) -> str:
+        return f"If that account or cluster is gone for good, delete {self.path} from Mayfly's state."
+
     @classmethod
     def all(cls, complain: Callable[[RecordError], object]) -> list[Self]:
         state, found = store.current(), []

@@ -20,7 +20,7 @@ from tests.support.clouds import AKS, GKE
 from tests.support.project import WAIT_FOR_GATE, Project
 
 # Both would otherwise take minutes to notice a death.
-IMPATIENT = {"MAYFLY_SILENCE": "10s", "AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "30"}
+IMPATIENT = {"MAYFLY_SILENCE": "10s", "AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "5"}
 RUN_ID = "struck"
 SAVE = "echo weights > $MAYFLY_OUTPUT_DIR/model.pt"
 [SLIRP] = [tool for tool in CLUSTER_TOOLS if tool.name == "slirp4netns"]

@@ -39,7 +39,7 @@ class Namespaces:
 
     def labelled(self, selector: str) -> dict[str, dict[str, str]]:
         """Their labels, by name."""
-        with _asking("for Mayfly's namespaces"):
+        with _asking("for Mayfly's namespaces, which takes the right `list` on namespaces"):
             found = patiently(self._api.items)("/api/v1/namespaces", labelSelector=selector)
         return {each["metadata"]["name"]: each["metadata"]["labels"] for each in found}
 
