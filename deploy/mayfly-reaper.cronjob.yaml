@@ -21,8 +21,10 @@ spec:
               command: [mayfly, reap]
               env:
                 - {name: MAYFLY_HOME, value: /mayfly-home}
+                - name: MAYFLY_STATE # by name, so that the pod fails without it rather than sweep an empty state
+                  valueFrom: {secretKeyRef: {name: mayfly-reaper, key: MAYFLY_STATE}}
               envFrom:
-                - secretRef: {name: mayfly-reaper} # MAYFLY_STATE, and AIRFLOW_CONN_ variables
+                - secretRef: {name: mayfly-reaper} # also the AIRFLOW_CONN_ variables
               resources:
                 requests: {cpu: 100m, memory: 512Mi}
               volumeMounts:

@@ -13,7 +13,7 @@ def parse_duration(value: Any) -> timedelta:
         return value
     text = value.strip().lower() if isinstance(value, str) else ""
     if not re.fullmatch(f"(?:{_SPAN})+", text):
-        raise ValueError(f"{value!r} is no duration. Give it a unit, as in 90m, 6h, 1h30m or 2d.")
+        raise ValueError(f"{value!r} is no duration. Give it a unit (s, m, h or d), as in 90m, 6h, 1h30m or 2d.")
     seconds = round(sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_SPAN, text)))
     if not 0 < seconds <= 365 * _SECONDS["d"]:
         raise ValueError(f"{value} is not between a second and a year.")

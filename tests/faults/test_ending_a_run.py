@@ -123,7 +123,7 @@ def test_a_failed_run_is_kept_for_exec_until_its_time_is_up_or_ctrl_c(stage):
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
     with subprocess.Popen([project.program, "exec", "kept"], env=project.env, **streams) as shell:
         os.write(ours, b"test -t 0 && grep clue-0 core && exit 5; exit 1\n")
-        assert shell.wait(120) == 5
+        assert shell.wait(120) == 5, os.read(ours, 4096)
     for descriptor in (ours, theirs):
         os.close(descriptor)
     assert "kept for debugging" in project.start("reap").finish(0)

@@ -8,7 +8,9 @@ import pytest
 from mayfly import processes
 from mayfly.cli.terminal import plain
 from mayfly.errors import MachineError
+from mayfly.records import now
 from mayfly.state.leases import LeaseStore
+from mayfly.state.lookouts import Account
 from mayfly.targets.local import machine
 from tests.support import CHECKOUT, make_lease
 
@@ -128,3 +130,24 @@ def test_plan_prices_a_cloud_job_without_credentials_and_imports_no_sdk(mayfly):
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines if line.startswith("import time")}
     assert "pydantic" in packages
     assert not packages & {"airflow", "pulumi", "kubernetes", "azure", "google"}
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), lambda path: path.mkdir()], ids=["text", "file"])
+def test_an_unreadable_lease_hides_no_other_and_never_passes_for_nothing_alive(mayfly, home, damage):
+    healthy = make_lease()
+    healthy.clusters[0].state = "ready"
+    LeaseStore().add(healthy)
+    damage(home / "leases/open/odd.json")
+
+    for output in (mayfly("ls", code=1), mayfly("reap", code=1)):
+        assert healthy.run in output
+        assert "odd.json is damaged" in output
+
+
+def test_the_reaper_says_when_its_state_is_unused_or_has_lost_its_identity(mayfly, home):
+    assert "No run has ever used this state" in mayfly("reap")
+
+    Account(target="local", found={}, last_used=now()).save()
+    (home / "installation").write_text("")
+
+    assert "installation is damaged" in mayfly("reap", code=1)

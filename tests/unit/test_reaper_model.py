@@ -253,7 +253,6 @@ def explore(examples, phases=(Phase.generate, Phase.shrink)):
 COMMON = [
     "a worker was killed in provision",
     "a worker was killed in train",
-    "a reaper was killed",
     "spared: its heartbeat is fresh",
     "spared: Airflow is silent, but its pods are training",
     "ended: no task had worked on it",
@@ -264,6 +263,7 @@ COMMON = [
 RARE = [
     *(f"a worker was killed in {task}" for task in TASKS),
     *(f"green by a {role}" for role in ("worker", "reaper", "command")),
+    "a reaper was killed",
     "spared: another reaper",
     "spared: its DAG has taken it up again",
     "spared: its cluster is on here",

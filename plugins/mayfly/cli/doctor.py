@@ -13,7 +13,7 @@ from mayfly.errors import BadInputError, MachineError, MayflyError
 from mayfly.job import Job, Placement
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.job_index import JobIndex
-from mayfly.state import claims
+from mayfly.state import claims, identity
 from mayfly.state.leases import LeaseStore
 from mayfly.targets.base import Finding
 from mayfly.targets.registry import target_of
@@ -77,6 +77,7 @@ def _state() -> Iterator[Finding]:
     problems: list[MayflyError] = []
     try:
         live = LeaseStore().open(problems.append)
+        identity.installation_if_any()
         with claims.held("doctor"):
             yield True, f"the state in {settings.state()} can be read and written (open leases: {len(live)})"
     except MayflyError as error:

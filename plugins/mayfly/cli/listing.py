@@ -3,13 +3,16 @@
 from datetime import datetime
 
 from mayfly.cli.terminal import duration, print_json, print_table, say
+from mayfly.errors import RecordError
 from mayfly.lease import Lease
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore
 
 
 def show_alive(as_json: bool) -> None:
-    alive = [(lease, cluster) for lease in LeaseStore().open() for cluster in lease.clusters if cluster.may_exist]
+    unreadable: list[RecordError] = []
+    leases = LeaseStore().open(unreadable.append)
+    alive = [(lease, cluster) for lease in leases for cluster in lease.clusters if cluster.may_exist]
     if as_json:
         print_json(
             [
@@ -45,8 +48,12 @@ def show_alive(as_json: bool) -> None:
             for lease, cluster in alive
         ]
         print_table(("RUN", "TARGET", "SIZE", "CLUSTER", "AGE", "ESTIMATED COST", "DEADLINE"), rows)
-    else:
+    elif not unreadable:
         say("Nothing is alive.")
+    if unreadable:
+        raise RecordError(
+            "\n".join([*map(str, unreadable), "A cluster of such a lease may be alive, and is not listed."])
+        )
 
 
 def show_history(job: str | None, limit: int, as_json: bool) -> None:

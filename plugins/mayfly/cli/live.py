@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 
 from mayfly.airflow.connections import in_a_command
-from mayfly.errors import BadInputError
+from mayfly.errors import BadInputError, RecordError
 from mayfly.job.model import is_valid_name
 from mayfly.lease import Cluster, Lease
 from mayfly.lifecycle.handoff import Handoff
@@ -15,10 +15,13 @@ def lease_named(name: str) -> Lease:
     store = LeaseStore()
     if is_valid_name(name) and (lease := store.find(name)):
         return lease
-    live = store.open()
+    unreadable: list[RecordError] = []
+    live = store.open(unreadable.append)
     meant = [lease for lease in live if name == lease.job.name]
     if len(meant) == 1:
         return meant[0]
+    if unreadable and not meant:
+        raise unreadable[0]
     runs = ", ".join(lease.run for lease in meant or live)
     problem = f"{name} has several live runs" if meant else f"No run or job named {name} has a cluster now"
     raise BadInputError(f"{problem}. {f'Name one of: {runs}.' if runs else 'Nothing is alive.'}")

@@ -80,11 +80,13 @@ def _price(shown: dict[str, Any], job: Job) -> str:
 
 def _cap(job: Job, placement: Placement, price: float | None) -> str:
     allowed = caps.allowance(job, placement, price)
-    lines = [f"max_duration ({allowed.amount}) comes first." if job.max_cost else f"max_duration is {allowed.amount}."]
-    if job.max_cost and price:
-        lines = [f"max_cost ({caps.dollars(job.max_cost)}) buys {job.max_cost / price:,.2f} hours here."] + lines * (
-            allowed.key == "max_duration"
-        )
+    if not job.max_cost:
+        lines = [f"max_duration is {allowed.amount}{', and there is no max_cost' if price else ''}."]
+    elif not price:
+        lines = [f"max_duration is {allowed.amount}. max_cost never applies here, where Mayfly counts no cost."]
+    else:
+        lines = [f"max_cost ({caps.dollars(job.max_cost)}) buys {job.max_cost / price:,.2f} hours here."]
+        lines += [f"max_duration ({allowed.amount}) comes first."] if allowed.key == "max_duration" else []
     stop, rest = duration_text(allowed.until_stop), duration_text(allowed.span - allowed.until_stop)
     return "\n".join([*lines, f"Training is stopped {stop} after the start, which leaves {rest} to save and destroy."])
 

@@ -12,7 +12,7 @@ from mayfly.errors import MayflyError, StoppedError
 from mayfly.lifecycle import removal, takeover
 from mayfly.reaper.findings import Finding
 from mayfly.reaper.sweep import sweep
-from mayfly.state import claims
+from mayfly.state import claims, identity
 from mayfly.state.leases import LeaseStore
 from mayfly.state.stacks import new_engine
 from mayfly.storage.run_files import layout_of
@@ -56,6 +56,8 @@ def reap(dry_run: bool) -> int:
         counts = Counter(each.action for each in sweep(for_a_command(), dry_run=dry_run, tell=tell))
     ended = f"Would end: {counts['due']}" if dry_run else f"Ended: {counts['ended']}"
     say(f"{ended}. Spared: {counts['spared']}. Problems: {counts['problem']}. The state is in {settings.state()}.")
+    if not counts and not identity.installation_if_any():
+        say("No run has ever used this state. If one should have, check MAYFLY_HOME and MAYFLY_STATE.", "yellow")
     return 1 if counts["problem"] else 0
 
 

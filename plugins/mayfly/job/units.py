@@ -33,7 +33,9 @@ def _parse_dollars(value: Any) -> Any:
         r"(?:(?:us)?\$|usd)?\s*((?:\d{1,3}(?:[,_]\d{3})+|\d{1,9})(?:\.\d+)?|\.\d+)\s*(?:\$|usd)?", value.strip().lower()
     )
     if not match or not (amount := float(re.sub("[,_]", "", match[1]))):
-        raise ValueError(f"{value!r} is no amount above zero in US dollars. Write it as in 400 or 12.50.")
+        raise ValueError(
+            f"{value!r} is no amount that Mayfly can read. Give US dollars above zero, as in 400 or 12.50."
+        )
     return amount
 
 

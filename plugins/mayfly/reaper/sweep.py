@@ -71,7 +71,6 @@ class _Sweep:
     def look_at_everything(self) -> None:
         leases, beats = LeaseStore().open(self._complain), heartbeats.of_all_runs()
         accounts, notes = Account.all(self._complain), SecondLook.all(self._complain)
-        installation = identity.installation() if accounts else ""
         for lease in leases:
             try:
                 reason = None if lease.closed else runs.reason_to_spare(lease, beats.get(lease.run))
@@ -90,9 +89,11 @@ class _Sweep:
         known = {cluster.name for lease in leases for cluster in lease.clusters if cluster.may_exist}
         known |= {note.cluster.name for note in notes}
         for account in accounts:
-            self._start(account.path, partial(self._take_inventory, account, installation, known))
+            self._start(account.path, partial(self._take_inventory, account, known))
 
-    def _take_inventory(self, account: Account, installation: str, known: set[str]) -> Finding | None:
+    def _take_inventory(self, account: Account, known: set[str]) -> Finding | None:
+        if not (installation := identity.installation_if_any()):
+            raise RecordError("The state has lost its `installation`. Write into it that of any lease's `owner`.")
         try:
             sightings = strays.sightings_in(account, installation, dry_run=self._dry_run)
         except MayflyError as error:

@@ -1,14 +1,30 @@
 """What is made once for a state, and is the same on every machine that shares it."""
 
+import re
 import secrets
 
 from mayfly import files, settings
+from mayfly.errors import RecordError
 from mayfly.state import claims, store
 
 
 def installation() -> str:
     """Tells this state's clusters from those of another in the same account."""
-    return lasting_secret("installation")[:12]
+    return _checked(lasting_secret("installation"))
+
+
+def installation_if_any() -> str | None:
+    """None if no run has used this state."""
+    content = store.current().read("installation")
+    return None if content is None else _checked(content.decode(errors="replace").strip())
+
+
+def _checked(text: str) -> str:
+    if not re.fullmatch("[0-9a-f]{12,}", text):
+        raise RecordError(
+            f"{store.current()}/installation is damaged. Write into it the `owner.installation` of any lease."
+        )
+    return text[:12]
 
 
 def lasting_secret(path: str) -> str:
@@ -19,4 +35,4 @@ def lasting_secret(path: str) -> str:
         with claims.held("first-use"):
             if not (secret := state.read(path)):
                 state.write(path, (secret := secrets.token_hex(16).encode()).decode())
-    return secret.decode().strip()
+    return secret.decode(errors="replace").strip()

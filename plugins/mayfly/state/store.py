@@ -1,5 +1,6 @@
 """The folder or bucket that MAYFLY_STATE names, as small files. "Missing" is never said of what could not be read."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from mayfly.job.bucket import Bucket
 from mayfly.storage.rclone import Rclone
 from mayfly.storage.remotes import remote_of
 from mayfly.toolchain import RCLONE
+
+log = logging.getLogger(__name__)
 
 CONNECTION = "mayfly_state"
 # A DAG's parse reads the open leases, and Airflow gives it 30 s.
@@ -40,8 +43,15 @@ class FolderStore:
         return []
 
     def read_all(self, folder: str, *, may_be_many: bool = False) -> dict[str, bytes]:
-        found = {name: self.read(f"{folder}/{name}") for name in self.names(folder) if name.endswith(".json")}
-        return {name: content for name, content in found.items() if content is not None}
+        found = {}
+        for name in (each for each in self.names(folder) if each.endswith(".json")):
+            with self._reaching(), suppress(FileNotFoundError):
+                try:
+                    found[name] = (self.root / folder / name).read_bytes()
+                except (PermissionError, IsADirectoryError) as error:  # one such file must not hide the others
+                    log.warning("%s", error)
+                    found[name] = b""
+        return found
 
     def write(self, path: str, text: str) -> None:
         with self._reaching():
