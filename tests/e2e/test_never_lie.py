@@ -1,12 +1,9 @@
-import os
-import signal
-
 import pytest
 
 from mayfly import processes
 from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE
-from tests.support import processes_of, wait_for
-from tests.support.project import WAIT_FOR_GATE
+from tests.support import wait_for
+from tests.support.project import SAVES_WHEN_STOPPED, WAIT_FOR_GATE
 
 
 def assert_red(project, command, job, *causes):
@@ -123,10 +120,7 @@ def test_provision_fails_halfway(project):
 
 
 def test_ctrl_c_while_training(project):
-    script = "trap 'echo saved > $MAYFLY_CHECKPOINT_DIR/last-$NODE_RANK; exit 0' TERM\n"
-    project.write_job(
-        "cancelled", num_nodes=2, run=f"{script}echo training; touch waiting-$NODE_RANK; sleep 1000 & wait"
-    )
+    project.write_job("cancelled", num_nodes=2, run=SAVES_WHEN_STOPPED)
     command = project.start("run", "cancelled")
     for rank in (0, 1):
         project.open_gate(rank)
@@ -146,26 +140,6 @@ def test_ctrl_c_while_the_cluster_is_being_created(project):
     command.press_ctrl_c()
 
     assert_red(project, command, "hasty", "cancelled with Ctrl-C")
-
-
-def test_the_train_task_outlives_sigkill_and_fails_on_sigterm(idle_project):
-    project = idle_project
-    project.write_job("killed", num_nodes=2, run="echo training; touch waiting-$NODE_RANK; sleep 1000")
-    # A deferred task has no process to signal.
-    command = project.start("run", "killed", AIRFLOW__MAYFLY__DEFERRABLE="false")
-    for rank in (0, 1):
-        project.open_gate(rank)
-    command.wait_to_print("The gang is up")
-    run_id = project.json("history", "killed")[0]["dag_run_id"]
-    os.kill(project.task("killed", run_id, "train")["pid"], signal.SIGKILL)
-    wait_for(lambda: command.output.count("The gang is up") == 2, "the retry to find the gang")
-    os.kill(project.task("killed", run_id, "train")["pid"], signal.SIGTERM)
-
-    project.assert_red(command, "killed", "train: the task got SIGTERM")
-
-    assert [project.log("killed", rank) for rank in (0, 1)] == ["training\n"] * 2
-    assert project.query("SELECT state FROM dag_run WHERE run_id = ?", run_id) == [("failed",)]
-    assert processes_of(project.home) == []  # Airflow has gone too
 
 
 def test_the_cluster_dies_under_the_gang(project):

@@ -14,12 +14,7 @@ from mayfly import processes
 from tests.standins.emulators import emulator
 from tests.support import processes_of, wait_for
 from tests.support.faults.stage import RUN_ID, local_stage
-from tests.support.project import WAIT_FOR_GATE, Project
-
-SAVES_WHEN_STOPPED = (
-    "trap 'echo saved > $MAYFLY_CHECKPOINT_DIR/last-$NODE_RANK; exit 0' TERM\n"
-    "echo training; touch waiting-$NODE_RANK; sleep 1000 & wait"
-)
+from tests.support.project import SAVES_WHEN_STOPPED, WAIT_FOR_GATE, Project
 
 
 @pytest.fixture(scope="module")
@@ -112,8 +107,11 @@ def test_the_reapers_dag_ends_a_run_whose_own_dag_is_paused(stage):
 
 def test_a_failed_run_is_kept_for_exec_until_its_time_is_up_or_ctrl_c(stage):
     project = stage.project
-    project.write_job("kept", num_nodes=2, envs={"LR": "3e-4"}, run="echo clue-$NODE_RANK > core; exit $NODE_RANK")
+    script = f"echo clue-$NODE_RANK > core; {WAIT_FOR_GATE}; exit $NODE_RANK"
+    project.write_job("kept", num_nodes=2, envs={"LR": "3e-4"}, run=script)
     command = project.start("run", "kept", "--keep", "30m")
+    for rank in (0, 1):
+        project.open_gate(rank)
     command.wait_to_print("Its cluster is kept until")
 
     look = 'cat core; echo "$LR $0"; exit 7'
@@ -131,7 +129,7 @@ def test_a_failed_run_is_kept_for_exec_until_its_time_is_up_or_ctrl_c(stage):
     command.press_ctrl_c()
     project.assert_red(command, "kept", "rank 1 failed: `run` exited with code 1")
 
-    briefly = project.start("run", "kept", "--keep", "30s")
+    briefly = project.start("run", "kept", "--keep", "30s", "--set", "run=exit $NODE_RANK")
     project.assert_red(briefly, "kept", "rank 1 failed")
     assert "is kept until" in briefly.output
 

@@ -178,3 +178,7 @@ class Project:
 
 _WORKDIR = "lib/kubelet/pods/*/volumes/kubernetes.io~empty-dir/mayfly-workdir"
 WAIT_FOR_GATE = "touch waiting-$NODE_RANK; until [ -e gate ]; do sleep 0.1; done"
+SAVES_WHEN_STOPPED = (
+    "trap 'echo saved > $MAYFLY_CHECKPOINT_DIR/last-$NODE_RANK; exit 0' TERM\n"
+    "echo training; touch waiting-$NODE_RANK; sleep 1000 & wait"
+)
