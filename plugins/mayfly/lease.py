@@ -97,8 +97,11 @@ class Lease(Record):
     cause: str | None = None
     closed: bool = False  # by a verdict with no cluster left. Clearing a task never rewrites a closed run.
 
+    def has_ended(self, phase: str) -> bool:
+        return phase in self.phases and self.phases[phase].ended is not None
+
     def completed(self, phase: str) -> bool:
-        return phase in self.phases and self.phases[phase].ended is not None and self.phases[phase].error is None
+        return self.has_ended(phase) and self.phases[phase].error is None
 
     def at(self, cluster: Cluster) -> "Lease":
         """With the job as this cluster runs it. For reading only."""

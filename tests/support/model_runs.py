@@ -8,10 +8,9 @@ from mayfly.errors import MayflyError, StateError, StoppedError, TrainingError, 
 from mayfly.gang.api import API_ERRORS
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.lifecycle import keeping, opening, phases, provisioning, removal, verdict
-from mayfly.lifecycle.collecting import collect, collect_patiently
+from mayfly.lifecycle.collecting import collect, collect_if_nobody_has
 from mayfly.lifecycle.training import Training
 from mayfly.state import heartbeats
-from mayfly.state.leases import LeaseStore
 from mayfly.state.stacks import new_engine
 from mayfly.storage.run_files import layout_of
 from tests.support.model_cloud import HOUR, MINUTE, SECONDS_TO_DESTROY, USD_PER_HOUR, Gang
@@ -130,15 +129,7 @@ class Run:
 
     def _destroy(self):
         engine = new_engine()
-        lease = LeaseStore().get(self.name)
-        was_tried = "collect" in lease.phases and lease.phases["collect"].ended
-        if lease.ready_cluster and "train" in lease.phases and not was_tried and not lease.taken_over:
-            try:
-                collect_patiently(self.name, engine.raise_if_stopped)
-            except (StateError, StoppedError):
-                raise
-            except (MayflyError, *API_ERRORS):
-                pass
+        collect_if_nobody_has(self.name, engine.raise_if_stopped)
         keeping.wait(self.name, engine.raise_if_stopped)
         with phases.recorded(self.name, "destroy"):
             self.note_attendance()

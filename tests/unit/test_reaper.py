@@ -2,7 +2,9 @@
 
 import pytest
 
-from mayfly.errors import StateError
+from mayfly.errors import MissingConnectionError, StateError
+from mayfly.gang.client import GangClient
+from mayfly.lifecycle import collecting, phases
 from mayfly.state.leases import LeaseStore
 from tests.support.model_cloud import HOUR, MINUTE
 from tests.support.model_world import World
@@ -132,3 +134,96 @@ def test_a_state_that_fails_during_a_sweep_ends_no_run(world):
 
     assert actions(world.wait_for(reaper)) == {run.name: "problem"}
     assert (world.files(), len(world.cloud.ours)) == (before, 1)
+
+
+def test_a_run_that_waits_for_its_first_worker_is_left_until_its_deadline(world):
+    run = world.drive(world.add_run(), "lease")
+    world.pass_time(HOUR)
+    assert actions(world.sweep()) == {run.name: "spared"}
+
+    world.pass_time(24 * HOUR)
+    assert actions(world.sweep()) == {run.name: "ended"}
+
+
+def training_without_airflow(world):
+    run = world.drive(world.add_run())
+    world.kill_all()
+    return run
+
+
+def test_cancel_destroys_nothing_while_the_pods_cannot_be_asked_and_gives_up_after_half_an_hour(world):
+    run = training_without_airflow(world)
+
+    def refuse(*_):
+        raise ConnectionRefusedError
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GangClient, "request_stop", refuse)
+        cancel = world.wait_for(world.stop(run, "here", saving=True))
+        assert "may hold unsaved work" in str(cancel.error)
+        assert len(world.cloud.ours) == 1
+
+        world.pass_time(31 * MINUTE)
+        assert (actions(world.sweep()), world.cloud.ours) == ({run.name: "ended"}, [])
+
+
+def test_a_blip_of_the_state_does_not_make_cancel_skip_the_saving(world):
+    run = training_without_airflow(world)
+    begin = phases.begin
+
+    def fail_for_collect(name, phase):
+        if phase == "collect":
+            raise StateError("503")
+        begin(name, phase)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(phases, "begin", fail_for_collect)
+        assert "503" in str(world.wait_for(world.stop(run, "here", saving=True)).error)
+    assert run.gang.is_alive
+
+    world.sweep()
+    assert (run.gang.state, world.cloud.ours) == ("stopped", [])
+
+
+def test_destroy_saves_the_work_that_a_skipped_collect_has_not(world):
+    run = training_without_airflow(world)
+    run.end_task("failed")
+    run.end_task("failed")
+
+    world.drive(run, "destroy")
+
+    assert (run.gang.state, world.cloud.ours) == ("stopped", [])
+
+
+def test_a_reaper_without_the_storages_connection_destroys_and_leaves_the_green_to_a_later_sweep(world):
+    run = training_without_airflow(world)
+    world.cloud.end(run.gang, "succeeded")
+    world.pass_time(11 * MINUTE)
+
+    def lack_the_connection(_):
+        raise MissingConnectionError("There is no connection.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(collecting, "RunFiles", lack_the_connection)
+        assert (actions(world.sweep()), world.cloud.ours) == ({run.name: "problem"}, [])
+    world.pass_time(2 * HOUR)
+
+    world.sweep()
+    assert LeaseStore().get(run.name).outcome == "success"
+
+
+def test_a_storage_folder_of_another_machine_is_never_passed_off_by_one_here(world):
+    run = training_without_airflow(world)
+    lease = LeaseStore().get(run.name)
+    lease.owner.host = "a laptop"
+    world.lease_file(run).write_text(lease.to_json())
+    world.cloud.end(run.gang, "succeeded")
+    world.pass_time(11 * MINUTE)
+    assert "only on a laptop" in world.sweep().findings[0].reason
+
+    for _ in range(2):
+        world.pass_time(25 * HOUR)
+        world.sweep()
+
+    assert world.cloud.ours == []
+    assert "is a folder on a laptop" in LeaseStore().get(run.name).cause

@@ -18,6 +18,7 @@ from mayfly.errors import (
     PodsUnreachableError,
     ProvisionError,
     StateError,
+    StoppedError,
     StorageError,
     TrainingError,
     UnreachableError,
@@ -63,6 +64,18 @@ def collect_patiently(run: str, raise_if_stopped: Callable[[], None]) -> None:
     )
     with phases.recorded(run, "collect"):
         retrying(collect, run, raise_if_stopped)
+
+
+def collect_if_nobody_has(run: str, raise_if_stopped: Callable[[], None]) -> None:
+    """That task may have been marked by hand, or have used up its retries while the state was down."""
+    lease = LeaseStore().get(run)
+    if lease.ready_cluster and "train" in lease.phases and not lease.has_ended("collect") and not lease.taken_over:
+        try:
+            collect_patiently(run, raise_if_stopped)
+        except (StateError, StoppedError):
+            raise
+        except Exception as error:
+            log.warning("Not all the work was saved: %s", phases.describe(error))
 
 
 def _collect(lease: Lease, raise_if_stopped: Callable[[], None]) -> None:

@@ -43,7 +43,7 @@ def recorded(run: str, name: str) -> Iterator[None]:
 
 def _is_settled(lease: Lease, name: str) -> bool:
     """A DAG that wakes up while its run is being ended for it must not undo what has been established."""
-    has_ended = name in BEFORE_THE_CLEAN_UP and name in lease.phases and lease.phases[name].ended is not None
+    has_ended = name in BEFORE_THE_CLEAN_UP and lease.has_ended(name)
     return lease.closed or (lease.taken_over is not None and (has_ended or lease.completed(name)))
 
 

@@ -77,13 +77,13 @@ def must_be_saved_elsewhere(lease: Lease) -> bool:
 
 
 def _may_have_work(lease: Lease) -> bool:
-    was_tried = "collect" in lease.phases and lease.phases["collect"].ended is not None
-    return bool(lease.ready_cluster or not was_tried or (lease.completed("train") and lease.outcome is None))
+    may_yet_be_green = lease.completed("train") and lease.outcome is None
+    return bool(lease.ready_cluster) or not lease.has_ended("collect") or may_yet_be_green
 
 
 def _how_training_ended(lease: Lease) -> Ending | None:
     """If it has, and nobody has noted that."""
-    if lease.ready_cluster and "train" in lease.phases and not lease.phases["train"].ended:
+    if lease.ready_cluster and "train" in lease.phases and not lease.has_ended("train"):
         try:
             status = Training(lease.run).gang.status()
         except StateError:

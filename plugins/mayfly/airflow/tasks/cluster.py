@@ -1,21 +1,17 @@
 """provision and destroy: Pulumi operators whose stack comes from the lease."""
 
-import logging
 from typing import TYPE_CHECKING
 
 from airflow.sdk import Context
 
 from mayfly.airflow.stoppable import EngineOperator
 from mayfly.airflow.tasks.common import current_run, final_when_explained, warn_of_a_failed_try, with_connections
-from mayfly.errors import MayflyError, StateError, StoppedError
+from mayfly.errors import MayflyError
 from mayfly.lifecycle import keeping, phases
-from mayfly.lifecycle.collecting import collect_patiently
-from mayfly.state.leases import LeaseStore
+from mayfly.lifecycle.collecting import collect_if_nobody_has
 
 if TYPE_CHECKING:
     from mayfly.stacks import Engine
-
-log = logging.getLogger(__name__)
 
 
 class ClusterOperator(EngineOperator):
@@ -44,22 +40,10 @@ class DestroyOperator(ClusterOperator):
         try:
             with with_connections(context):
                 run = current_run(context)
-                self._collect_if_nobody_has(run)
+                collect_if_nobody_has(run, self.raise_if_stopped)
                 keeping.wait(run, self.raise_if_stopped)
                 with phases.recorded(run, "destroy"):
                     removal.destroy(run, self.engine)
         except MayflyError as error:
             warn_of_a_failed_try(context, self.retries, error)
             raise
-
-    def _collect_if_nobody_has(self, run: str) -> None:
-        """That task may have been marked by hand, or have used up its retries while the state was down."""
-        lease = LeaseStore().get(run)
-        was_tried = "collect" in lease.phases and lease.phases["collect"].ended
-        if lease.ready_cluster and "train" in lease.phases and not was_tried and not lease.taken_over:
-            try:
-                collect_patiently(run, self.raise_if_stopped)
-            except (StateError, StoppedError):
-                raise
-            except Exception as error:
-                log.warning("Not all the work was saved: %s", phases.describe(error))

@@ -159,7 +159,6 @@ class TrainOperator(KubernetesPodOperator):
             if self._training:
                 with suppress(MayflyError, *API_ERRORS):  # `collect` asks again
                     self._training.gang.request_stop(GRACE_WHEN_CANCELLED)
-            raise AirflowFailException(lease.taken_over or phases.describe(error)) from (
-                None if isinstance(error, MayflyError) else error
-            )
+            cause = lease.taken_over or phases.describe(error)
+            raise AirflowFailException(cause) from (None if isinstance(error, MayflyError) else error)
         phases.end(run, "train")
