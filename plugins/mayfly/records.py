@@ -27,7 +27,7 @@ class Record(BaseModel):
             return cls.model_validate(data)
         except (ValueError, KeyError, TypeError) as error:
             reason = " ".join(str(error).split())[:200]
-            raise RecordError(f"{origin} is damaged, and was left alone ({reason}).") from error
+            raise RecordError(f"{origin} is damaged, and was left alone ({reason}). Mend it.") from error
 
     def to_json(self) -> str:
         current = self.model_copy(update={"version": type(self).model_fields["version"].default})

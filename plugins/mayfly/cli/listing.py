@@ -4,8 +4,9 @@ from datetime import datetime
 
 from mayfly.cli.terminal import duration, print_json, print_table, say
 from mayfly.errors import RecordError
-from mayfly.lease import Lease
+from mayfly.lease import Cluster, Lease
 from mayfly.records import now
+from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
 
 
@@ -13,6 +14,7 @@ def show_alive(as_json: bool) -> None:
     unreadable: list[RecordError] = []
     leases = LeaseStore().open(unreadable.append)
     alive = [(lease, cluster) for lease in leases for cluster in lease.clusters if cluster.may_exist]
+    unattended = {run for run, beat in heartbeats.of_all_runs().items() if beat and beat.until < now()}
     if as_json:
         print_json(
             [
@@ -29,6 +31,7 @@ def show_alive(as_json: bool) -> None:
                     "usd_per_hour": cluster.usd_per_hour,
                     "estimated_cost_usd": None if (cost := lease.cost) is None else round(cost, 2),
                     "max_cost": lease.job.max_cost,
+                    "unattended": lease.run in unattended,
                     "kept_until": until.isoformat() if (until := lease.kept_until) else None,
                 }
                 for lease, cluster in alive
@@ -40,7 +43,7 @@ def show_alive(as_json: bool) -> None:
                 lease.run,
                 cluster.placement.target,
                 lease.at(cluster).job.size,
-                f"kept until {_local(until)}" if (until := lease.kept_until) else cluster.state,
+                _condition(lease, cluster) + ", unattended" * (lease.run in unattended),
                 _since(lease.created),
                 _cost(lease),
                 _local(lease.at(cluster).deadline),
@@ -71,6 +74,10 @@ def show_history(job: str | None, limit: int, as_json: bool) -> None:
         print_table(("RUN", "STARTED", "TOOK", "OUTCOME", "CAUSE"), rows)
     else:
         say(f"No job named {job} has run." if job else "Nothing has run yet.")
+
+
+def _condition(lease: Lease, cluster: Cluster) -> str:
+    return f"kept until {_local(until)}" if (until := lease.kept_until) else cluster.state
 
 
 def _cost(lease: Lease) -> str:

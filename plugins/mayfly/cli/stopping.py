@@ -33,7 +33,8 @@ def stop_run(name: str, *, saving: bool) -> None:
         if not takeover.begin(run, why, saving=saving):
             say(f"{run} has ended already ({LeaseStore().get(run).outcome}).")
             return
-        say(f"Saving the work of {run}, and then destroying its cluster." if saving else f"Destroying {run}.")
+        has_work = saving and "train" in lease.phases
+        say(f"Saving the work of {run}, and then destroying its cluster." if has_work else f"Destroying {run}.")
         # `down` waits for nobody who is still saving.
         with claims.held(f"{run}.reaping") if saving else nullcontext():
             try:

@@ -104,7 +104,7 @@ class _Sweep:
         return None
 
     def _complain(self, error: RecordError) -> None:
-        self.news.put(Finding("problem", "a record", str(error)))
+        self.news.put(Finding("problem", "the state", str(error)))
 
     def _start(self, subject: str, work: Work, handoff: Handoff | None = None) -> None:
         with self._lock:

@@ -94,7 +94,11 @@ class LeaseStore:
             self._store.delete(_path("open", lease.run))
 
     def _parse(self, path: str, content: bytes) -> Lease:
-        lease = Lease.parse(content, f"{self._store}/{path}")
+        try:
+            lease = Lease.parse(content, f"{self._store}/{path}")
+        except RecordError as error:
+            advice = "Or delete it: `mayfly reap` then finds its cluster by labels, and the run is lost to the history."
+            raise RecordError(f"{error} {advice}" if path.startswith("leases/open") else str(error)) from None
         if not path.endswith(f"/{lease.run}.json"):
             raise RecordError(f"{self._store}/{path} is a copy of the lease of {lease.run}, and was left alone.")
         return lease

@@ -75,6 +75,7 @@ def _assert_that_training_goes_on(stage, case):
         wait_for(lambda: stage.is_silent(case), "the heartbeat to expire")
     swept = stage.project.start("reap").finish(0)
     assert "Ended: 0. Spared: 1." in swept
+    assert [each["unattended"] for each in stage.project.json("ls")] == [not stage.airflow()]
     assert ("heartbeat is fresh" if stage.airflow() else "Airflow is silent, but its pods are training") in swept
 
 

@@ -19,8 +19,7 @@ from tests.support import needs_local_clusters, processes_of, wait_for
 from tests.support.clouds import AKS, GKE
 from tests.support.project import WAIT_FOR_GATE, Project
 
-# Both would otherwise take minutes to notice a death.
-IMPATIENT = {"MAYFLY_SILENCE": "10s", "AIRFLOW__SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": "5"}
+IMPATIENT = {"MAYFLY_SILENCE": "10s"}
 RUN_ID = "struck"
 SAVE = "echo weights > $MAYFLY_OUTPUT_DIR/model.pt"
 [SLIRP] = [tool for tool in CLUSTER_TOOLS if tool.name == "slirp4netns"]

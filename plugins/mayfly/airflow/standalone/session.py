@@ -29,8 +29,9 @@ class Session:
             said = files.last_lines(instance.service_log("supervisor"), 15)
             raise AirflowUnavailableError(
                 f"Airflow has ended. {said}\nIts logs are in {instance.folder() / 'logs'}. "
-                "`mayfly ls` shows what is still alive. `mayfly ui` starts Airflow again to finish it, and "
-                "`mayfly cancel RUN` ends it without Airflow."
+                "`mayfly ls` shows what is still alive. `mayfly ui` starts Airflow again, which goes on with its "
+                "live and waiting runs. Without Airflow, `mayfly reap` finishes a run once its pods have, and "
+                "`mayfly cancel JOB` ends it now."
             )
 
 

@@ -37,6 +37,7 @@ _PR_SET_PDEATHSIG = 1
 
 def main() -> None:
     _migrate()
+    _bury_the_last_services()
     gc.freeze()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Told to stop."))
     running = {_fork(name, arguments): name for name, arguments in SERVICES.items()}
@@ -58,6 +59,12 @@ def _migrate() -> None:
     with closing(sqlite3.connect(instance.database())) as database:
         database.execute("PRAGMA journal_mode=WAL")  # readers then never wait for the writer
     stamp.write_text(airflow.__version__)
+
+
+def _bury_the_last_services() -> None:
+    """If they were killed, the new scheduler would wait five minutes before it took up their tasks."""
+    with closing(sqlite3.connect(instance.database(), isolation_level=None, timeout=30)) as database:
+        database.execute("UPDATE job SET state = 'failed' WHERE state = 'running'")
 
 
 def _supervise(running: dict[int, str], clients: TextIO) -> None:
