@@ -11,8 +11,9 @@ from datetime import datetime
 import pytest
 
 from mayfly import processes
+from mayfly.state.leases import LeaseStore
 from tests.standins.emulators import emulator
-from tests.support import processes_of, wait_for
+from tests.support import make_lease, processes_of, wait_for
 from tests.support.faults.stage import RUN_ID, local_stage
 from tests.support.project import SAVES_WHEN_STOPPED, WAIT_FOR_GATE, Project
 
@@ -166,3 +167,22 @@ def test_with_the_state_in_a_bucket_a_run_is_finished_after_its_file_its_dag_and
             project.assert_nothing_is_left()
         finally:
             project.end_what_we_started()
+
+
+def test_run_starts_the_reaper_when_an_earlier_run_has_left_something(tmp_path, monkeypatch):
+    project = Project(tmp_path)
+    monkeypatch.setenv("MAYFLY_HOME", str(project.home))
+    project.write_job("brief", secrets=["UNSET"], run="true")  # the missing secret keeps it short
+    reaper_runs = "SELECT state FROM dag_run WHERE dag_id = 'mayfly_reaper'"
+    try:
+        project.start("run", "brief").finish(2)
+        assert project.query(reaper_runs) == []
+        LeaseStore().add(make_lease().model_copy(update={"taken_over": "interrupted.", "ending": True}))
+
+        project.start("run", "brief").finish(2)
+
+        wait_for(lambda: not processes_of(project.home), "Airflow to end")
+        assert project.query(reaper_runs) == [("success",)]
+        project.assert_nothing_is_left()
+    finally:
+        project.end_what_we_started()
