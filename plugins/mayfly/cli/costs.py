@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from mayfly.cli.terminal import print_json, print_table, say
 from mayfly.errors import BadInputError
 from mayfly.job import nearest
+from mayfly.job.units import dollars
 from mayfly.lease import Cluster
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore
@@ -115,4 +116,4 @@ def _print(columns: list[str], rows: list[tuple[tuple[str, ...], _Total]], overa
 
 
 def _cost(total: _Total) -> str:
-    return f"${total.usd:,.2f}" + (f", and {len(total.unpriced)} without a price" if total.unpriced else "")
+    return dollars(total.usd) + (f", and {len(total.unpriced)} without a price" if total.unpriced else "")

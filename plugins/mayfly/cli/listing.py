@@ -4,6 +4,7 @@ from datetime import datetime
 
 from mayfly.cli.terminal import duration, print_json, print_table, say
 from mayfly.errors import RecordError
+from mayfly.job.units import dollars
 from mayfly.lease import Cluster, Lease
 from mayfly.records import now
 from mayfly.state import heartbeats
@@ -83,7 +84,7 @@ def _condition(lease: Lease, cluster: Cluster) -> str:
 def _cost(lease: Lease) -> str:
     if (cost := lease.cost) is None:
         return "no price"
-    return f"${cost:,.2f}" + (f" of ${lease.job.max_cost:,.2f}" if lease.job.max_cost else "")
+    return dollars(cost) + (f" of {dollars(lease.job.max_cost)}" if lease.job.max_cost else "")
 
 
 def _since(start: datetime, end: datetime | None = None) -> str:

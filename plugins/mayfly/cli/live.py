@@ -36,4 +36,4 @@ def cluster_named(name: str) -> tuple[Lease, Cluster]:
 
 
 def connections_of(lease: Lease) -> AbstractContextManager[None]:
-    return in_a_command(Handoff(lease.owner.dag_id, lease.owner.dag_run_id))
+    return in_a_command(Handoff.of(lease))

@@ -10,6 +10,7 @@ from mayfly.cli.terminal import print_json, say
 from mayfly.durations import duration_text
 from mayfly.job import Job, Placement
 from mayfly.job.schedule import next_runs
+from mayfly.job.units import dollars
 from mayfly.lifecycle import caps
 from mayfly.lifecycle.admission import admit
 from mayfly.records import now
@@ -74,8 +75,8 @@ def _placement(job: Job, placement: Placement) -> dict[str, Any]:
 def _price(shown: dict[str, Any], job: Job) -> str:
     if not shown["usd_per_hour"]:
         return "unknown" if shown["usd_per_hour"] is None else "free"
-    at_most = f"${shown['usd_at_max_duration']:,.2f} at max_duration ({duration_text(job.max_duration)})"
-    return f"${shown['usd_per_hour']:,.2f} an hour, {at_most}, as estimates"
+    at_most = f"{dollars(shown['usd_at_max_duration'])} at max_duration ({duration_text(job.max_duration)})"
+    return f"{dollars(shown['usd_per_hour'])} an hour, {at_most}, as estimates"
 
 
 def _cap(job: Job, placement: Placement, price: float | None) -> str:
@@ -85,7 +86,7 @@ def _cap(job: Job, placement: Placement, price: float | None) -> str:
     elif not price:
         lines = [f"max_duration is {allowed.amount}. max_cost never applies here, where Mayfly counts no cost."]
     else:
-        lines = [f"max_cost ({caps.dollars(job.max_cost)}) buys {job.max_cost / price:,.2f} hours here."]
+        lines = [f"max_cost ({dollars(job.max_cost)}) buys {job.max_cost / price:,.2f} hours here."]
         lines += [f"max_duration ({allowed.amount}) comes first."] if allowed.key == "max_duration" else []
     stop, rest = duration_text(allowed.until_stop), duration_text(allowed.span - allowed.until_stop)
     return "\n".join([*lines, f"Training is stopped {stop} after the start, which leaves {rest} to save and destroy."])

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from mayfly.cli.terminal import complain, duration, say
+from mayfly.job.units import dollars
 from mayfly.lease import Lease
 from mayfly.lifecycle.run_record import RunRecord
 
@@ -18,7 +19,7 @@ def show_summary(lease: Lease, task_logs: Path) -> None:
     for name, phase in record.phases.items():
         say(f"  {name:<10} {duration(phase.seconds) if phase.seconds is not None else 'cut short':>10}")
     if record.estimated_cost_usd:
-        say(f"  estimated cost: ${record.estimated_cost_usd:,.2f}")
+        say(f"  estimated cost: {dollars(record.estimated_cost_usd)}")
     folder = Path(record.location)
     if lease.job.bucket:
         say(f"\nFiles: {record.location}/")

@@ -26,6 +26,10 @@ def _parse_size(value: Any) -> Any:
     return f"{amount}MB" if amount % 1024 else f"{amount // 1024}GB"
 
 
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}"
+
+
 def _parse_dollars(value: Any) -> Any:
     if not isinstance(value, str):
         return value

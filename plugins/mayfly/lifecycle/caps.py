@@ -6,6 +6,7 @@ from datetime import timedelta
 from mayfly.durations import duration_text
 from mayfly.errors import ProvisionError
 from mayfly.job import Job, Placement
+from mayfly.job.units import dollars
 from mayfly.lease import Cluster, Lease, Limits
 from mayfly.records import now
 from mayfly.targets.base import ObjectionError, Overhead
@@ -76,10 +77,6 @@ def limits_of(lease: Lease, cluster: Cluster) -> Limits:
     deadline = started + allowed.span if allowed.key == "max_cost" else lease.deadline
     destroy = deadline - allowed.overhead.destroy
     return Limits(cap=cap, stop=destroy - allowed.to_save, destroy=destroy, deadline=deadline)
-
-
-def dollars(amount: float) -> str:
-    return f"${amount:,.2f}"
 
 
 def _whole(span: timedelta) -> timedelta:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mayfly import files, names, settings
 from mayfly.job.units import Duration
+from mayfly.lease import Lease
 from mayfly.records import Record
 
 
@@ -24,6 +25,10 @@ class Handoff:
     def __init__(self, dag_id: str, dag_run_id: str) -> None:
         stem: Path = settings.home() / "handoff" / names.digest(dag_id, dag_run_id, length=24)
         self._request, self._secrets = stem.with_suffix(".json"), stem.with_suffix(".secrets")
+
+    @classmethod
+    def of(cls, lease: Lease) -> "Handoff":
+        return cls(lease.owner.dag_id, lease.owner.dag_run_id)
 
     def leave(self, request: Request, secrets: Mapping[str, str]) -> None:
         if request != Request():

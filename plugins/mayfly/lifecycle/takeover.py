@@ -69,7 +69,7 @@ def finish(run: str, engine: Engine, *, saving: bool = True) -> Lease:
 def forget_secrets(lease: Lease) -> None:
     """Those that `mayfly run` left for the run, unless it was cleared and a later round needs them."""
     if not any(each.owner == lease.owner for each in LeaseStore().open(lambda _: None)):
-        Handoff(lease.owner.dag_id, lease.owner.dag_run_id).forget_secrets()
+        Handoff.of(lease).forget_secrets()
 
 
 def must_be_saved_elsewhere(lease: Lease) -> bool:

@@ -79,8 +79,7 @@ class _Sweep:
             if reason:
                 self.news.put(Finding("spared", lease.run, reason))
             else:
-                handoff = Handoff(lease.owner.dag_id, lease.owner.dag_run_id)
-                self._start(lease.run, partial(runs.reap, lease.run, dry_run=self._dry_run), handoff)
+                self._start(lease.run, partial(runs.reap, lease.run, dry_run=self._dry_run), Handoff.of(lease))
         for run in beats.keys() - {lease.run for lease in leases}:
             if not self._dry_run and (beat := beats[run]) and beat.until < now():
                 heartbeats.forget(run)  # of a task that outlived its run

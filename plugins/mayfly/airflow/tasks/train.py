@@ -53,8 +53,8 @@ class GangTrigger(BaseTrigger):
         not_before = time.monotonic() + conf.getint("workers", "min_heartbeat_interval") + _SCHEDULER_LAG_SECONDS
         try:
             training = await asyncio.to_thread(_once_the_state_answers(Training), self.run_name)
-            watch, owner = training.watch(), training.lease.owner
-            with in_airflow(Handoff(owner.dag_id, owner.dag_run_id)), heartbeats.beating(self.run_name, at_once=False):
+            watch = training.watch()
+            with in_airflow(Handoff.of(training.lease)), heartbeats.beating(self.run_name, at_once=False):
                 while (ending := await asyncio.to_thread(watch.poll)) is None:
                     await asyncio.sleep(POLL_SECONDS)
             cause = ending.cause
