@@ -1,6 +1,6 @@
 """The lease: a run's record, written before anything exists. Every later step works from it alone."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
 from pydantic import BaseModel
@@ -12,6 +12,7 @@ from mayfly.job.units import Duration
 from mayfly.records import Record, now
 
 INSTALLATION_LABEL, RUN_LABEL, DEADLINE_LABEL = "mayfly-installation", "mayfly-run", "mayfly-deadline"
+_UNTIL_A_DEAD_NODE_IS_TAINTED = timedelta(seconds=90)
 
 
 class Owner(BaseModel):
@@ -47,6 +48,8 @@ class Cluster(BaseModel):
     machines: list[Machine] = []  # so that editing the catalog never touches a live run
     found: dict[str, str] = {}  # what its target looked up before the create, and must not look up differently later
     limits: Limits | None = None  # fixed when its create begins
+    failure: str | None = None  # why it was given up
+    may_pass: bool = False  # that was a lack of capacity, so its placement is worth another try
 
     @property
     def may_exist(self) -> bool:
@@ -74,8 +77,30 @@ class Phase(BaseModel):
         return round((self.ended - self.started).total_seconds(), 1) if self.ended else None
 
 
+class Attempt(BaseModel):
+    """One gang. It gets an end only when another is to follow it."""
+
+    started: datetime
+    resume_from: list[str] | None = None  # the checkpoints' ids, fixed once so that every rank takes the same
+    launched: bool = False
+    ended: datetime | None = None
+    ended_by: Literal["preemption", "error"] | None = None
+    cause: str | None = None
+    had_started: bool = True  # whether every rank had come up
+    silent_nodes: list[str] = []
+
+
+class Origin(BaseModel):
+    """How the run was asked for, so that `run --resume` can ask again."""
+
+    job_file: str | None = None
+    overrides: dict[str, str] = {}
+    target: str | None = None
+    resumes: str | None = None  # the run whose checkpoint it starts from
+
+
 class Lease(Record):
-    version: int = 3  # each only added fields with defaults
+    version: int = 4  # each only added fields with defaults
     run: str
     job: Job
     owner: Owner
@@ -83,7 +108,9 @@ class Lease(Record):
     deadline: datetime
     clusters: list[Cluster]
     storage_conn_id: str | None = None  # the job's own, or the usual one if that existed at the start
+    origin: Origin = Origin()
     attempt: int = 1
+    attempts: dict[int, Attempt] = {}
     phases: dict[str, Phase] = {}
     workdir_sha256: str | None = None
     manifest_sha256: str | None = None
@@ -113,6 +140,14 @@ class Lease(Record):
         """Those of the cluster that it holds."""
         own = next((each.limits for each in reversed(self.clusters) if each.may_exist and each.limits), None)
         return own or Limits(cap="max_duration", stop=self.deadline, destroy=self.deadline, deadline=self.deadline)
+
+    @property
+    def shunned_nodes(self) -> list[str]:
+        """Dead ones that the scheduler still takes for ready. Not for longer: a node can come back under its name."""
+        recent = (
+            each for each in self.attempts.values() if each.ended and now() < each.ended + _UNTIL_A_DEAD_NODE_IS_TAINTED
+        )
+        return sorted({node for each in recent for node in each.silent_nodes})
 
     @property
     def cost(self) -> float | None:
@@ -145,7 +180,8 @@ class Lease(Record):
 
     @property
     def latest_cluster(self) -> Cluster | None:
-        return next((cluster for cluster in reversed(self.clusters) if cluster.state != "planned"), None)
+        begun = [cluster for cluster in reversed(self.clusters) if cluster.state != "planned"]
+        return max(begun, key=lambda cluster: cluster.since or self.created, default=None)
 
     @property
     def holds_a_cluster(self) -> bool:

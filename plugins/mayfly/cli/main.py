@@ -38,17 +38,29 @@ def mayfly(
 
 @app.command()
 def run(
-    job: JobArgument,
+    job: Annotated[
+        str | None, typer.Argument(metavar="JOB", help="A name in include/jobs/, or the path of a job file.")
+    ] = None,
     assignments: SetOption = None,
     target: TargetOption = None,
     keep: Annotated[
         str | None, typer.Option(metavar="DURATION", help="After a failure, keep the cluster this long, as in 30m.")
     ] = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Start from this run's newest checkpoint. JOB may be left out.")
+    ] = None,
+    preempt_after: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="DURATION",
+            help="On `local`, kill a node this long after training starts, as in 20s. Repeat it for later attempts.",
+        ),
+    ] = None,
 ) -> None:
     """Run a job in Airflow and show its progress. Ctrl-C cancels the run and cleans up."""
     from mayfly.cli.run import run_job
 
-    raise typer.Exit(run_job(job, assignments or [], target, keep))
+    raise typer.Exit(run_job(job, assignments or [], target, keep, resume, preempt_after or []))
 
 
 @app.command()

@@ -37,7 +37,16 @@ _PARSE_SECONDS = 120
 _LEAVING = "Ctrl-C again leaves that to Airflow."
 
 
-def run_job(name: str, assignments: Sequence[str], target: str | None, keep: str | None) -> int:
+def run_job(
+    name: str | None,
+    assignments: Sequence[str],
+    target: str | None,
+    keep: str | None,
+    resume: str | None,
+    preempt_after: Sequence[str],
+) -> int:
+    if name is None:
+        raise BadInputError("Name a JOB, or a run to go on from with --resume RUN.")
     path, request = find_job_file(name), request_from(assignments, target)
     try:
         request.keep = None if keep is None else parse_duration(keep)

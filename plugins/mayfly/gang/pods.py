@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import mayfly
 from mayfly import names
 from mayfly.gang.environment import train_environment
 from mayfly.gang.pod import protocol
@@ -29,18 +30,20 @@ SIDECAR_CONTAINER = "mayfly"
 PLACEHOLDERS = "placeholders"
 PULL_SECRET = "mayfly-registry"
 GPU, TPU = "nvidia.com/gpu", "google.com/tpu"
-POD_CODE = (
-    "errors.py",
-    "storage/layout.py",
-    "storage/rclone.py",
-    "storage/upload.py",
-    "gang/pod/board.py",
-    "gang/pod/output.py",
-    "gang/pod/pack.py",
-    "gang/pod/protocol.py",
-    "gang/pod/receive.py",
-    "gang/pod/sidecar.py",
-    "gang/pod/entrypoint.sh",
+_PACKAGE = Path(mayfly.__file__).parent
+POD_CODE = tuple(
+    path.relative_to(_PACKAGE).as_posix()
+    for pattern in (
+        "errors.py",
+        "storage/layout.py",
+        "storage/outages.py",
+        "storage/rclone.py",
+        "storage/upload.py",
+        "storage/checkpoints/[a-z]*.py",
+        "gang/pod/[a-z]*.py",
+        "gang/pod/entrypoint.sh",
+    )
+    for path in sorted(_PACKAGE.glob(pattern))
 )
 _SECONDS_TO_SAVE_WHEN_DELETED = 120
 _KEEP_THE_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
@@ -110,6 +113,11 @@ class Pods:
         spread: Manifest = {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
         if not support.one_pod_a_node:
             spread = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}
+        affinity: Manifest = {"podAntiAffinity": spread}
+        if shunned := self.lease.shunned_nodes:
+            others = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in shunned]
+            terms = {"nodeSelectorTerms": [{"matchFields": others}]}
+            affinity["nodeAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": terms}
         template = {
             "metadata": {"labels": {**support.pod_labels}, "annotations": _KEEP_THE_NODE},
             "spec": {
@@ -117,7 +125,7 @@ class Pods:
                 "serviceAccountName": account_of(job),
                 "automountServiceAccountToken": False,  # the sidecar alone gets the token
                 "enableServiceLinks": False,
-                "affinity": {"podAntiAffinity": spread},
+                "affinity": affinity,
                 "nodeSelector": dict(support.node_selector),
                 "tolerations": [
                     {"key": key, "operator": "Exists"} for key in (*self._accelerators, *support.tolerated_taints)
@@ -170,6 +178,7 @@ class Pods:
 
     def _sidecar(self, volumes: Volumes) -> Manifest:
         lease, machine = self.lease, self.support.this_machine
+        attempt, stall_timeout = lease.attempts.get(lease.attempt), lease.job.stall_timeout
         env = {
             "PYTHONPATH": str(protocol.CODE),
             "MAYFLY_BOARD": self.name,
@@ -182,6 +191,9 @@ class Pods:
             "MAYFLY_DEADLINE": str(lease.limits.deadline.timestamp()),
             "MAYFLY_LIMIT": lease.limits.reached,
             "MAYFLY_KEEP_SECONDS": str(int(lease.keep.total_seconds()) if lease.keep else 0),
+            "MAYFLY_KEEP_CHECKPOINTS": str(lease.job.keep_checkpoints),
+            "MAYFLY_RESUME_FROM": " ".join((attempt and attempt.resume_from) or ()),
+            "MAYFLY_STALL_SECONDS": str(stall_timeout.total_seconds() if stall_timeout else 0),
             "NNODES": str(lease.job.num_nodes),
             "MASTER_ADDR": self._addresses[0],
         }

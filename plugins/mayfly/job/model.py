@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from mayfly import settings
+from mayfly.durations import parse_duration
 from mayfly.job.bucket import FORMS, Bucket
 from mayfly.job.pod_config import PodConfig, overlay
 from mayfly.job.schedule import check_cron, check_timezone
@@ -80,6 +81,16 @@ def _parse_accelerators(value: Any) -> Any:
 
 def _parse_own_accelerators(value: Any) -> Any:
     return _parse_accelerators(value) or "none"
+
+
+def _parse_waiting(value: Any) -> Any:
+    answers = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off", "none"])
+    if (word := str(value).strip().lower()) in answers:
+        return answers[word]
+    try:
+        return parse_duration(value)
+    except ValueError:
+        raise ValueError("write true, false, or how long to keep trying, as in 2h.") from None
 
 
 def _check_label(name: str) -> str:
@@ -164,6 +175,10 @@ class Job(Strict):
     max_duration: Duration = timedelta(hours=24)
     max_cost: Dollars | None = None
     provision_timeout: Duration | None = None
+    wait_for_capacity: Annotated[Duration | Literal[True] | None, BeforeValidator(_parse_waiting)] = None
+    keep_checkpoints: int = Field(default=3, ge=1, le=1000)
+    max_restarts_on_errors: int = Field(default=0, ge=0, le=1000)
+    stall_timeout: Duration | None = None
 
     def at(self, placement: Placement) -> "Job":
         """The job as this placement runs it."""

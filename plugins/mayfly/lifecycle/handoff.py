@@ -19,6 +19,7 @@ class Request(Record):
     overrides: dict[str, str] = {}
     target: str | None = None
     keep: Duration | None = None
+    resume: str | None = None
 
 
 class Handoff:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mayfly import files, names, settings, workdir
 from mayfly.job import Job
-from mayfly.lease import Lease, Owner, Phase
+from mayfly.lease import Lease, Origin, Owner, Phase
 from mayfly.lifecycle import access, phases
 from mayfly.records import now
 from mayfly.state import identity
@@ -18,7 +18,9 @@ from mayfly.storage.run_files import RunFiles
 log = logging.getLogger(__name__)
 
 
-def new_lease(job: Job, run: str, dag_id: str, dag_run_id: str, keep: timedelta | None = None) -> Lease:
+def new_lease(
+    job: Job, run: str, dag_id: str, dag_run_id: str, keep: timedelta | None = None, origin: Origin | None = None
+) -> Lease:
     """Raises BadInputError for a missing extra or connection."""
     access.check_offline(job)
     access.check_registry(job)
@@ -41,6 +43,7 @@ def new_lease(job: Job, run: str, dag_id: str, dag_run_id: str, keep: timedelta 
         ],
         storage_conn_id=access.storage_connection(job),
         keep=keep,
+        origin=origin or Origin(),
         phases={"lease": Phase(started=started)},
     )
 

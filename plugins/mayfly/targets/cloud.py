@@ -83,7 +83,9 @@ class CloudTarget(Target):
         if growing := [pool.name for pool in pools[1:] if pool.max_nodes > pool.paid_nodes]:
             notes.append(f"The price leaves out the nodes that pods of your own may add to: {', '.join(growing)}.")
         if pools[1].spot:
-            notes.append("A spot node can be taken back at any time, which fails the run.")
+            notes.append(
+                "A spot node can be taken back at any time. The gang then restarts from its newest checkpoint."
+            )
         return notes
 
     def namespace(self, cluster: Cluster) -> str:

@@ -42,6 +42,7 @@ class Report:
     saved: bool = False
     held: bool = False  # the pod cannot reach the storage, by design, and keeps its files for `collect`
     save_error: str | None = None
+    started_at: float | None = None  # of the script
 
     @property
     def ended(self) -> bool:

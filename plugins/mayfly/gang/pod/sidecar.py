@@ -109,6 +109,8 @@ class Sidecar:
         if time.monotonic() > deadline and not _finds_rank_0():
             self.report.error = f"could not start: the cluster's DNS does not know {os.environ['MASTER_ADDR']}"
             return False
+        self.report.started_at = time.time()
+        self.board.post(self.report)
         _signal("go")
         return True
 

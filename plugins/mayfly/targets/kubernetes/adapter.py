@@ -74,7 +74,10 @@ class KubernetesTarget(Target):
         if job.disk_size != Job.model_fields["disk_size"].default:
             notes.append("`disk_size` is ignored: the nodes have the disks that they have.")
         if not job.bucket:
-            notes.append("The storage is a folder, so the workdir and the results pass through Airflow.")
+            notes.append(
+                "The storage is a folder, so the workdir and the results pass through Airflow. Checkpoints leave the "
+                "pods only when an attempt ends, and a node that dies takes its own along. A bucket prevents that."
+            )
         return notes
 
     def has_identity(self, job: Job, placement: Placement) -> bool:

@@ -13,7 +13,7 @@ from mayfly.targets.remote import wait_until_gone
 # What Airflow's identity does in the namespace, as group, resource and verbs. A pod's log and exec are subresources.
 _RIGHTS = (
     ("", "namespaces", "create get list delete"),
-    ("", "pods", "create get list"),
+    ("", "pods", "create get list delete"),
     ("", "pods/log", "get"),
     ("", "pods/exec", "create get"),
     ("", "configmaps", "create get patch"),
