@@ -1,6 +1,7 @@
-"""Finding a live run by its own name or its job's, and the connections that it was started with."""
+"""Finding a run by its own name or its job's, and the connections that it was started with."""
 
 from contextlib import AbstractContextManager
+from difflib import get_close_matches
 
 from mayfly.airflow.connections import in_a_command
 from mayfly.errors import BadInputError, RecordError
@@ -25,6 +26,30 @@ def lease_named(name: str) -> Lease:
     runs = ", ".join(lease.run for lease in meant or live)
     problem = f"{name} has several live runs" if meant else f"No run or job named {name} has a cluster now"
     raise BadInputError(f"{problem}. {f'Name one of: {runs}.' if runs else 'Nothing is alive.'}")
+
+
+def run_named(name: str) -> Lease:
+    """Live or past. A job's name means its one live run, else its newest."""
+    store = LeaseStore()
+    if is_valid_name(name) and (lease := store.find(name)):
+        return lease
+    runs = runs_of(name)
+    live = [lease for lease in runs if not lease.outcome]
+    if len(live) > 1:
+        raise BadInputError(f"{name} has several live runs. Name one of: {', '.join(each.run for each in live)}.")
+    return (live or runs)[-1]
+
+
+def runs_of(job: str) -> list[Lease]:
+    """Oldest first, and at least one."""
+    leases = LeaseStore().all()
+    if runs := [lease for lease in leases if job == lease.job.name]:
+        return runs
+    if not leases:
+        raise BadInputError(f"There is no run or job named {job}: nothing has run yet.")
+    close = get_close_matches(job, {name for lease in leases for name in (lease.run, lease.job.name)}, n=1)
+    advice = f"Did you mean `{close[0]}`?" if close else "`mayfly history` lists the runs."
+    raise BadInputError(f"No run, and no job that has run, is named {job}. {advice}")
 
 
 def cluster_named(name: str) -> tuple[Lease, Cluster]:
