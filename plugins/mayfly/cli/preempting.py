@@ -1,0 +1,81 @@
+"""`run --preempt-after`: kills a node of the local cluster without notice, as a cloud takes back a spot machine."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from mayfly import settings
+from mayfly.cli.terminal import say
+from mayfly.durations import duration_text, parse_duration
+from mayfly.errors import BadInputError, MayflyError
+from mayfly.job import Job
+from mayfly.lease import Lease
+from mayfly.targets.local.cluster import host
+
+if TYPE_CHECKING:
+    from mayfly.gang.status import Rank
+    from mayfly.lifecycle.training import Training
+
+
+class Preempter:
+    """The n-th duration is for the n-th attempt, and counts from the start of its script."""
+
+    def __init__(self, texts: Sequence[str], job: Job) -> None:
+        try:
+            self._to_come = dict(enumerate(map(parse_duration, texts), start=1))
+        except ValueError as error:
+            raise BadInputError(f"--preempt-after: {error}") from None
+        if texts and (others := sorted({placement.target for placement in job.placements} - {"local"})):
+            raise BadInputError(
+                f"--preempt-after kills only local nodes, and {job.name} may run on {' or '.join(others)}. "
+                "Add --target local."
+            )
+        self._next_look: dict[int, float] = {}
+        self._trainings: dict[tuple[int, str], Training] = {}
+
+    def look(self, lease: Lease | None) -> None:
+        if not lease or lease.attempt not in self._to_come or not (cluster := lease.ready_cluster):
+            return
+        attempt = lease.attempt
+        if "train" not in lease.phases or lease.has_ended("train") or lease.cancelled:
+            return
+        if time.time() < self._next_look.get(attempt, 0):
+            return
+        leader = self._leader(lease, cluster.name)
+        if not (leader and leader.pod and leader.report and leader.report.started_at) or leader.report.ended:
+            return
+        self._next_look[attempt] = leader.report.started_at + self._to_come[attempt].total_seconds()
+        if time.time() < self._next_look[attempt]:
+            return
+        del self._to_come[attempt]
+        node, seconds = leader.pod["spec"]["nodeName"], time.time() - leader.report.started_at
+        try:
+            host.kill_node(settings.home() / "clusters" / cluster.name, node)
+        except MayflyError as error:
+            say(f"Attempt {attempt} was not preempted. {error}", "yellow")
+        else:
+            say(f"Preempted: killed {node}, the node of rank 0, {seconds:.0f} s into attempt {attempt}.", "yellow")
+
+    def finish(self) -> None:
+        for attempt, delay in self._to_come.items():
+            say(
+                f"Training ended before the preemption that was due {duration_text(delay)} into attempt {attempt}. "
+                "Give a shorter --preempt-after, or train for longer.",
+                "yellow",
+            )
+
+    def _leader(self, lease: Lease, cluster: str) -> "Rank | None":
+        """None while the attempt's gang cannot be seen."""
+        # Imported here because the Kubernetes client takes seconds, which only this flag should cost.
+        from mayfly.gang.api import API_ERRORS
+        from mayfly.lifecycle.training import Training
+
+        try:
+            if (key := (lease.attempt, cluster)) not in self._trainings:
+                training = Training(lease.run)
+                if training.lease.attempt != lease.attempt:
+                    return None
+                self._trainings = {key: training}
+            return self._trainings[key].gang.status().ranks[0]
+        except (MayflyError, *API_ERRORS):
+            return None
