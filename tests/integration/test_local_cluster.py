@@ -3,19 +3,23 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 from kubernetes import client, config
 
-from mayfly.errors import StoppedError
+from mayfly.errors import ProvisionError, StoppedError
+from mayfly.gang.api import KubernetesApi
 from mayfly.lifecycle import phases, provisioning, removal
 from mayfly.lifecycle.opening import open_run
 from mayfly.lifecycle.training import Training
 from mayfly.state.leases import LeaseStore
 from mayfly.state.stacks import new_engine
 from mayfly.targets.local.cluster import host
+from mayfly.targets.local.cluster.spec import IMAGE, ClusterSpec
+from mayfly.toolchain import CLUSTER_TOOLS
 from tests.support import make_lease, needs_local_clusters, processes_of, stacks_in, wait_for
 
 PROVISION = """
@@ -109,6 +113,72 @@ def test_two_clusters_at_once_keep_to_themselves(home):
         destroy(guarded)
         destroy(lossy)
     assert state_of_the_host() == before
+
+
+def start_pod(api, name, node, script):
+    container = {"name": "main", "image": IMAGE, "command": ["sh", "-c", script]}
+    container["resources"] = {"limits": {"nvidia.com/gpu": "1"}}
+    spec = {
+        "containers": [container],
+        "nodeSelector": {"kubernetes.io/hostname": node},
+        "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+    }
+    api.create([{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": "default"}, "spec": spec}])
+    wait_for(lambda: status_of(api, name)["phase"] == "Running", f"the pod {name}")
+    return status_of(api, name)["podIP"]
+
+
+def status_of(api, pod):
+    return api.unless_missing("GET", f"/api/v1/namespaces/default/pods/{pod}")["status"]
+
+
+def output_of(api, pod):
+    return api.request("GET", f"/api/v1/namespaces/default/pods/{pod}/log").decode()
+
+
+def nodes_with_gpus(api):
+    nodes = {node["metadata"]["name"]: node for node in api.items("/api/v1/nodes")}
+    return {name: node for name, node in nodes.items() if node["status"]["allocatable"].get("nvidia.com/gpu") == "2"}
+
+
+def test_a_killed_node_dies_in_silence_and_a_fresh_one_takes_its_place(home, tmp_path):
+    programs = {name: str(path) for tool in CLUSTER_TOOLS for name, path in tool.paths().items()}
+    kubelet, broken, folder = tmp_path / "kubelet", tmp_path / "broken", home / "clusters/spot"
+    kubelet.write_text(f'#!/bin/sh\n[ -e "{broken}" ] && echo no luck && exit 1\nexec "{programs["kubelet"]}" "$@"\n')
+    kubelet.chmod(0o755)
+    kubeconfig = host.start(ClusterSpec(str(folder), 2, 2, [], [], programs | {"kubelet": str(kubelet)}))
+    api = KubernetesApi(lambda: json.loads(kubeconfig.read_text()))
+    try:
+        serve = "nc -ll -p 80 -e sh -c 'echo hello; sleep 1000'"
+        victim = start_pod(api, "victim", "node0", serve)
+        start_pod(api, "witness", "node1", f"{serve} & sleep 1000 | (nc {victim} 80; echo hung up)")
+        wait_for(lambda: "hello" in output_of(api, "witness"), "a connection to the victim")
+        with pytest.raises(ProvisionError, match="spot has no running node node2"):
+            host.kill_node(folder, "node2")
+
+        host.kill_node(folder, "node0")
+
+        with pytest.raises(ProvisionError, match="no running node node0"):
+            host.kill_node(folder, "node0")
+        fresh = wait_for(lambda: nodes_with_gpus(api).get("node2"), "the fresh node")
+        assert "nvidia.com/gpu" in [taint["key"] for taint in fresh["spec"]["taints"]]
+        assert len({node["status"]["addresses"][0]["address"] for node in nodes_with_gpus(api).values()}) == 3
+        start_pod(api, "heir", "node2", f"sleep 1000 | nc {status_of(api, 'witness')['podIP']} 80")
+        wait_for(lambda: "hello" in output_of(api, "heir"), "a connection from the fresh node")
+        assert "hung up" not in output_of(api, "witness")
+        assert status_of(api, "victim")["phase"] == "Running"
+        wait_for(lambda: not (folder / "node0").exists(), "the dead node's disk to go")
+
+        broken.touch()
+        host.kill_node(folder, "node2")
+        wait_for(lambda: "no luck" in (folder / "logs/cluster.log").read_text(), "a replacement to fail")
+        failed = time.monotonic()
+        broken.unlink()
+        wait_for((folder / "logs/node4.log").exists, "the next try")
+        assert time.monotonic() - failed > 1, "it pauses first"
+        wait_for(lambda: "node4" in nodes_with_gpus(api), "a replacement that works")
+    finally:
+        host.remove(folder)
 
 
 @pytest.mark.parametrize("victim", ["the caller", "pulumi", "the plugin"])

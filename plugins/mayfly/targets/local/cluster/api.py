@@ -1,4 +1,4 @@
-"""The few calls that starting a cluster needs, without the seconds that importing a Kubernetes client takes."""
+"""The few calls that starting nodes needs, without the seconds that importing a Kubernetes client takes."""
 
 import http.client
 import json
@@ -11,8 +11,23 @@ from mayfly.targets.local.cluster.spec import ClusterSpec
 class AdminApi:
     def __init__(self, spec: ClusterSpec, port: int) -> None:
         self._port = port
+        self._gpus = spec.gpus_per_node
         self._tls = ssl.create_default_context(cafile=spec.path("pki", "ca.crt"))
         self._tls.load_cert_chain(spec.path("pki", "admin.crt"), spec.path("pki", "admin.key"))
+
+    def ready_nodes(self) -> set[str]:
+        nodes = json.loads(self.call("/api/v1/nodes") or '{"items": []}')["items"]
+        return {
+            node["metadata"]["name"]
+            for node in nodes
+            for condition in node["status"].get("conditions", [])
+            if condition["type"] == "Ready" and condition["status"] == "True"
+        }
+
+    def advertise_gpus(self, node: str) -> bool:
+        gpus = {"nvidia.com/gpu": str(self._gpus)}
+        patch = {"status": {"capacity": gpus, "allocatable": gpus}}
+        return not self._gpus or bool(self.call(f"/api/v1/nodes/{node}/status", patch))
 
     def call(self, path: str, patch: dict[str, Any] | None = None) -> bytes | None:
         """The answer, or None for any failure: callers poll a cluster that is still starting."""

@@ -1,15 +1,15 @@
 """The first process of a cluster: its network, etcd, the control plane, DNS, and a child for each node."""
 
-import subprocess
 import sys
-from functools import partial
+import time
 from pathlib import Path
 
 from pyroute2 import IPRoute
 
 from mayfly.targets.local.cluster import spec as net
 from mayfly.targets.local.cluster.api import AdminApi
-from mayfly.targets.local.cluster.init import Init, give_the_go_ahead, has_entered_its_namespaces, wait_for_the_go_ahead
+from mayfly.targets.local.cluster.init import Init, wait_for_the_go_ahead
+from mayfly.targets.local.cluster.pool import NodePool
 from mayfly.targets.local.cluster.spec import ClusterSpec
 
 # Paths are relative to the cluster's folder: several flags split their value at commas.
@@ -30,16 +30,15 @@ def main(spec: ClusterSpec) -> None:
     with IPRoute() as ip:
         _build_network(ip)
         _start_api_server(init)
-        node_command = [*net.UNSHARE_NODE, sys.executable, "-P", "-m", "mayfly.targets.local.cluster.node", spec.folder]
-        nodes = [init.start(net.node_name(index), str(index), command=node_command) for index in range(spec.nodes)]
         api = AdminApi(spec, 443)
+        pool = NodePool(spec, init, ip, api)
         init.wait_until(lambda: api.call("/readyz") is not None)
         _start_controllers(init, spec)
-        # Only now: a kubelet that finds no API server backs off for seconds.
-        for index, node in enumerate(nodes):
-            init.wait_until(partial(has_entered_its_namespaces, node))
-            _plug_in(ip, index, node)
-    init.supervise()
+        # The nodes are plugged in only now: a kubelet that finds no API server backs off for seconds.
+        while True:
+            init.reap()
+            pool.tend()
+            time.sleep(0.1)
 
 
 def _build_network(ip: IPRoute) -> None:
@@ -48,7 +47,8 @@ def _build_network(ip: IPRoute) -> None:
     ip.addr("add", index=uplink, address=net.UPLINK, prefixlen=24)
     ip.link("set", index=uplink, mtu=65520, state="up")
     ip.route("add", dst="default", gateway=net.HOST_LOOPBACK)
-    ip.link("add", ifname="nodes", kind="bridge")
+    # Left to itself, a bridge borrows a port's address, and the other nodes would lose their gateway with that node.
+    ip.link("add", ifname="nodes", kind="bridge", address=net.hardware_address(net.CONTROL_PLANE))
     bridge = ip.link_lookup(ifname="nodes")[0]
     ip.addr("add", index=bridge, address=net.CONTROL_PLANE, prefixlen=24)
     # There is no kube-proxy, so the API server holds the address of `kubernetes.default` itself.
@@ -105,14 +105,6 @@ def _start_controllers(init: Init, spec: ClusterSpec) -> None:
     init.start("kube-scheduler", _ADMIN, "--leader-elect=false", "--secure-port=0")
     spec.path("Corefile").write_text(_COREFILE)
     init.start("coredns", "-conf", "Corefile")
-
-
-def _plug_in(ip: IPRoute, index: int, node: subprocess.Popen[bytes]) -> None:
-    name = net.node_name(index)
-    ip.link("add", ifname=name, kind="veth", peer={"ifname": "eth0", "net_ns_pid": node.pid})
-    ip.link("set", index=ip.link_lookup(ifname=name)[0], master=ip.link_lookup(ifname="nodes")[0], state="up")
-    ip.route("add", dst=net.pod_network(index), gateway=net.node_address(index))
-    give_the_go_ahead(node)
 
 
 if __name__ == "__main__":

@@ -19,15 +19,23 @@ _INSIDE = f"https://{CONTROL_PLANE}:443"
 
 
 def write_credentials(spec: ClusterSpec) -> None:
-    authority = _Authority(spec.path("pki"))
+    spec.path("pki").mkdir()
+    authority = _Authority(spec.path("pki"), ec.generate_private_key(ec.SECP256R1()))
+    authority.establish()
     authority.issue("apiserver", "kube-apiserver", None, ["127.0.0.1", CONTROL_PLANE, API_SERVICE], _API_NAMES)
     authority.issue("service-accounts", "service-accounts")
     authority.issue("admin", "admin", "system:masters")
     write_kubeconfig(spec, spec.path("pki", "admin.kubeconfig"), _INSIDE)
     for index in range(spec.nodes):
-        node = node_name(index)
-        authority.issue(node, f"system:node:{node}", "system:nodes", [node_address(index)])
-        write_kubeconfig(spec, spec.path("pki", f"{node}.kubeconfig"), _INSIDE, node)
+        write_node_credentials(spec, index)
+
+
+def write_node_credentials(spec: ClusterSpec, index: int) -> None:
+    key = serialization.load_pem_private_key(spec.path("pki", "ca.key").read_bytes(), None)
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    node = node_name(index)
+    _Authority(spec.path("pki"), key).issue(node, f"system:node:{node}", "system:nodes", [node_address(index)])
+    write_kubeconfig(spec, spec.path("pki", f"{node}.kubeconfig"), _INSIDE, node)
 
 
 def write_kubeconfig(spec: ClusterSpec, path: Path, server: str, user: str = "admin") -> None:
@@ -50,13 +58,13 @@ def write_kubeconfig(spec: ClusterSpec, path: Path, server: str, user: str = "ad
 
 
 class _Authority:
-    """Its own key is never written, so nobody can issue a certificate later."""
-
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir()
+    def __init__(self, folder: Path, key: ec.EllipticCurvePrivateKey) -> None:
         self._folder = folder
-        self._key = ec.generate_private_key(ec.SECP256R1())
+        self._key = key
         self._name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "mayfly-local")])
+
+    def establish(self) -> None:
+        """Its key is kept, beside the administrator's, for the nodes that join later."""
         signs_certificates = x509.KeyUsage(True, False, False, False, False, True, False, False, False)
         self._sign("ca", self._name, self._key, [x509.BasicConstraints(True, 0), signs_certificates])
 
@@ -74,10 +82,6 @@ class _Authority:
             ips = [x509.IPAddress(ipaddress.ip_address(address)) for address in addresses]
             extensions.append(x509.SubjectAlternativeName([*ips, *map(x509.DNSName, hosts)]))
         self._sign(file, x509.Name(subject), key, extensions)
-        pem = key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
-        )
-        (self._folder / f"{file}.key").write_bytes(pem)
 
     def _sign(
         self, file: str, subject: x509.Name, key: ec.EllipticCurvePrivateKey, extensions: list[x509.ExtensionType]
@@ -92,3 +96,7 @@ class _Authority:
             builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage))
         certificate = builder.sign(self._key, hashes.SHA256())
         (self._folder / f"{file}.crt").write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
+        pem = key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+        )
+        (self._folder / f"{file}.key").write_bytes(pem)

@@ -1,7 +1,8 @@
-"""Starts and removes a cluster, from outside its namespaces."""
+"""Starts and removes a cluster, and kills its nodes, from outside its namespaces."""
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,13 +14,12 @@ from pathlib import Path
 import psutil
 
 from mayfly import files, processes
-from mayfly.errors import LeakError, ProvisionError
+from mayfly.errors import LeakError, MachineError, ProvisionError
 from mayfly.targets.local.cluster import spec as net
 from mayfly.targets.local.cluster.api import AdminApi
 from mayfly.targets.local.cluster.init import give_the_go_ahead, has_entered_its_namespaces
-from mayfly.targets.local.cluster.spec import ClusterSpec
+from mayfly.targets.local.cluster.spec import START_TIMEOUT_SECONDS, ClusterSpec
 
-START_TIMEOUT_SECONDS = 180
 _STOP_TIMEOUT_SECONDS = 60
 
 
@@ -50,12 +50,54 @@ def remove(folder: Path) -> None:
         with suppress(psutil.NoSuchProcess):
             members += leader.children(recursive=True)
             leader.kill()  # the kernel then kills all that is in the cluster's PID namespace
+    _wait_until_dead(members, folder)
+    files.remove_tree(folder)
+
+
+def kill_node(folder: Path, name: str) -> None:
+    """As a cloud takes a machine back without notice. Returns when it is dead; the cluster then replaces it."""
+    missing = ProvisionError(f"The local cluster {folder.name} has no running node {name}.")
+    try:
+        if not (first := _first_process_of(folder, name)):
+            raise missing
+        members = [first, *first.children(recursive=True)]
+        _unplug(first, ClusterSpec.load(str(folder)))
+        first.kill()  # the kernel then kills all that is in the node's PID namespace
+    except (psutil.NoSuchProcess, FileNotFoundError):
+        raise missing from None
+    _wait_until_dead(members, folder)
+
+
+def _first_process_of(folder: Path, name: str) -> psutil.Process | None:
+    """Found by descent from the cluster's recorded process, so it is never another cluster's, nor a pod's."""
+    cluster = processes.recorded(folder / "cluster.pid")
+    for control_plane in cluster.children() if cluster else []:
+        for unshare in control_plane.children():
+            with suppress(psutil.NoSuchProcess, ValueError):
+                program, *_, module, _, index = unshare.cmdline()
+                if (program, module) == ("unshare", net.NODE_MODULE) and net.node_name(int(index)) == name:
+                    [first] = unshare.children()
+                    return first
+    return None
+
+
+def _unplug(node: psutil.Process, spec: ClusterSpec) -> None:
+    """Else the kernel would close the dying processes' connections, which tells their peers at once."""
+    inside = ["nsenter", f"--target={node.pid}", "--user", "--net", "--preserve-credentials"]
+    command = [*inside, spec.programs["busybox"], "ip", "link", "set", "eth0", "down"]
+    if not shutil.which("nsenter"):
+        raise MachineError("The `nsenter` program is missing. Install util-linux.")
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode and processes.is_alive(node):
+        raise MachineError(f"The node's network could not be cut: {done.stderr.strip()}")
+
+
+def _wait_until_dead(members: list[psutil.Process], folder: Path) -> None:
     deadline = time.monotonic() + _STOP_TIMEOUT_SECONDS
     while alive := [process.pid for process in members if processes.is_alive(process)]:
         if time.monotonic() > deadline:
             raise LeakError(f"The processes {alive} of {folder.name} outlived SIGKILL. Look for a hung disk.")
         time.sleep(0.02)
-    files.remove_tree(folder)
 
 
 class _Start:
@@ -79,12 +121,13 @@ class _Start:
         give_the_go_ahead(cluster)
         write_kubeconfig(spec, spec.path("kubeconfig"), f"https://127.0.0.1:{port}")
         api = AdminApi(spec, port)
-        self._wait_for("its nodes", lambda: _ready_nodes(api) == spec.nodes)
+        self._wait_for("its nodes", lambda: len(api.ready_nodes()) == spec.nodes)
         self._wait_for(
             "its controllers", lambda: bool(api.call("/api/v1/namespaces/default/configmaps/kube-root-ca.crt"))
         )
-        if spec.gpus_per_node:
-            self._wait_for("its accelerators", lambda: self._advertise_gpus(api))
+        names = [net.node_name(index) for index in range(spec.nodes)]
+        self._wait_for("its accelerators", lambda: all(map(api.advertise_gpus, names)))
+        spec.path(net.STARTED).touch()
 
     def _launch(self) -> subprocess.Popen[bytes]:
         spec = self._spec
@@ -150,11 +193,6 @@ class _Start:
         finally:
             os.close(folder)
 
-    def _advertise_gpus(self, api: AdminApi) -> bool:
-        gpus = {"nvidia.com/gpu": str(self._spec.gpus_per_node)}
-        patch = {"status": {"capacity": gpus, "allocatable": gpus}}
-        return all(api.call(f"/api/v1/nodes/{net.node_name(index)}/status", patch) for index in range(self._spec.nodes))
-
     def _wait_for(self, what: str, condition: Callable[[], bool]) -> None:
         while not condition():
             for name, child in self._children.items():
@@ -167,9 +205,3 @@ class _Start:
                     f"The local cluster waited {START_TIMEOUT_SECONDS} s for {what}. Is the machine overloaded?\n{said}"
                 )
             time.sleep(0.1)
-
-
-def _ready_nodes(api: AdminApi) -> int:
-    nodes = json.loads(api.call("/api/v1/nodes") or '{"items": []}')["items"]
-    conditions = (condition for node in nodes for condition in node["status"].get("conditions", []))
-    return sum(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions)

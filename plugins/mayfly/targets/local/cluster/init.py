@@ -1,4 +1,4 @@
-"""The duties of a namespace's first process: start the daemons, reap orphans, and end when a daemon does."""
+"""The duties of a namespace's first process: start the daemons, reap orphans, and notice when a daemon ends."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import psutil
 
@@ -14,36 +14,50 @@ from mayfly import files
 from mayfly.targets.local.cluster.spec import ClusterSpec
 
 
+class _Daemon(NamedTuple):
+    name: str
+    process: subprocess.Popen[bytes]
+    on_end: Callable[[str], None]
+
+
 class Init:
     def __init__(self, spec: ClusterSpec, logs: Path) -> None:
         self._spec = spec
         self._logs = logs
-        self._daemons: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
+        self._daemons: dict[int, _Daemon] = {}
 
-    def start(self, name: str, *arguments: str, command: Sequence[str] = ()) -> subprocess.Popen[bytes]:
+    def start(
+        self, name: str, *arguments: str, command: Sequence[str] = (), on_end: Callable[[str], None] = sys.exit
+    ) -> subprocess.Popen[bytes]:
+        """`on_end` is told how the daemon ended. By default the whole namespace ends with it."""
         with (self._logs / f"{name}.log").open("wb") as log:
             command = [*(command or [self._spec.programs[name]]), *arguments]
-            daemon = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
-        self._daemons[daemon.pid] = name, daemon
-        return daemon
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        self._daemons[process.pid] = _Daemon(name, process, on_end)
+        return process
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
-        """Has no timeout: the host has one, and kills the whole cluster."""
+        """Has no timeout: whoever started this process has one, and kills it."""
         while not condition():
-            for pid, (_, daemon) in self._daemons.items():
-                if daemon.poll() is not None:
-                    self._fail(pid, daemon.returncode)
+            self.reap()
             time.sleep(0.05)
 
     def supervise(self) -> NoReturn:
         while True:
-            pid, status = os.wait()
-            if pid in self._daemons:
-                self._fail(pid, os.waitstatus_to_exitcode(status))
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+            self.reap()
 
-    def _fail(self, pid: int, code: int) -> NoReturn:
-        name = self._daemons[pid][0]
-        sys.exit(f"{name} ended with code {code}: {files.last_lines(self._logs / f'{name}.log', 5)}")
+    def reap(self) -> None:
+        """Deals with every child that has ended, and waits for none."""
+        for pid, (name, process, on_end) in list(self._daemons.items()):
+            if process.poll() is not None:
+                del self._daemons[pid]
+                said = files.last_lines(self._logs / f"{name}.log", 5)
+                on_end(f"{name} ended with code {process.returncode}: {said}")
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | os.WNOHANG)) and (
+            ended.si_pid not in self._daemons
+        ):
+            os.waitpid(ended.si_pid, 0)
 
 
 def wait_for_the_go_ahead() -> None:

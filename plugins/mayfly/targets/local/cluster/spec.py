@@ -6,6 +6,9 @@ from pathlib import Path
 
 IMAGE = "localhost/thin:1"
 MAX_NODES = 32
+NODE_MODULE = "mayfly.targets.local.cluster.node"
+START_TIMEOUT_SECONDS = 180
+STARTED = "started"  # a file in the cluster's folder. Until it is there, a node that ends fails the start.
 
 NETWORK = "10.213.0.0/16"
 HOST_LOOPBACK = "10.213.0.2"
@@ -14,6 +17,7 @@ UPLINK = "10.213.0.100"
 CONTROL_PLANE = "10.213.1.1"
 SERVICES = "10.213.200.0/24"
 API_SERVICE = "10.213.200.1"
+_NODE_ADDRESSES = 190  # their pod networks end below SERVICES
 
 # The new namespaces end with their first process, and that ends with `unshare`.
 UNSHARE_NODE = ("unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc")
@@ -25,11 +29,15 @@ def node_name(index: int) -> str:
 
 
 def node_address(index: int) -> str:
-    return f"10.213.1.{10 + index}"
+    return f"10.213.1.{10 + index % _NODE_ADDRESSES}"
+
+
+def hardware_address(address: str) -> str:
+    return "02:00:" + ":".join(f"{int(part):02x}" for part in address.split("."))
 
 
 def pod_network(index: int) -> str:
-    return f"10.213.{10 + index}.0/24"
+    return f"10.213.{10 + index % _NODE_ADDRESSES}.0/24"
 
 
 def layer_on_node(index: int) -> str:

@@ -1,0 +1,103 @@
+"""A cluster's nodes. One that dies is replaced by a fresh one, and Kubernetes is left to find out by itself."""
+
+import itertools
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from pyroute2 import IPRoute, NetlinkError
+from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT
+
+from mayfly import files
+from mayfly.targets.local.cluster import spec as net
+from mayfly.targets.local.cluster.api import AdminApi
+from mayfly.targets.local.cluster.init import Init, give_the_go_ahead, has_entered_its_namespaces
+from mayfly.targets.local.cluster.spec import ClusterSpec
+
+_LONGEST_PAUSE_SECONDS = 60
+
+
+@dataclass
+class _Node:
+    process: subprocess.Popen[bytes]
+    pause: float  # before its successor starts: 0 once it has joined
+    plugged_in: bool = False
+    since: float = field(default_factory=time.monotonic)
+
+
+class NodePool:
+    def __init__(self, spec: ClusterSpec, init: Init, ip: IPRoute, api: AdminApi) -> None:
+        self._spec, self._init, self._ip, self._api = spec, init, ip, api
+        self._indexes = itertools.count(spec.nodes)
+        self._nodes: dict[int, _Node] = {}
+        self._vacancies: list[tuple[float, float]] = []  # since when, and for how long
+        for index in range(spec.nodes):
+            self._start(index, pause=0)  # the host sees these join
+
+    def tend(self) -> None:
+        """Takes each node a step further, and waits for none."""
+        for since, pause in list(self._vacancies):
+            if time.monotonic() >= since + pause:
+                self._vacancies.remove((since, pause))
+                self._replace(pause=min(2 * pause or 2, _LONGEST_PAUSE_SECONDS))
+        for index, node in self._nodes.items():
+            name = net.node_name(index)
+            if not node.plugged_in:
+                self._plug_in(index, node)
+            elif node.pause and name in self._api.ready_nodes() and self._api.advertise_gpus(name):
+                node.pause = 0
+            if node.pause and time.monotonic() > node.since + net.START_TIMEOUT_SECONDS:
+                node.process.kill()
+
+    def _replace(self, pause: float) -> None:
+        from mayfly.targets.local.cluster.credentials import write_node_credentials  # most clusters never need it
+
+        taken = set(map(net.node_address, self._nodes))
+        index = next(index for index in self._indexes if net.node_address(index) not in taken)
+        write_node_credentials(self._spec, index)
+        self._start(index, pause)
+
+    def _start(self, index: int, pause: float) -> None:
+        command = [*net.UNSHARE_NODE, sys.executable, "-P", "-m", net.NODE_MODULE, self._spec.folder, str(index)]
+        process = self._init.start(net.node_name(index), command=command, on_end=partial(self._bury, index))
+        self._nodes[index] = _Node(process, pause)
+
+    def _plug_in(self, index: int, node: _Node) -> None:
+        if not has_entered_its_namespaces(node.process):
+            return
+        ip, name, address = self._ip, net.node_name(index), net.node_address(index)
+        bridge, hardware = ip.link_lookup(ifname="nodes")[0], net.hardware_address(address)
+        try:
+            peer = {"ifname": "eth0", "address": hardware, "net_ns_pid": node.process.pid}
+            ip.link("add", ifname=name, kind="veth", peer=peer)
+            ip.link("set", ifname=name, master=bridge, state="up")
+            # For good, so that packets for a dead node vanish, and are not answered with "no route to host".
+            ip.neigh("replace", dst=address, lladdr=hardware, ifindex=bridge, state=NUD_PERMANENT)
+            ip.route("replace", dst=net.pod_network(index), gateway=address)
+            give_the_go_ahead(node.process)
+        except (NetlinkError, BrokenPipeError) as error:
+            print(f"{name} could not be plugged in: {error}", file=sys.stderr)
+            node.process.kill()
+        node.plugged_in = True
+
+    def _bury(self, index: int, how_it_ended: str) -> None:
+        if not self._spec.path(net.STARTED).exists():
+            sys.exit(how_it_ended)
+        pause = self._nodes.pop(index).pause
+        print(f"{how_it_ended}\nAnother node starts in {pause:.0f} s.", file=sys.stderr)
+        self._vacancies.append((time.monotonic(), pause))
+        threading.Thread(target=_free, args=[self._spec.path(net.node_name(index))], daemon=True).start()
+
+
+def _free(disk: Path) -> None:
+    """The node's last processes may still be writing. What cannot be removed goes with the cluster's folder."""
+    for _ in range(10):
+        with suppress(OSError):
+            return files.remove_tree(disk)
+        time.sleep(1)
+    return None
