@@ -1,6 +1,8 @@
 """
 Trains a small convolutional network with DistributedDataParallel. It imports nothing from Mayfly.
 
+It survives a preemption: each epoch ends with a checkpoint in MAYFLY_CHECKPOINT_DIR, and it starts from the newest.
+
 The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI).
 """
 
@@ -9,6 +11,7 @@ import json
 import os
 import socket
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 GLOBAL_BATCH = 64
+CHECKPOINTS_KEPT = 5
 
 
 def build_model() -> nn.Module:
@@ -61,6 +65,19 @@ def accuracy_on(model: nn.Module, data: TensorDataset, device: torch.device) -> 
         return float((model(images).argmax(dim=1) == labels).float().mean())
 
 
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The oldest first."""
+    return sorted(folder.glob("epoch-*.pt"), key=lambda path: int(path.stem.removeprefix("epoch-")))
+
+
+def save_checkpoint(folder: Path, checkpoint: dict[str, Any]) -> None:
+    """Needs no rename: Mayfly never stores, or puts back, a file whose writer died before closing it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.save(checkpoint, folder / f"epoch-{checkpoint['epoch']}.pt")
+    for old in checkpoints_in(folder)[:-CHECKPOINTS_KEPT]:
+        old.unlink()
+
+
 def plot_loss(losses: list[float], path: Path) -> None:
     from matplotlib.figure import Figure  # only rank 0 pays for the import
 
@@ -77,7 +94,10 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--min-accuracy", type=float, default=0.0, help="fail below this held-out accuracy")
     options = parser.parse_args()
+    if options.epochs < 1:
+        parser.error("--epochs must be at least 1")
     output = Path(os.environ.get("MAYFLY_OUTPUT_DIR", "."))
+    checkpoints = Path(folder) if (folder := os.environ.get("MAYFLY_CHECKPOINT_DIR")) else None
 
     on_gpu = torch.cuda.is_available()
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
@@ -92,26 +112,44 @@ def main() -> None:
     loader = DataLoader(train, batch_size=max(1, GLOBAL_BATCH // world_size), sampler=sampler)
     network = build_model().to(device)
     model = nn.parallel.DistributedDataParallel(network)
+    # DDP regroups the gradients after its first backward pass, which changes how their sums round. With that pass spent
+    # here, a resumed run gives the very same bits as an undisturbed one.
+    model(held_out.tensors[0][:2].to(device)).sum().backward()
     optimizer = torch.optim.Adam(model.parameters(), lr=options.lr)
     print(f"rank {rank} of {world_size} on {socket.gethostname()} ({device}): {len(sampler)} of {len(train)} images")
 
-    losses, accuracy = [], 0.0
-    for epoch in range(1, options.epochs + 1):
+    done, metrics = 0, []
+    if checkpoints and (found := checkpoints_in(checkpoints)):
+        checkpoint = torch.load(found[-1], map_location="cpu")
+        network.load_state_dict(checkpoint["model"])
+        optimizer.load_state_dict(checkpoint["optimizer"])
+        done, metrics = checkpoint["epoch"], checkpoint["metrics"]
+        print(f"rank {rank} resumes from {found[-1].name}")
+    if rank == 0:  # each attempt starts with an empty output folder
+        (output / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in metrics))
+
+    for epoch in range(done + 1, options.epochs + 1):
+        # All randomness follows from the epoch and the rank, so a checkpoint needs no generator's state.
+        torch.manual_seed(epoch * world_size + rank)
         sampler.set_epoch(epoch)
-        losses.append(train_epoch(model, loader, optimizer, device))
+        loss = train_epoch(model, loader, optimizer, device)
         accuracy = accuracy_on(network, held_out, device)
+        metrics.append({"epoch": epoch, "loss": loss, "accuracy": accuracy})
         if rank == 0:
-            with (output / "metrics.jsonl").open("a") as metrics:
-                metrics.write(json.dumps({"epoch": epoch, "loss": losses[-1], "accuracy": accuracy}) + "\n")
+            with (output / "metrics.jsonl").open("a") as file:
+                file.write(json.dumps(metrics[-1]) + "\n")
+        if rank == 0 and checkpoints:
+            state = {"model": network.state_dict(), "optimizer": optimizer.state_dict()}
+            save_checkpoint(checkpoints, {**state, "epoch": epoch, "metrics": metrics})
         if epoch % 5 == 0 or epoch == options.epochs:
-            print(f"epoch {epoch:3}  loss {losses[-1]:.4f}  held-out accuracy {accuracy:.4f}")
+            print(f"epoch {epoch:3}  loss {loss:.4f}  held-out accuracy {accuracy:.4f}")
 
     if rank == 0:
         torch.save(network.cpu().state_dict(), output / "model.pt")
-        plot_loss(losses, output / "loss.png")
+        plot_loss([row["loss"] for row in metrics], output / "loss.png")
     dist.barrier()
     dist.destroy_process_group()
-    if accuracy < options.min_accuracy:
+    if (accuracy := metrics[-1]["accuracy"]) < options.min_accuracy:
         raise SystemExit(f"held-out accuracy {accuracy:.4f} is below {options.min_accuracy}")
 
 
