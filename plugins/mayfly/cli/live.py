@@ -60,5 +60,12 @@ def cluster_named(name: str) -> tuple[Lease, Cluster]:
     raise BadInputError(f"{lease.run} has no cluster now. {advice}")
 
 
+def check_rank(lease: Lease, rank: int) -> None:
+    if rank >= (size := lease.job.num_nodes):
+        raise BadInputError(
+            f"--rank {rank}: {lease.run} has {f'the ranks 0 to {size - 1}' if size > 1 else 'only rank 0'}."
+        )
+
+
 def connections_of(lease: Lease) -> AbstractContextManager[None]:
     return in_a_command(Handoff.of(lease))

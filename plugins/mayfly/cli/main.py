@@ -98,6 +98,32 @@ def history(
 
 
 @app.command()
+def logs(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or a job's: its live run, else its newest.")],
+    rank: Annotated[int, typer.Option(min=0, metavar="N", help="Whose log.")] = 0,
+    attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this attempt. Default: all.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run has ended.")] = False,
+) -> None:
+    """Print a rank's whole log, live or past, with secrets masked."""
+    from mayfly.cli.logs import show_logs
+
+    raise typer.Exit(show_logs(run, rank, attempt, follow))
+
+
+@app.command()
+def download(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or a job's: its last green run.")],
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[FOLDER]", help="Default: the run's name, in this folder.")
+    ] = None,
+) -> None:
+    """Fetch a run's artifacts and verify each against its manifest. Overwrites nothing, and can be repeated."""
+    from mayfly.cli.download import download_run
+
+    raise typer.Exit(download_run(run, folder))
+
+
+@app.command()
 def cancel(run: RunArgument) -> None:
     """Stop a run, save its work, and destroy its cluster."""
     from mayfly.cli.stopping import stop_run

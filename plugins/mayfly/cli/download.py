@@ -1,0 +1,114 @@
+"""`download`. It needs the run's lease and its storage, and no Airflow."""
+
+import hashlib
+import logging
+from pathlib import Path
+
+from mayfly import settings
+from mayfly.cli.live import connections_of, runs_of
+from mayfly.cli.terminal import on_interrupt, say
+from mayfly.errors import BadInputError, MayflyError, RecordError, StorageError
+from mayfly.job.model import is_valid_name
+from mayfly.lease import Lease
+from mayfly.lifecycle.run_record import Latest
+from mayfly.state.leases import LeaseStore
+from mayfly.storage.download import Download
+from mayfly.storage.manifest import Manifest
+from mayfly.storage.run_files import RunFiles, layout_of
+
+log = logging.getLogger(__name__)
+
+
+def download_run(name: str, folder: Path | None) -> int:
+    on_interrupt()
+    try:
+        lease, is_ours = _lease_for(name)
+        folder = folder or Path(lease.run)
+        if folder.exists() and not folder.is_dir():
+            raise BadInputError(f"{folder} is a file. Name a folder for the artifacts.")
+        if is_ours:
+            _tell_the_state_of(lease)
+        with connections_of(lease):
+            _download(lease, folder, is_ours)
+    except KeyboardInterrupt:
+        log.warning("Stopped. The same command finishes the download.")
+        return 130
+    return 0
+
+
+def _lease_for(name: str) -> tuple[Lease, bool]:
+    """And whether it is the run's own. A run by another Mayfly with the same storage is reached by a sibling's."""
+    store = LeaseStore()
+    if is_valid_name(name) and (lease := store.find(name)):
+        return lease, True
+    runs = runs_of(name)
+    sibling = next((each for each in reversed(runs) if each.outcome == "success"), runs[-1])
+    with connections_of(sibling):
+        storage = RunFiles(sibling)
+        text = storage.rclone.read(storage.layout.latest)
+    if text is None:
+        raise MayflyError(
+            f"{name} has no green run on record: there is no {storage.layout.latest}. "
+            f"To fetch what a run left, name it: the newest is {runs[-1].run}."
+        )
+    run = Latest.parse(text, storage.layout.latest).run
+    if not is_valid_name(run):
+        raise RecordError(f"{storage.layout.latest} is damaged: {run!a} is no run's name. Name the run instead.")
+    if lease := store.find(run):
+        return lease, True
+    log.warning("%s has no lease in this state, so its manifest is taken as it stands in storage.", run)
+    return sibling.model_copy(update={"run": run}), False
+
+
+def _tell_the_state_of(lease: Lease) -> None:
+    """Raises unless it has a manifest."""
+    cause = (lease.cause or "").partition("\n")[0].removesuffix(" Its last lines:").rstrip(".")
+    if lease.outcome == "failed":
+        log.warning("%s is red, so its artifacts may be unfinished. The cause: %s.", lease.run, cause)
+    if (rescue := settings.home() / "rescue" / lease.run).exists():
+        log.warning("Files that did not reach storage were rescued to %s.", rescue)
+    if not lease.manifest_sha256:
+        raise MayflyError(
+            f"{lease.run} has no manifest, so nothing can be verified and nothing was fetched. "
+            f"What it stored, if anything, is in {layout_of(lease).root}."
+            if lease.outcome
+            else f"{lease.run} is still live, and has no manifest yet. `mayfly logs {lease.run} -f` ends when it has."
+        )
+    if not lease.outcome:
+        log.warning("%s is still live. Its artifacts are final, but it may yet end red.", lease.run)
+
+
+def _download(lease: Lease, folder: Path, is_ours: bool) -> None:
+    storage = RunFiles(lease)
+    path = storage.layout.manifest
+    if (text := storage.rclone.read(path)) is None:
+        raise StorageError(f"{path} is missing, so nothing was fetched. Check what deletes from this storage.")
+    checksum = hashlib.sha256(text).hexdigest()
+    if is_ours and checksum != lease.manifest_sha256:
+        raise StorageError(
+            f"{path} is not the one that the run wrote, so nothing was fetched. Check what else writes to this storage."
+        )
+    if not (entries := Manifest.parse(text, path).files):
+        say(f"{lease.run} has no artifacts: its script left nothing in $MAYFLY_OUTPUT_DIR.")
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    download = Download(storage.rclone, storage.layout.tree("artifacts"), folder.absolute(), f".mayfly-{checksum[:12]}")
+    if lacking := download.lacking(entries):
+        log.info("Fetching %s.", _amount([entry.size for entry in lacking]))
+    download.fetch(lacking)
+    if download.faults:
+        raise StorageError(_report(download, len(entries)))
+    say(f"{_amount([entry.size for entry in entries])} of {lease.run}, verified, in {folder}")
+
+
+def _report(download: Download, total: int) -> str:
+    lines = [f"{len(download.faults)} of {total} files are not in {download.folder}. Any others are, verified."]
+    lines += [f"  {path if path.isprintable() else repr(path)} {fault}." for path, fault in download.faults.items()]
+    if download.failure:
+        lines.append(f"Storage failed: {download.failure}")
+    lines.append(f"Their source is {download.remote}. Once that is put right, the same command fetches the rest.")
+    return "\n".join(lines)
+
+
+def _amount(sizes: list[int]) -> str:
+    return f"{len(sizes):,} file{'s' * (len(sizes) != 1)} ({sum(sizes) / 1e6:,.1f} MB)"

@@ -1,0 +1,124 @@
+"""`logs`. Standard output gets the log and nothing else."""
+
+import codecs
+import itertools
+import os
+import re
+import select
+import sys
+from collections.abc import Iterator
+
+from mayfly.cli.live import check_rank, connections_of, run_named
+from mayfly.cli.terminal import err, on_interrupt, plain
+from mayfly.errors import BadInputError, MayflyError
+from mayfly.lease import Lease
+from mayfly.lifecycle.rank_log import RankLog
+from mayfly.storage.run_files import layout_of
+
+_UNFINISHED_SEQUENCE = re.compile(r"\x1b(\[[ -?]{0,64})?\Z")
+
+
+def show_logs(run: str, rank: int, attempt: int | None, follow: bool) -> int:
+    on_interrupt()
+    try:
+        lease = run_named(run)
+        check_rank(lease, rank)
+        follow = follow and not lease.outcome
+        if attempt and attempt > lease.attempt and not follow:
+            had = f"the attempts 1 to {lease.attempt}" if lease.attempt > 1 else "only attempt 1"
+            raise BadInputError(f"--attempt {attempt}: {lease.run} has had {had}.")
+        with connections_of(lease):
+            _show(lease, rank, attempt, follow)
+    except BrokenPipeError:
+        return 0  # the reader has all that it wants
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _show(lease: Lease, rank: int, only: int | None, follow: bool) -> None:
+    if "train" not in lease.phases:
+        if not follow:
+            raise MayflyError(_why_no_log(lease, rank, only))
+        _note(f"Waiting for {lease.run} to start training.")
+    output, found = _Output(), False
+    for attempt in itertools.count(only or 1):
+        log = RankLog(lease, attempt, rank)
+        pieces = log.to_its_end() if follow else log.so_far()
+        output.write(pieces, header=f"==> {lease.run}, rank {rank}, attempt {attempt} <==")
+        lease, found = log.lease, found or log.found
+        if attempt < lease.attempt:
+            if not only:
+                output.end_the_line()
+            _note(_how_it_ended(lease, attempt) + ("" if log.found else f" Rank {rank} left no log in it."))
+        if only or attempt >= lease.attempt:
+            break
+    if not found:
+        raise MayflyError(_why_no_log(lease, rank, only))
+    if not log.found:
+        _note(f"Rank {rank} has no log of attempt {attempt}{'' if lease.outcome else ' yet'}.")
+    if follow and lease.outcome:
+        _note(f"{lease.run} has ended, and is {'green' if lease.outcome == 'success' else 'red'}.")
+
+
+def _how_it_ended(lease: Lease, attempt: int) -> str:
+    cause = (attempt in lease.attempts and lease.attempts[attempt].cause) or ""
+    headline = cause.partition("\n")[0].removesuffix(" Its last lines:").rstrip(".")
+    return f"Attempt {attempt} ended: {headline}." if headline else f"Attempt {attempt} ended."
+
+
+def _why_no_log(lease: Lease, rank: int, attempt: int | None) -> str:
+    if attempt and attempt > lease.attempt:
+        return f"{lease.run} has ended without an attempt {attempt}."
+    if not lease.outcome and (attempt or lease.attempt) == lease.attempt:
+        return f"Rank {rank} of {lease.run} has no log yet. With -f, this command waits for it."
+    if "train" not in lease.phases:
+        return f"{lease.run} ended before it trained, so it has no log. {lease.cause or ''}".strip()
+    return f"Rank {rank} has no log in {layout_of(lease).root}/logs. It was never stored, or has been deleted."
+
+
+def _note(text: str) -> None:
+    err.print(plain(text, "dim"))
+
+
+class _Output:
+    """A pipe or a file gets the very bytes. A terminal gets text, whose only controls are tabs and line ends."""
+
+    def __init__(self) -> None:
+        self._is_a_terminal = sys.stdout.isatty()
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self._within_a_line = False
+        self._reader = select.poll()
+        self._reader.register(sys.stdout, 0)
+
+    def write(self, pieces: Iterator[bytes], header: str) -> None:
+        for piece in pieces:
+            if piece:
+                if header:
+                    _note(header)
+                    header = ""
+                self._send(piece)
+            elif any(event & (select.POLLERR | select.POLLHUP) for _, event in self._reader.poll(0)):
+                raise BrokenPipeError  # as after `| grep -m1`, while the script is quiet
+        if self._is_a_terminal:
+            self.end_the_line()
+
+    def end_the_line(self) -> None:
+        """A lost node's log can stop anywhere, and must not run into the next attempt's first line."""
+        if self._within_a_line:
+            self._send(b"\n")
+
+    def _send(self, piece: bytes) -> None:
+        self._within_a_line = not piece.endswith(b"\n")
+        if self._is_a_terminal:
+            piece = self._as_text(piece).encode(sys.stdout.encoding, errors="replace")
+        rest = memoryview(piece)
+        while rest:
+            rest = rest[os.write(sys.stdout.fileno(), rest) :]
+
+    def _as_text(self, piece: bytes) -> str:
+        text = self._held + self._decoder.decode(piece)
+        cut = unfinished.start() if (unfinished := _UNFINISHED_SEQUENCE.search(text)) else len(text)
+        text, self._held = text[:cut], text[cut:]
+        return "\r".join(plain(part).plain for part in text.split("\r"))  # so that a progress bar stays one line

@@ -1,0 +1,124 @@
+"""Fetches a manifest's files into a user's folder. A file gets its real name only once it is verified."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mayfly import files
+from mayfly.errors import BusyError, StorageError
+from mayfly.storage.manifest import ManifestEntry
+from mayfly.storage.rclone import Rclone
+
+_IN_THE_WAY = "is taken by something else in the folder, which was left alone"
+
+
+@dataclass
+class Download:
+    """`scratch` is a name in `folder` that no artifact has. It stays after an interruption, for the next try."""
+
+    rclone: Rclone
+    remote: str
+    folder: Path
+    scratch: str
+    faults: dict[str, str] = field(default_factory=dict)  # by path
+    failure: StorageError | None = None  # of rclone, so that a file's absence says nothing about storage
+
+    def lacking(self, entries: Sequence[ManifestEntry]) -> list[ManifestEntry]:
+        """Those that are not in the folder yet, and have a free place there."""
+        lacking = []
+        for entry in entries:
+            try:
+                if fault := self._obstacle(entry):
+                    self.faults[entry.path] = fault
+                elif not (self.folder / entry.path).exists():
+                    lacking.append(entry)
+            except OSError as error:
+                self.faults[entry.path] = f"cannot be written here: {error.strerror}"
+        return lacking
+
+    def fetch(self, entries: Sequence[ManifestEntry]) -> None:
+        with self._staging() as staging:
+            wanted = [entry for entry in entries if not self._finish_from_before(entry, staging / entry.path)]
+            self._check_space(sum(entry.size for entry in wanted))
+            try:
+                if wanted:
+                    self.rclone.fetch_files(self.remote, [entry.path for entry in wanted], staging)
+            except StorageError as error:
+                self.failure = error
+            for entry in wanted:
+                if fault := self._damage(entry, staging / entry.path) or self._publish(entry, staging / entry.path):
+                    self.faults[entry.path] = fault
+
+    def _obstacle(self, entry: ManifestEntry) -> str | None:
+        if "\0" in entry.path or {"", ".", ".."} & set(entry.path.split("/")):
+            return "is no path below the folder, and was refused"
+        path = self.folder / entry.path
+        if os.path.lexists(path):
+            return None if _matches(entry, path) else _IN_THE_WAY
+        nearest = next(parent for parent in path.parents if os.path.lexists(parent))
+        if not nearest.is_dir():
+            return _IN_THE_WAY
+        if not nearest.resolve().is_relative_to(self.folder.resolve()):
+            return "lies behind a link that leads out of the folder, and was refused"
+        return None
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        staging = self.folder / self.scratch
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(files.briefly_locked(self.folder / f"{self.scratch}.lock"))
+            except BlockingIOError:
+                raise BusyError(f"Another command is downloading this run into {self.folder}. Wait for it.") from None
+            staging.mkdir(exist_ok=True)
+            yield staging
+            files.remove_tree(staging)
+
+    def _finish_from_before(self, entry: ManifestEntry, staged: Path) -> bool:
+        if not _matches(entry, staged):
+            if os.path.lexists(staged):
+                staged.unlink()
+            return False
+        if fault := self._publish(entry, staged):
+            self.faults[entry.path] = fault
+        return True
+
+    def _check_space(self, size: int) -> None:
+        for torn in (self.folder / self.scratch).rglob("*.partial"):  # a killed rclone's
+            if torn.is_file():
+                torn.unlink()
+        if size > (free := shutil.disk_usage(self.folder).free):
+            raise StorageError(
+                f"The files need {size / 1e6:,.0f} MB, and {self.folder} has {free / 1e6:,.0f} MB free. "
+                "Make room, or name another folder."
+            )
+
+    def _damage(self, entry: ManifestEntry, staged: Path) -> str | None:
+        if not os.path.isfile(staged):  # noqa: PTH113
+            return "could not be fetched" if self.failure else "is missing from storage"
+        if (size := staged.stat().st_size) != entry.size:
+            return f"was altered: storage has {size} bytes, and the manifest says {entry.size}"
+        if files.sha256_of(staged) != entry.sha256:
+            return "was altered: its SHA-256 is not the manifest's"
+        return None
+
+    def _publish(self, entry: ManifestEntry, staged: Path) -> str | None:
+        path = self.folder / entry.path
+        try:
+            if fault := self._obstacle(entry):  # a download can take hours
+                return fault
+            with staged.open("rb") as file:
+                os.fsync(file.fileno())
+            path.parent.mkdir(parents=True, exist_ok=True)
+            staged.rename(path)
+        except OSError as error:
+            return f"cannot be written here: {error.strerror}"
+        return None
+
+
+def _matches(entry: ManifestEntry, path: Path) -> bool:
+    # Unlike Path.is_file, this takes a name that is too long for a missing one.
+    return os.path.isfile(path) and path.stat().st_size == entry.size and files.sha256_of(path) == entry.sha256  # noqa: PTH113
