@@ -1,6 +1,8 @@
 """
 Trains a small network with JAX, each batch split over all TPU chips of all hosts. Start it once on each host.
 
+It survives a preemption: each epoch ends with a checkpoint in MAYFLY_CHECKPOINT_DIR, and it starts from the newest.
+
 The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI).
 """
 
@@ -20,6 +22,7 @@ from sklearn.model_selection import train_test_split
 
 SMALLEST_GLOBAL_BATCH = 64
 PIXELS, HIDDEN, CLASSES = 64, 128, 10
+CHECKPOINTS_KEPT = 5
 
 Weights = dict[str, jax.Array]
 
@@ -69,7 +72,28 @@ def accuracy_on(weights: Weights, images: jax.Array, labels: jax.Array) -> jax.A
     return (logits_of(weights, images).argmax(axis=1) == labels).mean()
 
 
-def train(epochs: int, learning_rate: float) -> tuple[Weights, list[dict[str, float]]]:
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The oldest first."""
+    return sorted(folder.glob("epoch-*.npz"), key=lambda path: int(path.stem.removeprefix("epoch-")))
+
+
+def save_checkpoint(folder: Path, arrays: Any, metrics: list[dict[str, float]]) -> None:
+    """Every host has a copy of all the arrays, so one host can save them alone."""
+    folder.mkdir(parents=True, exist_ok=True)
+    leaves = jax.device_get(jax.tree.leaves(arrays))
+    np.savez(folder / f"epoch-{len(metrics)}.npz", *leaves, metrics=json.dumps(metrics))
+    for old in checkpoints_in(folder)[:-CHECKPOINTS_KEPT]:
+        old.unlink()
+
+
+def load_checkpoint(path: Path, like: Any, sharding: NamedSharding) -> tuple[Any, list[dict[str, float]]]:
+    structure = jax.tree.structure(like)
+    with np.load(path) as stored:
+        leaves = [place(stored[f"arr_{index}"], sharding) for index in range(structure.num_leaves)]
+        return jax.tree.unflatten(structure, leaves), json.loads(str(stored["metrics"]))
+
+
+def train(epochs: int, learning_rate: float, checkpoints: Path | None) -> tuple[Weights, list[dict[str, float]]]:
     """Returns the weights, and each epoch's metrics."""
     mesh = Mesh(jax.devices(), ("chips",))
     split, copied = NamedSharding(mesh, PartitionSpec("chips")), NamedSharding(mesh, PartitionSpec())
@@ -80,7 +104,7 @@ def train(epochs: int, learning_rate: float) -> tuple[Weights, list[dict[str, fl
     train_rows, held_out_rows = train_test_split(np.arange(len(labels)), test_size=0.2, stratify=labels, random_state=0)
     held_out = place(images[held_out_rows], copied), place(labels[held_out_rows], copied)
 
-    random = np.random.default_rng(0)  # the same on every host, so all draw the same weights and batches
+    random = np.random.default_rng(0)  # the same on every host, so all draw the same weights
     weights = {name: place(value, copied) for name, value in initial_weights(random).items()}
     optimizer = optax.adam(learning_rate)
     state = jax.jit(optimizer.init, out_shardings=copied)(weights)
@@ -94,8 +118,12 @@ def train(epochs: int, learning_rate: float) -> tuple[Weights, list[dict[str, fl
     compiled_step = jax.jit(step, out_shardings=copied)
     compiled_accuracy = jax.jit(accuracy_on, out_shardings=copied)
     metrics: list[dict[str, float]] = []
-    for epoch in range(1, epochs + 1):
-        shuffled, losses = random.permutation(train_rows), []
+    if checkpoints and (found := checkpoints_in(checkpoints)):
+        (weights, state), metrics = load_checkpoint(found[-1], (weights, state), copied)
+        print(f"host {jax.process_index()} resumes from {found[-1].name}", flush=True)
+    for epoch in range(len(metrics) + 1, epochs + 1):
+        # The order follows from the epoch alone: it is the same on every host, and after a resume.
+        shuffled, losses = np.random.default_rng(epoch).permutation(train_rows), []
         for start in range(0, len(shuffled) - batch_size + 1, batch_size):
             rows = shuffled[start : start + batch_size]
             weights, state, loss = compiled_step(weights, state, place(images[rows], split), place(labels[rows], split))
@@ -104,6 +132,8 @@ def train(epochs: int, learning_rate: float) -> tuple[Weights, list[dict[str, fl
         if not math.isfinite(mean_loss):
             raise SystemExit(f"The loss is {mean_loss} in epoch {epoch}. Try a lower --lr.")
         metrics.append({"epoch": epoch, "loss": mean_loss, "accuracy": accuracy})
+        if checkpoints and jax.process_index() == 0:
+            save_checkpoint(checkpoints, (weights, state), metrics)
         if epoch % 5 == 0 or epoch == epochs:
             print(f"epoch {epoch:3}  loss {mean_loss:.4f}  held-out accuracy {accuracy:.4f}", flush=True)
     return weights, metrics
@@ -119,6 +149,7 @@ def main() -> None:
     if options.epochs < 1:
         parser.error("--epochs must be at least 1")
     output = Path(os.environ.get("MAYFLY_OUTPUT_DIR", "."))
+    checkpoints = Path(folder) if (folder := os.environ.get("MAYFLY_CHECKPOINT_DIR")) else None
 
     join_the_other_hosts()
     if not options.allow_cpu:
@@ -129,7 +160,7 @@ def main() -> None:
     devices = f"{jax.local_device_count()} of {jax.device_count()} devices ({jax.devices()[0].device_kind})"
     print(f"host {jax.process_index()} of {hosts}: {devices}", flush=True)
 
-    weights, metrics = train(options.epochs, options.lr)
+    weights, metrics = train(options.epochs, options.lr, checkpoints)
 
     if jax.process_index() == 0:
         output.mkdir(parents=True, exist_ok=True)
