@@ -73,6 +73,10 @@ class StorageError(MayflyError):
     """Files did not reach storage, or are not what was sent."""
 
 
+class ConflictError(StorageError):
+    """Two ranks wrote different bytes to one path."""
+
+
 class LeakError(MayflyError):
     """A cluster is still there after its destroy."""
 

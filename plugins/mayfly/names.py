@@ -5,6 +5,7 @@ import re
 from datetime import UTC, datetime
 
 REAPER_DAG = "mayfly_reaper"
+MOST_CLUSTERS_OF_A_RUN = 1000
 
 
 def digest(*parts: object, length: int) -> str:
@@ -27,4 +28,6 @@ def cluster_name(installation: str, job: str, run: str, placement: int) -> str:
 def is_cluster_name(name: str, installation: str, run: str) -> bool:
     """Whether this installation would have given it to one of this run's placements."""
     match = re.fullmatch(r"mayfly-([a-z0-9-]{1,19})-[0-9a-f]{12}", name)
-    return match is not None and any(name == cluster_name(installation, match[1], run, n) for n in range(1000))
+    return match is not None and any(
+        name == cluster_name(installation, match[1], run, n) for n in range(MOST_CLUSTERS_OF_A_RUN)
+    )

@@ -26,7 +26,15 @@ def test_the_demo_trains_on_two_nodes_and_leaves_only_its_files(project):
     for entry in manifest:
         content = (folder / "artifacts" / entry["path"]).read_bytes()
         assert (entry["size"], entry["sha256"]) == (len(content), hashlib.sha256(content).hexdigest())
-    assert sorted(path.name for path in folder.iterdir()) == ["artifacts", "logs", "manifest.json", "run.json"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "artifacts",
+        "checkpoint-index",
+        "checkpoints",
+        "logs",
+        "manifest.json",
+        "run.json",
+    ]
+    assert sorted(path.name for path in folder.glob("checkpoints/*")) == ["epoch-28.pt", "epoch-29.pt", "epoch-30.pt"]
     assert (record["outcome"], record["cause"], record["attempts"]) == ("success", None, 1)
     assert list(record["phases"]) == ["lease", "provision", "train", "collect", "destroy"]
     assert json.loads((folder.parent / "latest.json").read_text())["run"] == folder.name

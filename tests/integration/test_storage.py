@@ -13,7 +13,7 @@ import pytest
 from mayfly.errors import StorageError, UnreachableError
 from mayfly.gang.pod.protocol import Report
 from mayfly.gang.status import GangStatus, Rank
-from mayfly.lifecycle import collecting, phases, verdict
+from mayfly.lifecycle import phases, rescue, verdict
 from mayfly.lifecycle.collecting import collect
 from mayfly.lifecycle.opening import open_run
 from mayfly.state.leases import LeaseStore
@@ -210,6 +210,9 @@ class HoldingGang:
         self.fetched.append(rank)
         return []
 
+    def node_answers(self, _):
+        return True
+
     def request_stop(self, _):
         pass
 
@@ -220,8 +223,8 @@ class HoldingGang:
 def test_files_that_only_the_pods_have_outlast_an_outage_of_the_clusters_api(tmp_path, monkeypatch):
     run = Run(tmp_path)
     gang = HoldingGang(run, breaks=8)
-    monkeypatch.setattr(collecting, "Training", lambda _: SimpleNamespace(lease=run.lease, gang=gang))
-    monkeypatch.setattr(collecting._fetch.retry, "sleep", lambda _: None)
+    monkeypatch.setattr(rescue, "Training", lambda _: SimpleNamespace(lease=run.lease, gang=gang))
+    monkeypatch.setattr(rescue._fetch.retry, "sleep", lambda _: None)
     phases.end(run.lease.run, "train")
 
     with pytest.raises(UnreachableError, match="rank 0 could not be fetched: the laptop slept"):

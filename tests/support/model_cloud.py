@@ -128,8 +128,16 @@ def _board(gang):
 class Storage:
     """In place of rclone."""
 
+    is_a_folder = False
+
     def __init__(self, cloud):
         self._files = cloud.storage
+
+    def read_all(self, folder):
+        return {}  # the model's scripts write no checkpoints
+
+    def run(self, *_, **__):
+        return b""
 
     def read(self, path):
         effect()

@@ -4,12 +4,11 @@ import math
 import time
 from dataclasses import replace
 
-from mayfly.errors import MayflyError, StateError, StoppedError, TrainingError, UnreachableError
+from mayfly.errors import MayflyError, StateError, TrainingError, UnreachableError
 from mayfly.gang.api import API_ERRORS
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
-from mayfly.lifecycle import keeping, opening, phases, provisioning, removal, verdict
+from mayfly.lifecycle import keeping, opening, phases, provisioning, recovery, removal, verdict
 from mayfly.lifecycle.collecting import collect, collect_if_nobody_has
-from mayfly.lifecycle.training import Training
 from mayfly.state import heartbeats
 from mayfly.state.stacks import new_engine
 from mayfly.storage.run_files import layout_of
@@ -94,8 +93,7 @@ class Run:
             self.note_attendance()
             training = None
             try:
-                training = Training(self.name)
-                self._launch(training)
+                training = recovery.running_gang(self.name, new_engine(), self._launch)
                 watch = replace(training.watch(), clock=time.time)
                 while (ending := watch.poll()) is None:
                     time.sleep(1)
@@ -115,8 +113,6 @@ class Run:
 
     def _launch(self, training):
         lease = training.lease
-        if lease.ending or lease.cancelled:
-            raise StoppedError("the run is ending.")
         cluster = training.kubeconfig()["resource"]
         if not cluster.gang:
             receipt = layout_of(lease).receipt(lease.attempt, 0)

@@ -81,8 +81,8 @@ class Project:
     def run_folder(self, job):
         return Path(self.json("history", job)[0]["location"])
 
-    def log(self, job, rank):
-        return (self.run_folder(job) / f"logs/attempt-1/rank-{rank}.log").read_text()
+    def log(self, job, rank, attempt=1):
+        return (self.run_folder(job) / f"logs/attempt-{attempt}/rank-{rank}.log").read_text()
 
     def open_gate(self, rank):
         """Ends a script's WAIT_FOR_GATE on this rank, through the node's own disk."""

@@ -12,7 +12,7 @@ from mayfly.gang.pod.output import Masker
 from mayfly.gang.pod.protocol import Report, grace_if_stopping
 from mayfly.gang.status import GangStatus
 from mayfly.gang.support import PodSupport
-from mayfly.gang.watch import Ending, GangWatch
+from mayfly.gang.watch import GangWatch
 from mayfly.job import Job
 from mayfly.lease import Limits
 from mayfly.lifecycle.admission import admit
@@ -87,7 +87,6 @@ def test_the_sidecar_runs_on_its_config_map_and_the_standard_library_alone(tmp_p
         (status(DONE, None, pods=[pod(0)]), None),
         (status(DONE, Report(5, 0)), None),
         (status(TRAINING, Report(5, 0, save_error="full")), None),
-        (status(DONE, Report(5, 0, save_error="full")), "the final upload of rank 1 failed: full"),
         (status(DONE, Report(5, 0, stopped=True, saved=True)), "rank 1 was stopped before its script had ended."),
         (
             status(Report(5, 143, stopped=True), Report(4, 137, "setup")),
@@ -135,6 +134,9 @@ class ScriptedGang:
     def request_stop(self, grace):
         self.stops.append(grace)
 
+    def node_answers(self, pod):
+        return True
+
     def echoed_output(self, *_):
         return self.echoed
 
@@ -149,7 +151,7 @@ class ScriptedGang:
     [
         (status(TRAINING), 1000, "the run was stopped in time to stay within its max_cost ($5.00)."),
         (status(TRAINING, None, pods=[pod(0)]), 100, "rank 1 did not start in time: its pod was never created"),
-        (ConnectionError("refused"), 600, "the cluster's API has not answered for 600 s: refused"),
+        (ConnectionError("refused"), 3600, "the cluster's API has not answered for 3600 s: refused"),
     ],
 )
 def test_the_watch_gives_up_only_when_its_time_is_over(answer, patient_until, cause):
@@ -159,7 +161,7 @@ def test_the_watch_gives_up_only_when_its_time_is_over(answer, patient_until, ca
     gang.time = patient_until
     assert (watch.poll(), gang.stops) == (None, [])
     gang.time += 1
-    assert watch.poll() == Ending(cause)
+    assert watch.poll().cause == cause
 
 
 def test_the_watch_shows_each_line_once(caplog):

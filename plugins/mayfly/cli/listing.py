@@ -69,7 +69,7 @@ def show_history(job: str | None, limit: int, as_json: bool) -> None:
         print_json([record.model_dump(mode="json") for record in records])
     elif records:
         rows = [
-            (each.run, _local(each.started), _since(each.started, each.ended), each.outcome, _headline(each.cause))
+            (each.run, _local(each.started), _since(each.started, each.ended), each.outcome, headline(each.cause))
             for each in records
         ]
         print_table(("RUN", "STARTED", "TOOK", "OUTCOME", "CAUSE"), rows)
@@ -95,5 +95,5 @@ def _local(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M}"
 
 
-def _headline(cause: str | None) -> str:
+def headline(cause: str | None) -> str:
     return (cause or "").partition("\n")[0].removesuffix(" Its last lines:")

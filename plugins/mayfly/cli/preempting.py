@@ -33,6 +33,10 @@ class Preempter:
         self._next_look: dict[int, float] = {}
         self._trainings: dict[tuple[int, str], Training] = {}
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._to_come)
+
     def look(self, lease: Lease | None) -> None:
         if not lease or lease.attempt not in self._to_come or not (cluster := lease.ready_cluster):
             return

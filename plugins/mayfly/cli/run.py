@@ -7,13 +7,16 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 
 import psutil
 
 from mayfly import connections, processes, settings
 from mayfly.airflow.standalone import instance, pauses
 from mayfly.airflow.standalone.session import Session, airflow_session
+from mayfly.cli.live import connections_of, run_named
 from mayfly.cli.machine import set_up
+from mayfly.cli.preempting import Preempter
 from mayfly.cli.progress import Progress
 from mayfly.cli.project import JOBS, current_project, find_job_file, request_from
 from mayfly.cli.summary import show_summary
@@ -23,7 +26,7 @@ from mayfly.durations import parse_duration
 from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
 from mayfly.job import Job
 from mayfly.lease import Lease
-from mayfly.lifecycle import access
+from mayfly.lifecycle import access, resuming
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.handoff import Handoff, Request
 from mayfly.lifecycle.job_index import dag_id_for
@@ -45,19 +48,26 @@ def run_job(
     resume: str | None,
     preempt_after: Sequence[str],
 ) -> int:
+    request = request_from(assignments, target)
+    if resume is not None:
+        name = _as_the_earlier_run(run_named(resume), name, request)
     if name is None:
         raise BadInputError("Name a JOB, or a run to go on from with --resume RUN.")
-    path, request = find_job_file(name), request_from(assignments, target)
+    path = find_job_file(name)
     try:
         request.keep = None if keep is None else parse_duration(keep)
     except ValueError as error:
         raise BadInputError(f"--keep: {error}") from None
     admit(path)  # the DAG is built from the file as it stands, so --set cannot mend it
     job = admit(path, request.overrides, request.target)
+    preempter = Preempter(preempt_after, job)
     project = path.parents[2] if path.parent.match(str(JOBS)) else current_project()
     on_interrupt()
     try:
         set_up(job)
+        if request.resume:
+            with connections_of(run_named(request.resume)):
+                resuming.check(job, request.resume)
         settings.silence()  # a mistake in it shows here, and not as a failed task
         has_loose_ends = bool(LeaseStore().open() or SecondLook.all(lambda _: None))
         with airflow_session(instance_for(project, port=0, runs_schedules=False)) as session:
@@ -73,10 +83,21 @@ def run_job(
             if has_loose_ends and not session.instance.runs_schedules:
                 session.api.trigger(REAPER_DAG, f"mayfly__{secrets.token_hex(4)}", {})
             with pauses.unpaused(session.api, dag_id):
-                return _Run(session, dag_id).see_through(job, request)
+                return _Run(session, dag_id, preempter).see_through(job, request)
     except KeyboardInterrupt:
         complain("Interrupted.")
         return 1
+
+
+def _as_the_earlier_run(earlier: Lease, name: str | None, request: Request) -> str:
+    """Returns the job to run. The file counts as it is now, so that a mended script is picked up."""
+    origin, request.resume = earlier.origin, earlier.run
+    own = origin.job_file if origin.job_file and Path(origin.job_file).is_file() else earlier.job.name
+    if name is None or name == earlier.job.name or str(Path(name).resolve()) == origin.job_file:
+        if carried := {key: value for key, value in origin.overrides.items() if key not in request.overrides}:
+            say(f"As in {earlier.run}: {', '.join(f'{key}={value}' for key, value in carried.items())}")
+        request.overrides, request.target = carried | request.overrides, request.target or origin.target
+    return name or own
 
 
 def _warn_of_another_environment(job: Job) -> None:
@@ -113,8 +134,8 @@ def _wait_for_dag(session: Session, dag_id: str) -> None:
 
 
 class _Run:
-    def __init__(self, session: Session, dag_id: str) -> None:
-        self._session, self._api, self._dag_id = session, session.api, dag_id
+    def __init__(self, session: Session, dag_id: str, preempter: Preempter) -> None:
+        self._session, self._api, self._dag_id, self._preempter = session, session.api, dag_id, preempter
         self._id = f"mayfly__{now():%Y-%m-%dT%H-%M-%S}_{secrets.token_hex(2)}"
         self._progress = Progress(instance.task_logs(dag_id, self._id))
         self._signals: list[int] = []
@@ -144,6 +165,7 @@ class _Run:
                 else "ended without a verdict"
             )
             raise MayflyError(f"The run {what}. Its task logs are in {instance.task_logs(self._dag_id, self._id)}.")
+        self._preempter.finish()
         show_summary(lease, instance.task_logs(self._dag_id, self._id))
         if lease.outcome == "success" and state != "success":
             raise MayflyError("Yet Airflow has the run as failed. `mayfly ui` shows why.")
@@ -156,6 +178,8 @@ class _Run:
             self._session.raise_if_gone()
             dag_run = self._api.get("dags", self._dag_id, "dagRuns", self._id)
             self._progress.show_news()
+            if self._preempter.is_waiting:
+                self._preempter.look(self._lease())
             if dag_run is None or dag_run["state"] in {"success", "failed"}:
                 return str(dag_run["state"]) if dag_run else "deleted"
             if self._signals and not cancelled:

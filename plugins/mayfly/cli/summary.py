@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+from mayfly.cli.listing import headline
 from mayfly.cli.terminal import complain, duration, say
 from mayfly.job.units import dollars
 from mayfly.lease import Lease
 from mayfly.lifecycle.run_record import RunRecord
+from mayfly.storage.checkpoints.shelf import UPLOADS
+from mayfly.storage.layout import RunLayout
 
 _FILES_SHOWN = 12
 
@@ -18,12 +21,14 @@ def show_summary(lease: Lease, task_logs: Path) -> None:
     say(f"\n{record.run} {'succeeded' if green else 'failed'} after {took}", "bold green" if green else "bold red")
     for name, phase in record.phases.items():
         say(f"  {name:<10} {duration(phase.seconds) if phase.seconds is not None else 'cut short':>10}")
+    for restart in record.restarts:
+        say(f"  attempt {restart.attempt} ended early: {headline(restart.cause)}")
     if record.estimated_cost_usd:
         say(f"  estimated cost: {dollars(record.estimated_cost_usd)}")
     folder = Path(record.location)
     if lease.job.bucket:
         say(f"\nFiles: {record.location}/")
-    elif stored := sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file()):
+    elif stored := sorted(path.relative_to(folder) for path in folder.rglob("*") if _is_worth_showing(path, folder)):
         say(f"\nFiles: {folder}")
         for path in stored[:_FILES_SHOWN]:
             say(f"  {path}")
@@ -32,3 +37,8 @@ def show_summary(lease: Lease, task_logs: Path) -> None:
     say(f"Task logs: `mayfly ui`{'' if green else f', or {task_logs}'}")
     if record.cause:
         complain(f"\n{record.cause}")
+
+
+def _is_worth_showing(path: Path, folder: Path) -> bool:
+    is_mayflys_own = path.is_relative_to(RunLayout(str(folder)).checkpoint_index) or UPLOADS in path.parts
+    return path.is_file() and not is_mayflys_own

@@ -1,4 +1,4 @@
-"""One gang on one cluster: look at it, stop it, and move files to and from its pods."""
+"""One gang on one cluster: look at it, stop it, remove it, and move files to and from its pods."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from typing import Any
 from websocket import WebSocketException
 
 from mayfly.errors import StorageError
-from mayfly.gang.api import KubernetesApi, patiently
+from mayfly.gang.api import API_ERRORS, ApiException, KubernetesApi, patiently
 from mayfly.gang.pod.protocol import RELEASE, STOP
 from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS, SIDECAR_CONTAINER, gang_name
 from mayfly.gang.status import GangStatus
@@ -39,6 +39,27 @@ class GangClient:
         path = f"/apis/batch/v1/namespaces/{self._support.namespace}/jobs/{PLACEHOLDERS}"
         self._api.unless_missing("DELETE", path, {"propagationPolicy": "Background"})
 
+    def node_answers(self, pod: str) -> bool:
+        """Only its kubelet can serve a pod's log. Kubernetes takes a dead node for ready for most of a minute."""
+        try:
+            self._api.request("GET", f"{self._here}/pods/{pod}/log", None, container=SIDECAR_CONTAINER, tailLines=0)
+        except API_ERRORS as error:
+            return isinstance(error, ApiException) and error.status == 400  # that container has not started
+        return True
+
+    @patiently
+    def remove(self, status: GangStatus) -> None:
+        """No kubelet will ever confirm the end of a silent pod, so that one is not waited for."""
+        job = f"/apis/batch/v1/namespaces/{self._support.namespace}/jobs/{self._name}-workers"
+        self._api.unless_missing("DELETE", job, {"propagationPolicy": "Background"})
+        for pod, is_silent in ((rank.pod, rank.is_silent) for rank in status.ranks if rank.pod):
+            try:
+                path = f"{self._here}/pods/{pod['metadata']['name']}"
+                self._api.unless_missing("DELETE", path, {"gracePeriodSeconds": 0 if is_silent else 5})
+            except ApiException as error:
+                if error.status != 403:  # the pods have been released, and end by themselves
+                    raise
+
     def request_stop(self, grace_seconds: int) -> None:
         self._post(STOP, str(grace_seconds))
 
@@ -51,8 +72,8 @@ class GangClient:
         text = self._api.request("GET", f"{self._here}/pods/{pod}/log", None, **window)
         return text.decode(errors="replace").split("\n")[:-1]
 
-    def send_workdir(self, pod: str, archive: Path) -> None:
-        command = self._support.sidecar_command("receive", str(archive.stat().st_size))
+    def send(self, pod: str, archive: Path) -> None:
+        command = self._support.sidecar_command("receive", str(archive.stat().st_size), archive.name)
         with archive.open("rb") as file, self._exec(pod, command, stdin=True) as socket:
             while chunk := file.read(1 << 20):
                 socket.send_binary(bytes([_STDIN]) + chunk)

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ _PULL_REFUSED = re.compile(
     r"denied|unauthorized|authorization failed|insufficient_scope|forbidden|\b40[13]\b|no basic auth", re.I
 )
 _SECONDS_FOR_A_FAILING_REGISTRY = 120
+_MINUTES_FOR_HALF_A_GANG = 10
 _NOT_YET_KNOWN = re.compile("error looking up service account|status unknown for quota")
 _SCALE_UP_FAILURES = {"FailedScaleUp", "FailedToScaleUpGroup", "ScaleUpFailed"}
 _WORTH_TELLING = {"TriggeredScaleUp", "NotTriggerScaleUp", "Pulling", *_SCALE_UP_FAILURES}
@@ -49,6 +51,13 @@ class NodeWatch:
     _failing_since: dict[str, float] = field(default_factory=dict)
     _stock_out: ProvisionError | None = None
     _refusal: str = ""
+    _half_since: float | None = None
+    _old_events: set[str] = field(default_factory=set)
+
+    def pass_over_old_events(self) -> None:
+        """For a second wait on one cluster."""
+        with suppress(*API_ERRORS):
+            self._old_events = set(map(_identity, self._look()[1]))
 
     def all_ready(self) -> bool:
         """One look. A running placeholder proves that its node is ready, has the accelerators, and has the image."""
@@ -69,6 +78,15 @@ class NodeWatch:
             self._check_event(event)
         if waiting := _why_unscheduled(pods):
             self._tell(f"Waiting for nodes: {waiting}")
+        if not (waiting and (held := sum(bool(pod.get("spec", {}).get("nodeName")) for pod in pods))):
+            self._half_since = None
+        elif self._half_since is None:
+            self._half_since = self.clock()
+        elif self.clock() > self._half_since + 60 * _MINUTES_FOR_HALF_A_GANG:
+            raise StockOutError(
+                f"no capacity: {held} of {self.size} nodes stood idle for {_MINUTES_FOR_HALF_A_GANG} minutes, and the "
+                f"others did not come. Try again later, or add another placement.\n{waiting}"
+            )
         if self.clock() > self.deadline:
             raise self._stock_out or self._timeout(pods, ready)
         return False
@@ -81,6 +99,7 @@ class NodeWatch:
         if elsewhere := self.patience.autoscaler_namespace:
             theirs = self.api.items(f"/api/v1/namespaces/{elsewhere}/events", fieldSelector="type=Warning")
             events += [each for each in theirs if each.get("reason") in _SCALE_UP_FAILURES]
+        events = [each for each in events if not self._old_events or _identity(each) not in self._old_events]
         return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]], events
 
     def _check_event(self, event: Mapping[str, Any]) -> None:
@@ -144,6 +163,11 @@ class NodeWatch:
         if news not in self._told:
             self._told.add(news)
             log.info("%s", news)
+
+
+def _identity(event: Mapping[str, Any]) -> str:
+    """An event that happens again gets a new version."""
+    return f"{event['metadata']['name']}@{event['metadata']['resourceVersion']}"
 
 
 def _is_running(pod: Mapping[str, Any]) -> bool:

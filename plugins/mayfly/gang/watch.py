@@ -2,23 +2,25 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mayfly.errors import StorageError
 from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.client import GangClient
+from mayfly.gang.liveness import Liveness
 from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE, GRACE_WHEN_CANCELLED
-from mayfly.gang.status import GangStatus, Rank
+from mayfly.gang.status import Blame, GangStatus, Rank
 from mayfly.lease import Limits
 
 log = logging.getLogger(__name__)
 output_log = logging.getLogger("mayfly.output")
 
 POLL_SECONDS = 1.0
-_API_OUTAGE_SECONDS = 600
+API_OUTAGE_SECONDS = 3600  # the pods train on without it
+_SECONDS_TO_TELL_A_BUG_FROM_A_LOSS = 300
 _LINES_A_POLL = 1000
 _FIRST_LOOK_BACK_SECONDS = 600  # a trigger may start well after its gang
 
@@ -26,6 +28,9 @@ _FIRST_LOOK_BACK_SECONDS = 600  # a trigger may start well after its gang
 @dataclass(frozen=True)
 class Ending:
     cause: str | None  # None is success, with proof from every rank
+    blame: Blame | None = None  # None: another attempt would do no better
+    silent_nodes: list[str] = field(default_factory=list)
+    had_started: bool = True
 
 
 @dataclass
@@ -34,7 +39,8 @@ class GangWatch:
     start_deadline: float
     limits: Limits
     check_cluster: Callable[[], object]  # raises if the target knows that the cluster has ended
-    workdir_to_send: Path | None = None  # to pods that cannot fetch it
+    archives_to_send: Sequence[Path] = ()  # to pods that cannot fetch them
+    can_wait_for_nodes: bool = False
     clock: Callable[[], float] = time.time
 
     def __post_init__(self) -> None:
@@ -44,34 +50,37 @@ class GangWatch:
         self._last_line = 0
         self._sent_to: set[int] = set()
         self._announced = False
+        self._liveness = Liveness(self.gang.node_answers, self.clock)
+        self._news_until: dict[int, float] = {}
         self._failure: tuple[float, str] | None = None
 
     def poll(self) -> Ending | None:
         try:
-            status = self.gang.status()
+            status = self._liveness.judge(self.gang.status())
             self._answered_at = self.clock()
-            self._send_workdir(status)
+            self._send_archives(status)
             self._narrate(status)
             return Ending(None) if status.succeeded else self._ending_if_failed(status)
         except API_ERRORS as error:
+            self._liveness.note_an_outage()
             if self._warned_at < self._answered_at:
                 self._warned_at = self._answered_at
                 log.warning("The cluster cannot be reached, and training goes on unseen: %s", said_by(error))
             with suppress(*API_ERRORS):
                 self.check_cluster()
-            if self.clock() - self._answered_at > _API_OUTAGE_SECONDS:
-                return Ending(f"the cluster's API has not answered for {_API_OUTAGE_SECONDS} s: {said_by(error)}")
+            if self.clock() - self._answered_at > API_OUTAGE_SECONDS:
+                return Ending(f"the cluster's API has not answered for {API_OUTAGE_SECONDS} s: {said_by(error)}")
             return None
 
-    def _send_workdir(self, status: GangStatus) -> None:
-        for rank in status.ranks if self.workdir_to_send else ():
+    def _send_archives(self, status: GangStatus) -> None:
+        for rank in status.ranks if self.archives_to_send else ():
             if rank.pod and rank.has_a_live_sidecar and not rank.report and rank.number not in self._sent_to:
-                assert self.workdir_to_send is not None
                 started = self.clock()
                 try:
-                    self.gang.send_workdir(rank.pod["metadata"]["name"], self.workdir_to_send)
+                    for archive in self.archives_to_send:
+                        self.gang.send(rank.pod["metadata"]["name"], archive)
                 except (StorageError, *API_ERRORS) as error:
-                    log.warning("The workdir did not reach rank %d: %s", rank.number, said_by(error))
+                    log.warning("What rank %d needs to start did not reach it: %s", rank.number, said_by(error))
                 else:
                     self._sent_to.add(rank.number)
                     self.start_deadline += self.clock() - started  # a slow uplink is no late pod
@@ -85,34 +94,48 @@ class GangWatch:
                 return None
             self.gang.request_stop(GRACE_WHEN_CANCELLED if cause == overdue else GRACE_AFTER_A_FAILURE)
             if cause == overdue:
-                return Ending(cause)
+                lacks_a_node = cause != self.limits.reached and any(not rank.node for rank in status.ranks)
+                return Ending(cause, "preemption" if lacks_a_node and self.can_wait_for_nodes else None, [], False)
             self._failure = self.clock(), cause
         # Waiting for the others to stop gives the true order of the failures. Their uploads are for `collect`.
         noticed, first_cause = self._failure
-        if any(rank.is_training for rank in status.ranks) and self.clock() < noticed + GRACE_AFTER_A_FAILURE + 5:
-            return None
-        return Ending(status.cause() or first_cause)
+        running, waited = [rank for rank in status.ranks if rank.is_training], self.clock() - noticed
+        if status.blame() != "preemption":
+            if running and waited < GRACE_AFTER_A_FAILURE + 5:
+                return None
+            # A crash may be the first sign that a peer's node has died.
+            if any(map(self._liveness.is_in_doubt, running)) and waited < _SECONDS_TO_TELL_A_BUG_FROM_A_LOSS:
+                return None
+        silent = [rank.node for rank in status.ranks if rank.is_silent and rank.node]
+        return Ending(status.cause() or first_cause, status.blame(), silent, status.started)
 
     def _overdue(self, status: GangStatus) -> str | None:
         only_saves = all(rank.report and rank.report.ended for rank in status.ranks)
         if self.clock() > (self.limits.destroy if only_saves else self.limits.stop).timestamp():
             return self.limits.reached
-        if not status.started and self.clock() > self.start_deadline:
-            late = next(rank for rank in status.ranks if not rank.report)
+        late = next((rank for rank in status.ranks if not rank.is_up), None)
+        if late and self.clock() > self.start_deadline:
             return f"rank {late.number} did not start in time: {late.why_pending}"
         return None
 
     def _narrate(self, status: GangStatus) -> None:
         if status.started and not self._announced:
             self._announced = True
-            nodes = [f"rank {rank.number} on {rank.pod['spec'].get('nodeName')}" for rank in status.ranks if rank.pod]
-            log.info("The gang is up: %s", ", ".join(nodes))
+            log.info("The gang is up: %s", ", ".join(f"rank {rank.number} on {rank.node}" for rank in status.ranks))
+            if (leader := status.ranks[0].report) and leader.restored:
+                log.info("It goes on from the checkpoint %s", ", ".join(leader.restored))
+        for rank in status.ranks:
+            for at, text, is_a_warning in rank.pulse.news if rank.pulse else ():
+                if at > self._news_until.get(rank.number, 0):
+                    self._news_until[rank.number] = at
+                    who = f"Rank {rank.number}: " if is_a_warning else ""
+                    log.log(logging.WARNING if is_a_warning else logging.INFO, "%s%s", who, text)
         # The live view is a courtesy. The stored log is the record.
         with suppress(*API_ERRORS):
             self._follow(status.ranks[0])
 
     def _follow(self, leader: Rank) -> None:
-        if not (leader.pod and leader.report):
+        if not (leader.pod and leader.report) or self._liveness.is_in_doubt(leader):  # asking a dead node hangs
             return
         asked_at = self.clock()
         seconds = int(asked_at - self._followed_at) + 5

@@ -11,15 +11,18 @@ from typing import Literal
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
 from mayfly import background
-from mayfly.errors import BadImageError, MachineError, ProvisionError, StackError, StateError, StoppedError
+from mayfly.durations import duration_text
+from mayfly.errors import MachineError, ProvisionError, StackError, StateError, StoppedError
 from mayfly.gang import nodes
 from mayfly.gang.api import API_ERRORS, KubernetesApi, said_by
+from mayfly.gang.client import GangClient
 from mayfly.gang.credentials import docker_config
 from mayfly.gang.manifests import GangManifests
 from mayfly.gang.symptoms import diagnose
 from mayfly.job import Job
 from mayfly.lease import Cluster, Lease
 from mayfly.lifecycle import caps, removal
+from mayfly.lifecycle.itinerary import Itinerary
 from mayfly.lifecycle.programs import stack_of
 from mayfly.records import now
 from mayfly.stacks import Engine
@@ -39,35 +42,71 @@ _ENDING = "the run is ending, so nothing more is created. To run it again, clear
 
 def provision(run: str, engine: Engine, *, with_nodes: bool = True) -> None:
     """Each failed placement is destroyed before the next is tried. The last is left for the destroy step."""
-    leases = LeaseStore()
-    failures: list[tuple[str, BaseException]] = []
     with claims.held(run, engine.raise_if_stopped):
-        lease = leases.get(run)
-        if lease.ready_cluster:
-            return
-        if lease.ending or lease.cancelled:
-            raise StoppedError(_ENDING)
-        # "Gone" is final: the reaper deletes whatever turns up under such a name.
-        for cluster in (each for each in lease.clusters if each.state != "gone"):
-            target = target_of(cluster.placement)
-            if any(name == target.name and isinstance(error, BadImageError) for name, error in failures):
-                continue  # another zone would only pay for a cluster to hear the same
-            if failures:
-                log.warning("%s: %s\nTrying the next placement.", *failures[-1])
+        lease = LeaseStore().get(run)
+        if not lease.ready_cluster:
+            _walk(Itinerary(lease), engine, with_nodes)
+
+
+def regain_nodes(run: str, engine: Engine) -> None:
+    """After an attempt: on the cluster that the run has, or else on another placement's."""
+    with claims.held(run, engine.raise_if_stopped):
+        lease = LeaseStore().get(run)
+        itinerary = Itinerary(lease)
+        if (cluster := lease.ready_cluster) and not cluster.failure:
+            with _noting_a_failure(itinerary, cluster), _watched(run, cluster, engine):
+                _wait_for_nodes(lease.at(cluster), cluster, engine)
+                return
+        _walk(itinerary, engine, with_nodes=True)
+
+
+def _walk(itinerary: Itinerary, engine: Engine, with_nodes: bool) -> None:
+    run = itinerary.run
+    while True:
+        _raise_if_ending(run, engine)
+        if cluster := itinerary.next_cluster():
+            if itinerary.last_failure:
+                log.warning("%s\nTrying the next placement.", itinerary.last_failure)
+            if any(each.may_exist and each.name != cluster.name for each in LeaseStore().get(run).clusters):
                 removal.remove_all(run, engine)
-            try:
+            with _noting_a_failure(itinerary, cluster):
                 with _watched(run, cluster, engine):
-                    created = _create(leases.get(run), cluster, engine)
+                    created = _create(LeaseStore().get(run), cluster, engine)
                     if with_nodes:
                         _wait_for_nodes(created, cluster, engine)
                 _set_state(run, cluster, "ready")
                 return
-            except StateError:  # which says nothing against the placement
-                raise
-            except _FAILURES as error:
-                explained = error if isinstance(error, ProvisionError) else diagnose(target.symptoms, said_by(error))
-                failures.append((target.name, explained or ProvisionError(said_by(error))))
-    raise ProvisionError("no placement gave a cluster.\n" + "\n".join(f"{name}: {error}" for name, error in failures))
+        elif pause := itinerary.pause_before_another_round():
+            log.warning(
+                "%s\nNo placement has capacity. Trying again in %s.", itinerary.last_failure, duration_text(pause)
+            )
+            removal.remove_all(run, engine)
+            resume_at = now() + pause
+            while now() < resume_at:
+                time.sleep(2 * store.current().poll_seconds)
+                with suppress(StateError):
+                    _raise_if_ending(run, engine)
+            itinerary.begin_another_round()
+        else:
+            raise itinerary.defeat()
+
+
+@contextmanager
+def _noting_a_failure(itinerary: Itinerary, cluster: Cluster) -> Iterator[None]:
+    try:
+        yield
+    except StateError:  # which says nothing against the placement
+        raise
+    except _FAILURES as error:
+        symptoms = target_of(cluster.placement).symptoms
+        explained = error if isinstance(error, ProvisionError) else diagnose(symptoms, said_by(error))
+        itinerary.give_up(cluster, explained or ProvisionError(said_by(error)))
+
+
+def _raise_if_ending(run: str, engine: Engine) -> None:
+    engine.raise_if_stopped()
+    if (lease := LeaseStore().get(run)).ending or lease.cancelled:
+        raise StoppedError(_ENDING)
 
 
 def prepare(job: Job, cluster: Cluster) -> None:
@@ -148,9 +187,17 @@ def _wait_for_nodes(lease: Lease, cluster: Cluster, engine: Engine) -> None:
         return
     left = (lease.limits.stop - now()).total_seconds()
     seconds = min((job.provision_timeout or patience.usual_timeout).total_seconds(), left)
-    api.create([manifests.placeholders(int(min(seconds + _SECONDS_FOR_THE_GANG_TO_COME, left + 60)))])
     watch = nodes.NodeWatch(api, manifests.support.namespace, job.num_nodes, time.time() + seconds, patience)
-    while not watch.all_ready():
+    if lease.attempts:
+        watch.pass_over_old_events()
+    shunned = None
+    while True:
+        if shunned != (shunned := lease.shunned_nodes):
+            if lease.attempts:
+                GangClient(api, lease, manifests.support).evict_placeholders()
+            api.create([manifests.placeholders(int(min(seconds + _SECONDS_FOR_THE_GANG_TO_COME, left + 60)))])
+        if watch.all_ready():
+            return
         engine.raise_if_stopped()
         time.sleep(nodes.POLL_SECONDS)
 

@@ -17,6 +17,13 @@ class PhaseTime(BaseModel):
     seconds: float | None  # None while it runs, or if it was killed
 
 
+class Restart(BaseModel):
+    attempt: int  # the one that ended
+    ended: datetime
+    reason: Literal["preemption", "error"]
+    cause: str
+
+
 class RunRecord(Record):
     job: str
     run: str
@@ -32,6 +39,8 @@ class RunRecord(Record):
     workdir_sha256: str | None
     dag_id: str
     dag_run_id: str
+    restarts: list[Restart] = []
+    resumed_from: str | None = None
 
     @classmethod
     def of(cls, lease: Lease) -> "RunRecord":
@@ -51,6 +60,12 @@ class RunRecord(Record):
             workdir_sha256=lease.workdir_sha256,
             dag_id=lease.owner.dag_id,
             dag_run_id=lease.owner.dag_run_id,
+            restarts=[
+                Restart(attempt=number, ended=each.ended, reason=each.ended_by, cause=each.cause or "")
+                for number, each in lease.attempts.items()
+                if each.ended and each.ended_by
+            ],
+            resumed_from=lease.origin.resumes,
         )
 
 

@@ -7,6 +7,7 @@ from mayfly.errors import TrainingError
 from mayfly.gang.api import KubernetesApi
 from mayfly.gang.client import GangClient
 from mayfly.gang.manifests import GangManifests
+from mayfly.gang.pod.protocol import CHECKPOINT_ARCHIVE
 from mayfly.gang.watch import GangWatch
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_files import layout_of
@@ -20,6 +21,7 @@ class Training:
             raise TrainingError("this run has no cluster. To train again, clear the whole run or start a new one.")
         target = target_of(cluster.placement)
         self.lease = lease = lease.at(cluster)
+        self._can_wait_for_nodes = target.patience(lease.job, cluster.placement) is not None
         self.kubeconfig = partial(target.kubeconfig, cluster)
         self.api = KubernetesApi(self.kubeconfig)
         self.manifests = GangManifests(lease, target.pod_support(lease, cluster))
@@ -27,9 +29,19 @@ class Training:
 
     @property
     def start_deadline(self) -> float:
-        return self.lease.phases["train"].started.timestamp() + self.manifests.support.start_timeout_seconds
+        started = (self.lease.attempts.get(self.lease.attempt) or self.lease.phases["train"]).started
+        return started.timestamp() + self.manifests.support.start_timeout_seconds
+
+    @property
+    def checkpoint_archive(self) -> Path:
+        """Of an attempt whose pods cannot reach the storage."""
+        return Path(layout_of(self.lease).transit, f"attempt-{self.lease.attempt}", CHECKPOINT_ARCHIVE.name)
 
     def watch(self) -> GangWatch:
-        lease = self.lease
-        workdir = Path(layout_of(lease).workdir) if lease.workdir_sha256 and self.manifests.pods.relays_files else None
-        return GangWatch(self.gang, self.start_deadline, lease.limits, self.kubeconfig, workdir)
+        lease, archives = self.lease, []
+        if self.manifests.pods.relays_files:
+            archives = [Path(layout_of(lease).workdir)] if lease.workdir_sha256 else []
+            archives += [self.checkpoint_archive] if self.checkpoint_archive.exists() else []
+        return GangWatch(
+            self.gang, self.start_deadline, lease.limits, self.kubeconfig, archives, self._can_wait_for_nodes
+        )

@@ -3,14 +3,17 @@
 import hashlib
 import logging
 from collections.abc import Mapping
+from functools import partial
 
 from mayfly.errors import MayflyError, StorageError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.run_record import Latest, RunRecord
 from mayfly.records import now
-from mayfly.state import claims
+from mayfly.state import claims, heartbeats
 from mayfly.state.leases import LeaseStore
+from mayfly.storage.checkpoints import settling
+from mayfly.storage.checkpoints.shelf import UPLOADS, Shelf
 from mayfly.storage.run_files import RunFiles
 from mayfly.targets.registry import target_of
 
@@ -22,8 +25,8 @@ _MAY_BE_RUNNING = " may still be running. The reaper tries again: `mayfly reap` 
 def decide(run: str, task_states: Mapping[str, str | None] | None, *, may_retry: bool = False) -> Lease:
     """
     Writes run.json, then latest.json for a green run, and returns the lease with its outcome. With `may_retry`, a cloud
-    that cannot be asked raises UnreachableError, rather than turn a good run red. Whoever ends a run in place of its
-    DAG has no `task_states`.
+    or a store that cannot be asked raises UnreachableError, rather than turn a good run red.
+    Whoever ends a run in place of its DAG has no `task_states`.
     """
     with claims.held(f"{run}.files"):
         lease = LeaseStore().get(run)
@@ -41,10 +44,11 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
     try:
         storage = RunFiles(lease)
         causes = causes or _missing_evidence(lease, storage)
+        _name_the_checkpoints(lease, storage)
         _publish(_with_outcome(lease, causes), storage)
     except MayflyError as error:
-        if isinstance(error, UnreachableError) and not causes and may_retry:
-            raise
+        if isinstance(error, UnreachableError | StorageError) and not causes and may_retry:
+            raise UnreachableError(str(error)) from error
         if causes:
             log.warning("run.json was not stored: %s", error)
         else:
@@ -81,6 +85,17 @@ def _missing_evidence(lease: Lease, storage: RunFiles) -> list[str]:
     if manifest is None or hashlib.sha256(manifest).hexdigest() != lease.manifest_sha256:
         missing.append(f"verdict: {storage.layout.manifest} is missing, or is not the one that `collect` wrote.")
     return missing
+
+
+def _name_the_checkpoints(lease: Lease, storage: RunFiles) -> None:
+    if lease.holds_a_cluster or not ("train" in lease.phases or lease.origin.resumes):
+        return
+    shelf, job = Shelf(storage.rclone, storage.layout), lease.job
+    try:
+        with heartbeats.beating(lease.run, at_once=False):
+            settling.publish(shelf, lease.attempt, job.num_nodes, job.keep_checkpoints, partial(log.warning, "%s"))
+    except StorageError as error:
+        log.warning("Some checkpoints stay in checkpoints/%s, where `run --resume` finds them: %s", UPLOADS, error)
 
 
 def _with_outcome(lease: Lease, causes: list[str]) -> Lease:

@@ -123,5 +123,6 @@ def _sign_of_life(lease: Lease) -> str | None:
         return None
     if not status.started:
         is_starting = any(rank.pod for rank in status.ranks) and time.time() < training.start_deadline
+        is_starting |= all(rank.is_up and rank.has_a_live_sidecar for rank in status.ranks)
         return "its pods are starting." if is_starting else None
     return "its pods are training." if any(rank.is_saving_or_yet_to for rank in status.ranks) else None

@@ -1,1 +1,1 @@
-"""Runs' files in storage. `rclone`, `layout` and `upload` also run in the pods, on the standard library alone."""
+"""Runs' files in storage. What `POD_CODE` names also runs in the pods, on the standard library alone."""

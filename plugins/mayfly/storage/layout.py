@@ -28,6 +28,24 @@ class RunLayout:
     def workdir(self) -> str:
         return f"{self.transit}/workdir.tar.gz"
 
+    @property
+    def fence(self) -> str:
+        """Holds the number of the current attempt, so that an earlier one that lives on can tell."""
+        return f"{self.transit}/attempt"
+
+    @property
+    def checkpoint_index(self) -> str:
+        return f"{self.root}/checkpoint-index"
+
+    def part_records(self, attempt: int) -> str:
+        return f"{self.transit}/attempt-{attempt}/parts"
+
+    def last_offers(self, attempt: int) -> str:
+        return f"{self.transit}/attempt-{attempt}/offers"
+
+    def earlier_artifacts(self, attempt: int) -> str:
+        return f"{self.root}/earlier-artifacts/attempt-{attempt}"
+
     def tree(self, kind: str) -> str:
         """`kind` is artifacts or checkpoints."""
         return f"{self.root}/{kind}"

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 
 from pydantic import BaseModel
+from typing_extensions import TypedDict
 
 from mayfly.errors import StorageError
 from mayfly.records import Record
+from mayfly.storage.checkpoints import trees
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
 from mayfly.storage.upload import KINDS
@@ -21,7 +23,10 @@ class Manifest(Record):
     files: list[ManifestEntry]
 
 
-class ReceiptEntry(ManifestEntry):
+class ReceiptEntry(TypedDict):
+    path: str
+    size: int
+    sha256: str
     md5: str
 
 
@@ -29,6 +34,7 @@ class Receipt(Record):
     artifacts: list[ReceiptEntry]
     checkpoints: list[ReceiptEntry]
     skipped: list[str]
+    not_stored: dict[str, str] = {}  # why, by path
 
 
 def read_receipts(rclone: Rclone, layout: RunLayout, attempt: int, ranks: int) -> dict[int, Receipt]:
@@ -38,25 +44,21 @@ def read_receipts(rclone: Rclone, layout: RunLayout, attempt: int, ranks: int) -
 
 def verify(rclone: Rclone, layout: RunLayout, receipts: Mapping[int, Receipt]) -> Manifest:
     """Raises StorageError unless storage holds exactly the bytes that the ranks wrote."""
-    trees = {kind: _merge(kind, receipts) for kind in KINDS}
-    for kind, expected in trees.items():
-        stored = rclone.inspect(layout.tree(kind), expected, md5=True) if expected else {}
-        for path, entry in expected.items():
-            if stored.get(path) != (entry.size, entry.md5):
-                fault = "differs from what the rank wrote" if path in stored else "is missing"
-                raise StorageError(f"{layout.tree(kind)}/{path} {fault}. Check what else writes to this storage.")
-    entries = sorted(trees["artifacts"].values(), key=lambda entry: entry.path)
-    return Manifest(files=[ManifestEntry(path=entry.path, size=entry.size, sha256=entry.sha256) for entry in entries])
+    expected = {kind: _merge(kind, receipts) for kind in KINDS}
+    for kind, files in expected.items():
+        if fault := trees.first_fault(rclone, layout.tree(kind), files):
+            raise StorageError(f"{fault}. Check what else writes to this storage.")
+    entries = (
+        ManifestEntry(path=each["path"], size=each["size"], sha256=each["sha256"]) for each in expected["artifacts"]
+    )
+    return Manifest(files=sorted(entries, key=lambda entry: entry.path))
 
 
-def _merge(kind: str, receipts: Mapping[int, Receipt]) -> dict[str, ReceiptEntry]:
+def _merge(kind: str, receipts: Mapping[int, Receipt]) -> list[ReceiptEntry]:
     merged: dict[str, tuple[int, ReceiptEntry]] = {}
     for rank, receipt in receipts.items():
         for entry in getattr(receipt, kind):
-            first_rank, first = merged.setdefault(entry.path, (rank, entry))
-            if first.sha256 != entry.sha256:
-                raise StorageError(
-                    f"Ranks {first_rank} and {rank} wrote different bytes to {kind}/{entry.path}; only one is kept. "
-                    "Write it on one rank, or put $NODE_RANK in its name."
-                )
-    return {path: entry for path, (_, entry) in merged.items()}
+            first_rank, first = merged.setdefault(entry["path"], (rank, entry))
+            if first["sha256"] != entry["sha256"]:
+                raise trees.conflict((first_rank, rank), f"{kind}/{entry['path']}")
+    return [entry for _, entry in merged.values()]

@@ -1,4 +1,4 @@
-"""The few things that Mayfly asks of rclone. It only ever copies: a sync from an empty pod would erase the run."""
+"""The few things that Mayfly asks of rclone. It never syncs: from an empty pod, that would erase the run."""
 
 import json
 import os
@@ -15,6 +15,10 @@ from mayfly.errors import StorageError
 _NOT_FOUND = (3, 4)
 # rclone shows a control character in a name as its picture, and takes names in that form too.
 _PICTURES = {code: 0x2400 + code for code in range(1, 32)} | {0x7F: 0x2421}
+_LISTED = ("--no-traverse", "--files-from-raw", "-")
+_MANY_FILES = ("--transfers=16", "--checkers=16", "--buffer-size=4M", "--max-buffer-memory=160M")
+# Callers retry through an outage. By itself rclone would sit one out in silence, for many minutes.
+_IMPATIENT = ("--retries-sleep=1s", "--low-level-retries=3", "--contimeout=15s", "--timeout=2m")
 _SECRET_OPTION = re.compile("key|secret|token|credentials|sas_url|password")
 
 
@@ -35,7 +39,7 @@ class Rclone:
 
     def read(self, remote: str) -> bytes | None:
         """None if it is missing. Object stores answer that with success and no bytes."""
-        return self._run(f"read {remote}", ["cat", remote], missing_ok=True) or None
+        return self.run(f"read {remote}", ["cat", remote], missing_ok=True) or None
 
     def write(self, remote: str, content: bytes) -> None:
         """The file appears whole or not at all."""
@@ -46,45 +50,66 @@ class Rclone:
 
     def copy_file(self, source: str | Path, destination: str | Path, *, still_growing: bool = False) -> None:
         flags = ["--local-no-check-updated"] if still_growing else []
-        self._run(f"copy to {destination}", ["copyto", "--ignore-times", *flags, str(source), str(destination)])
+        self.run(f"copy to {destination}", ["copyto", "--ignore-times", *flags, str(source), str(destination)])
 
     def copy_files(self, folder: Path, paths: Iterable[str], remote: str) -> None:
-        """rclone compares each file's checksum after the transfer. Links are followed."""
-        flags = ["--checksum", "--copy-links", "--no-traverse", "--files-from-raw", "-"]
-        self._run(f"copy to {remote}", ["copy", *flags, str(folder), remote], _listing(paths))
+        """Links are followed. In a bucket rclone checks each file's MD5; a folder is cheaper to check afterwards."""
+        flags = ["--checksum", "--copy-links", *_MANY_FILES, *_LISTED]
+        flags += [] if self._remote else ["--ignore-checksum"]
+        self.run(f"copy to {remote}", ["copy", *flags, str(folder), remote], _listing(paths))
+
+    def fetch_files(self, remote: str, paths: Iterable[str], destination: str | Path) -> None:
+        """Those of `paths` that exist, for a caller that checks them. Within one store no byte passes through here."""
+        flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
+        self.run(f"read {remote}", ["copy", *flags, remote, str(destination)], _listing(paths), missing_ok=True)
+
+    def move(self, remote: str, destination: str, paths: Iterable[str] | None = None) -> None:
+        """All its files, or those of `paths` that exist."""
+        flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *(_LISTED if paths else ())]
+        self.run(f"move {remote}", ["move", *flags, remote, destination], _listing(paths or ()), missing_ok=True)
+
+    def read_all(self, remote: str) -> dict[str, bytes]:
+        """The small files of a folder that may be missing, by name."""
+        with tempfile.TemporaryDirectory() as scratch:
+            self.run(f"read {remote}", ["copy", "--include=/*.json", *_MANY_FILES, remote, scratch], missing_ok=True)
+            return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+
+    @property
+    def is_a_folder(self) -> bool:
+        return self._remote is None
 
     def inspect(self, remote: str, paths: Iterable[str], *, md5: bool) -> dict[str, tuple[int, str | None]]:
         """The size and MD5 of those files that exist."""
         by_rclone_name = {path.translate(_PICTURES): path for path in paths}
         flags = ["--recursive", "--files-only", "--no-mimetype", "--no-modtime", "--files-from-raw", "-"]
         flags += ["--hash", "--hash-type", "md5"] if md5 else []
-        answer = self._run(f"list {remote}", ["lsjson", *flags, remote], _listing(by_rclone_name), missing_ok=True)
+        answer = self.run(f"list {remote}", ["lsjson", *flags, remote], _listing(by_rclone_name), missing_ok=True)
         entries = [entry for entry in json.loads(answer or "[]") if entry["Path"] in by_rclone_name]
         return {by_rclone_name[entry["Path"]]: (entry["Size"], entry.get("Hashes", {}).get("md5")) for entry in entries}
 
     def download(self, remote: str, folder: Path, paths: Iterable[str] | None = None) -> None:
         """All its files, or those of `paths` that exist. Unlike `read`, it takes no other failure for "missing"."""
         only = ["--no-traverse", "--files-from-raw", "-"] if paths else []
-        self._run(f"read {remote}", ["copy", "--transfers=32", *only, remote, str(folder)], _listing(paths or ()))
+        self.run(f"read {remote}", ["copy", "--transfers=32", *only, remote, str(folder)], _listing(paths or ()))
 
     def names(self, remote: str) -> list[str]:
-        return self._run(f"list {remote}", ["lsf", "--files-only", remote]).decode().splitlines()
+        return self.run(f"list {remote}", ["lsf", "--files-only", remote]).decode().splitlines()
 
     def delete_file(self, remote: str, path: str) -> None:
         """Deleting what is missing succeeds."""
-        self._run(f"delete {remote}/{path}", ["delete", "--files-from-raw", "-", remote], _listing([path]))
+        self.run(f"delete {remote}/{path}", ["delete", "--files-from-raw", "-", remote], _listing([path]))
 
     def purge(self, remote: str) -> None:
-        if self._run(f"list {remote}", ["lsf", remote], missing_ok=True):  # a purge of nothing fails
-            self._run(f"delete {remote}", ["purge", remote])
+        if self.run(f"list {remote}", ["lsf", remote], missing_ok=True):  # a purge of nothing fails
+            self.run(f"delete {remote}", ["purge", remote])
 
-    def _run(self, what: str, arguments: list[str], stdin: bytes = b"", *, missing_ok: bool = False) -> bytes:
+    def run(self, what: str, arguments: list[str], stdin: bytes = b"", *, missing_ok: bool = False) -> bytes:
         # The user's own RCLONE_* settings, such as a filter or a dry run, must not reach these commands.
         env = {name: value for name, value in os.environ.items() if not name.startswith("RCLONE_")}
         if remote := self._remote:  # by the environment, since anybody can read a command line
             env |= {f"RCLONE_CONFIG_STORE_{name.upper()}": value for name, value in remote.options.items()}
             arguments = [re.sub(f"^{re.escape(remote.service)}", "store:", each) for each in arguments]
-        command = [self._program, "--config=", "--retries-sleep=1s", *arguments]
+        command = [self._program, "--config=", *_IMPATIENT, *arguments]
         if missing_ok:
             command.append("--retries=1")
         with ExitStack() as stack:

@@ -5,8 +5,9 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
-from typing import Any
+from dataclasses import asdict
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
@@ -18,16 +19,20 @@ from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixe
 
 from mayfly.airflow.connections import in_airflow
 from mayfly.airflow.tasks.common import current_run, resolve_secrets, with_connections
-from mayfly.errors import MayflyError, StateError, StoppedError, TrainingError
+from mayfly.errors import MayflyError, StateError, StoppedError
 from mayfly.gang.api import API_ERRORS, tolerating_old_authorities
 from mayfly.gang.credentials import remote_for_pods
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
-from mayfly.gang.watch import POLL_SECONDS
+from mayfly.gang.pods import GANG_LABEL
+from mayfly.gang.watch import POLL_SECONDS, Ending
 from mayfly.job.pod_config import TRAIN_CONTAINER
-from mayfly.lifecycle import phases
+from mayfly.lifecycle import attempts, phases
 from mayfly.lifecycle.handoff import Handoff
 from mayfly.lifecycle.training import Training
 from mayfly.state import heartbeats
+
+if TYPE_CHECKING:
+    from mayfly.stacks import Engine
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +59,14 @@ class GangTrigger(BaseTrigger):
         try:
             training = await asyncio.to_thread(_once_the_state_answers(Training), self.run_name)
             watch = training.watch()
+            ending: Ending | None
             with in_airflow(Handoff.of(training.lease)), heartbeats.beating(self.run_name, at_once=False):
                 while (ending := await asyncio.to_thread(watch.poll)) is None:
                     await asyncio.sleep(POLL_SECONDS)
-            cause = ending.cause
         except Exception as error:
-            cause = phases.describe(error)
+            ending = Ending(phases.describe(error))
         await asyncio.sleep(max(0, not_before - time.monotonic()))
-        yield TriggerEvent({"run": self.run_name, "cause": cause})
+        yield TriggerEvent({"run": self.run_name, "cause": ending.cause, "ending": asdict(ending)})
 
 
 class TrainOperator(KubernetesPodOperator):
@@ -78,6 +83,7 @@ class TrainOperator(KubernetesPodOperator):
             **kwargs,
         )
         self._training: Training | None = None
+        self._engine: Engine | None = None
 
     @cached_property
     def hook(self) -> KubernetesHook:
@@ -97,36 +103,50 @@ class TrainOperator(KubernetesPodOperator):
         run = current_run(context)
         with heartbeats.beating(run):
             phases.begin(run, "train")
-            self._train(run, context)
-
-    def _train(self, run: str, context: Context) -> None:
-        with with_connections(context), self._recording_the_end(run):
-            self._training = training = Training(run)
-            self._launch(training, context)
-            watch = training.watch()
-            while (ending := watch.poll()) is None:
-                self._raise_if_killed()
-                if self.deferrable:
-                    self.defer(trigger=GangTrigger(run), method_name="trigger_reentry")
-                time.sleep(POLL_SECONDS)
-            self._conclude(ending.cause)
+            with with_connections(context), self._recording_the_end(run):
+                self._train(run, context)
 
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
-        with heartbeats.beating(event["run"]), self._recording_the_end(event["run"]):
-            self._conclude(event["cause"])
+        run, ending = event["run"], Ending(**event.get("ending", {"cause": event["cause"]}))
+        with heartbeats.beating(run), with_connections(context), self._recording_the_end(run):
+            if not self._has_succeeded(run, ending):
+                self._train(run, context)
 
     def on_kill(self) -> None:
         self._killed = True
+        if self._engine:
+            self._engine.stop()
 
-    def _launch(self, training: Training, context: Context) -> None:
+    def _train(self, run: str, context: Context) -> None:
+        """A restart is another deferral of the same try, so it uses up none of the task's retries."""
+        # Imported here, since parsing a DAG must not import Pulumi.
+        from mayfly.lifecycle import recovery
+        from mayfly.state.stacks import new_engine
+
+        self._engine = new_engine()
+        while True:
+            self._raise_if_killed()
+            self._training = training = recovery.running_gang(run, self._engine, partial(self._launch, context))
+            if self.deferrable:
+                self._raise_if_killed()
+                self.defer(trigger=GangTrigger(run), method_name="trigger_reentry")
+            watch = training.watch()
+            while (ending := watch.poll()) is None:
+                self._raise_if_killed()
+                time.sleep(POLL_SECONDS)
+            if self._has_succeeded(run, ending):
+                return
+
+    def _launch(self, context: Context, training: Training) -> None:
         lease, manifests = training.lease, training.manifests
-        if lease.ending or lease.cancelled:
-            raise StoppedError("the run is ending. To train again, clear the whole run or start a new one.")
-        log.info("Starting the gang (ranks: %d)", lease.job.num_nodes)
+        self._training = training
+        for of_an_earlier_cluster in ("hook", "client", "pod_manager"):
+            vars(self).pop(of_an_earlier_cluster, None)
         secrets, remote = resolve_secrets(lease.job.secrets, context), remote_for_pods(lease, manifests.support)
         training.api.create(manifests.prerequisites(secrets, remote))
         # Set only now, after Airflow has rendered templates: a {{ in the user's text must stay as it is.
         self.full_pod_spec = PodGenerator.deserialize_model_dict(manifests.leader())
+        self.labels = {GANG_LABEL: manifests.name}  # or `find_pod` would take an earlier attempt's
         self.pod_request_obj = self.build_pod_request_obj(context)
         namespace = manifests.support.namespace
         self.pod = self.find_pod(namespace, context) or self.pod_manager.create_pod(self.pod_request_obj)
@@ -134,11 +154,14 @@ class TrainOperator(KubernetesPodOperator):
         training.api.create(manifests.owned_by_leader(str(self.pod.metadata.uid)))
         training.gang.evict_placeholders()  # only now, so that the gang is first in line for their nodes
 
-    def _conclude(self, cause: str | None) -> None:
+    def _has_succeeded(self, run: str, ending: Ending) -> bool:
+        """False if another attempt is to follow. Raises if none is."""
         self._raise_if_killed()
-        if cause is not None:
-            raise TrainingError(cause)
-        log.info("Every rank has succeeded and stored its files.")
+        if ending.cause is None:
+            log.info("Every rank has succeeded.")
+            return True
+        attempts.end_or_raise(run, ending)
+        return False
 
     def _raise_if_killed(self) -> None:
         if self._killed:

@@ -4,7 +4,7 @@
 MAYFLY_CONTROL=/mayfly/control
 MAYFLY_STOPPED=no
 MAYFLY_TERMINATED=no
-trap 'MAYFLY_TERMINATED=yes' TERM INT
+trap 'MAYFLY_TERMINATED=yes; : >$MAYFLY_CONTROL/terminated' TERM INT
 
 # Rank 0 is a pod of its own; the others come from an Indexed Job.
 export NODE_RANK=$((${JOB_COMPLETION_INDEX:--1} + 1))
@@ -32,12 +32,24 @@ run_steps() {
   done
 }
 
+# Who writes to a checkpoint, and then who is alive. The sidecar cannot see this container's processes.
+open_files() {
+  tool ls -ln /proc/[0-9]*/fd 2>/dev/null | tool grep -e '^/proc/' -e '^l.w.* -> /mayfly/results/checkpoints/'
+  tool ls -ln /proc/[0-9]*/exe 2>/dev/null
+}
+
+# Waits that long, unless the sidecar asks.
+answer_for() {
+  if read -r -t "$1" MAYFLY_QUESTION <&3; then signal open-files "$MAYFLY_QUESTION
+$(open_files)"; fi
+}
+
 # torchrun's workers leave its process group. As PID 1, `kill -1` means exactly this container's other processes.
 end_all_others() {
   if [ $$ = 1 ]; then MAYFLY_OTHERS=-1; else MAYFLY_OTHERS=$MAYFLY_SCRIPT; fi
   kill -TERM $MAYFLY_OTHERS 2>/dev/null
   MAYFLY_DEADLINE=$(($(tool date +%s) + $1))
-  while kill -0 $MAYFLY_OTHERS 2>/dev/null && [ "$(tool date +%s)" -lt $MAYFLY_DEADLINE ]; do tool sleep 0.1; done
+  while kill -0 $MAYFLY_OTHERS 2>/dev/null && [ "$(tool date +%s)" -lt $MAYFLY_DEADLINE ]; do answer_for 0.1; done
   kill -KILL $MAYFLY_OTHERS 2>/dev/null
 }
 
@@ -71,16 +83,19 @@ done
 # Open for reading too, so that the script survives a restart of the sidecar.
 run_steps 1<>$MAYFLY_CONTROL/output 2>&1 &
 MAYFLY_SCRIPT=$!
+exec 3<>$MAYFLY_CONTROL/ask
 while kill -0 $MAYFLY_SCRIPT 2>/dev/null; do
   if [ -e $MAYFLY_CONTROL/stop ] || [ $MAYFLY_TERMINATED = yes ]; then
     MAYFLY_STOPPED=yes
+    signal stopping "$(open_files)"
     end_all_others "$(tool cat $MAYFLY_CONTROL/stop 2>/dev/null || echo 30)"
     break
   fi
-  tool sleep 0.25
+  answer_for 0.1
 done
 wait $MAYFLY_SCRIPT
 MAYFLY_CODE=$?
+signal over
 # What the script left running could change files while they upload.
 end_all_others 5
 finish $MAYFLY_CODE

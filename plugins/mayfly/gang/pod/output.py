@@ -63,6 +63,8 @@ class Output:
 
     def __init__(self, pipe: Path, log: Path, masker: Masker) -> None:
         self.recent_lines: deque[str] = deque(maxlen=300)
+        self.last_at = time.time()
+        self.tracebacks: deque[float] = deque(maxlen=100)  # their times
         self._pipe = os.open(pipe, os.O_RDWR)
         self._log = log.open("ab", buffering=0)
         self._masker = masker
@@ -84,7 +86,10 @@ class Output:
         while True:
             finishing = self._finishing.is_set()
             if select.select([self._pipe], [], [], 0 if finishing else 0.1)[0]:
-                self._write(self._masker.feed(os.read(self._pipe, 1 << 16)))
+                chunk, self.last_at = os.read(self._pipe, 1 << 16), time.time()
+                if b"Traceback (most recent call last)" in chunk:
+                    self.tracebacks.append(self.last_at)
+                self._write(self._masker.feed(chunk))
             elif finishing:
                 return
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import os
 import sys
 import tarfile
 from typing import IO, cast
 
 from mayfly.gang.pod.protocol import RESULTS
-from mayfly.storage.upload import printable, walk
+from mayfly.storage.checkpoints.trees import files_in, printable
 
 
 class _Output:
@@ -20,11 +21,9 @@ class _Output:
 
 
 if __name__ == "__main__":
-    output, skipped = _Output(), []
-    with tarfile.open(fileobj=cast(IO[bytes], output), mode="w|", bufsize=1 << 16, dereference=True) as tar:
-        for path in walk(RESULTS):
-            if path.is_file():
-                tar.add(path, path.relative_to(RESULTS))
-            else:
-                skipped.append(printable(str(path.relative_to(RESULTS))))
-    print(json.dumps({"sha256": output.checksum.hexdigest(), "skipped": skipped}), file=sys.stderr)
+    output, (paths, skipped) = _Output(), files_in(RESULTS)
+    with tarfile.open(fileobj=cast(IO[bytes], output), mode="w|", bufsize=1 << 16) as tar:
+        for path in paths:
+            tar.add(os.path.realpath(RESULTS / path), path)  # a pin and its checkpoint travel once, as a hard link
+    summary = {"sha256": output.checksum.hexdigest(), "skipped": list(map(printable, skipped))}
+    print(json.dumps(summary), file=sys.stderr)

@@ -6,9 +6,12 @@ itself when a rank fails, also while Airflow is down. Airflow reads it, and may 
 """
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
+
+from mayfly.storage.checkpoints.offers import known_fields
 
 CODE = Path("/mayfly/code")
 SCRIPTS = Path("/mayfly/scripts")
@@ -17,6 +20,7 @@ SHELL = TOOLS / "busybox"
 RCLONE = TOOLS / "rclone"
 CONTROL = Path("/mayfly/control")  # files by which the sidecar and entrypoint.sh signal each other
 WORKDIR_ARCHIVE = CONTROL / "workdir.tar.gz"
+CHECKPOINT_ARCHIVE = CONTROL / "checkpoint.tar"  # for a pod that cannot reach the storage
 RESULTS = Path("/mayfly/results")
 WORKDIR = Path("/mayfly/workdir")
 STORAGE = Path("/mayfly/storage")  # the run's folder, if the node has it
@@ -26,6 +30,7 @@ API_ACCESS = Path("/mayfly/api")
 
 STOP = "stop"  # the board's key; its value is the seconds between SIGTERM and SIGKILL
 RELEASE = "release"  # the board's key, once `collect` needs nothing more from the pods
+ROUND = "round"  # the board's key, by which rank 0 asks for the parts of a checkpoint
 GRACE_AFTER_A_FAILURE = 5
 GRACE_WHEN_CANCELLED = 30
 
@@ -43,6 +48,10 @@ class Report:
     held: bool = False  # the pod cannot reach the storage, by design, and keeps its files for `collect`
     save_error: str | None = None
     started_at: float | None = None  # of the script
+    preempted: bool = False  # Kubernetes ended the pod
+    stalled_for: float | None = None
+    restored: list[str] = field(default_factory=list)  # the checkpoints' names
+    restored_ids: str = ""
 
     @property
     def ended(self) -> bool:
@@ -50,7 +59,7 @@ class Report:
 
     @property
     def script_failed(self) -> bool:
-        return self.ended and (self.exit_code != 0 or self.stopped)
+        return self.ended and (self.exit_code != 0 or self.stopped or self.error is not None)
 
     @property
     def done_saving(self) -> bool:
@@ -60,14 +69,37 @@ class Report:
         return {f"rank-{rank}": json.dumps(asdict(self))}
 
 
+@dataclass
+class Pulse:
+    """A sidecar's sign of life, from its first moment on."""
+
+    at: float = 0.0
+    idle: float = 0.0  # seconds without progress
+    news: list[tuple[float, str, bool]] = field(default_factory=list)  # when, what, and whether it is a warning
+    offer: dict[str, Any] = field(default_factory=dict)  # of checkpoints
+    round: str = ""  # the last that it took part in
+    stored: bool = False  # its parts of that round
+
+    def to_board(self, rank: int) -> dict[str, str]:
+        return {f"pulse-{rank}": json.dumps(vars(self), separators=(",", ":"))}
+
+
+def pulse_seconds(size: int) -> float:
+    """Every pulse rewrites the whole board, so a large gang's are slower."""
+    return max(1, size / 8)
+
+
 def reports_on(board: Mapping[str, str]) -> dict[int, Report]:
     """A rank appears once it is ready to start."""
-    known = {each.name for each in fields(Report)}
-    texts = {int(key.removeprefix("rank-")): text for key, text in board.items() if key.startswith("rank-")}
-    return {
-        rank: Report(**{name: value for name, value in json.loads(text).items() if name in known})
-        for rank, text in texts.items()
-    }
+    return {rank: Report(**known_fields(Report, values)) for rank, values in _by_rank(board, "rank-")}
+
+
+def pulses_on(board: Mapping[str, str]) -> dict[int, Pulse]:
+    return {rank: Pulse(**known_fields(Pulse, values)) for rank, values in _by_rank(board, "pulse-")}
+
+
+def _by_rank(board: Mapping[str, str], prefix: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    return ((int(key.removeprefix(prefix)), json.loads(text)) for key, text in board.items() if key.startswith(prefix))
 
 
 def grace_if_stopping(board: Mapping[str, str]) -> int | None:

@@ -1,6 +1,5 @@
-"""A rank's sidecar: fetches the workdir, starts the script with the gang, and stores what it leaves."""
+"""A rank's sidecar: gets the rank ready, starts the script with the gang, and stores what it leaves."""
 
-import hashlib
 import json
 import os
 import signal
@@ -11,11 +10,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from mayfly.errors import StorageError
+from mayfly.errors import MayflyError, StorageError
+from mayfly.gang.pod.arrival import SECONDS_OF_PATIENCE, Arrival
 from mayfly.gang.pod.board import Board
+from mayfly.gang.pod.inputs import fetch_inputs
+from mayfly.gang.pod.keeper import Keeper
 from mayfly.gang.pod.output import Masker, Output, last_words
+from mayfly.gang.pod.progress import Progress
 from mayfly.gang.pod.protocol import (
     CONTROL,
+    GRACE_AFTER_A_FAILURE,
     GRACE_WHEN_CANCELLED,
     RCLONE,
     RELEASE,
@@ -23,18 +27,24 @@ from mayfly.gang.pod.protocol import (
     RESULTS,
     SECRETS,
     STORAGE,
-    WORKDIR,
-    WORKDIR_ARCHIVE,
+    Pulse,
     Report,
     grace_if_stopping,
+    pulse_seconds,
+    pulses_on,
     reports_on,
 )
+from mayfly.storage.checkpoints.restoring import restored_and_damaged
+from mayfly.storage.checkpoints.shelf import Shelf
 from mayfly.storage.layout import RunLayout
+from mayfly.storage.outages import through_an_outage
 from mayfly.storage.rclone import Rclone, Remote
 from mayfly.storage.upload import KINDS, LOG, save_rank
 
-_LOG_UPLOAD_SECONDS = 60
 _SECONDS_FOR_A_NEW_IDENTITY = 60
+_SECONDS_FOR_THE_LAST_UPLOAD = 120  # of an outage. The nodes idle meanwhile, and `collect` can fetch the files.
+_SECONDS_CUT_OFF = 10
+_NEWS_KEPT = 5
 
 
 class Sidecar:
@@ -42,29 +52,38 @@ class Sidecar:
 
     def __init__(self) -> None:
         self.rank = int(os.environ.get("JOB_COMPLETION_INDEX", "-1")) + 1
-        self.attempt = int(os.environ["MAYFLY_ATTEMPT"])
+        self.size, self.attempt = int(os.environ["NNODES"]), int(os.environ["MAYFLY_ATTEMPT"])
         self.remote = Remote(**json.loads(REMOTE.read_bytes())) if REMOTE.exists() else None
         self.rclone = Rclone(RCLONE, self.remote)
         self.reaches_storage = bool(os.environ["MAYFLY_LOCATION"])
         self.layout = RunLayout(os.environ["MAYFLY_LOCATION"] if self.remote else str(STORAGE))
+        self.shelf = Shelf(self.rclone, self.layout)
         self.stop_at, self.deadline = float(os.environ["MAYFLY_STOP_AT"]), float(os.environ["MAYFLY_DEADLINE"])
+        self.destroy_at = float(os.environ["MAYFLY_DESTROY_AT"])
         self.keep_seconds = int(os.environ["MAYFLY_KEEP_SECONDS"])
-        self.report = Report()
-        self.board = Board(os.environ["MAYFLY_BOARD"], self.rank)
+        self.stall_seconds = float(os.environ["MAYFLY_STALL_SECONDS"])
+        self.report, self.idle = Report(), 0.0
+        self.news: list[tuple[float, str, bool]] = []
+        self.board = Board(os.environ["MAYFLY_BOARD"])
         # Kubernetes sends this only once the main container has ended.
         self.terminated = False
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
         os.umask(0)  # the script may run as any user
         for kind in KINDS:
             (RESULTS / kind).mkdir(exist_ok=True)
-        with suppress(FileExistsError):
-            os.mkfifo(CONTROL / "output")
+        for pipe in ("output", "ask"):
+            with suppress(FileExistsError):
+                os.mkfifo(CONTROL / pipe)
         secrets = [path.read_bytes() for path in SECRETS.glob("[!.]*")]
+        self.masker = Masker(secrets)
         self.output = Output(CONTROL / "output", RESULTS / LOG, Masker(secrets))
         os.umask(0o022)
+        shelf = self.shelf if self.reaches_storage else None
+        self.keeper = Keeper(shelf, self.board, self.rank, self.size, self.attempt, self.output.tracebacks, self._tell)
 
     def run(self) -> None:
-        threading.Thread(target=self._release_at_the_deadline, daemon=True).start()
+        self.board.start(lambda: self._pulse().to_board(self.rank), pulse_seconds(self.size))
+        threading.Thread(target=self._guard, daemon=True).start()
         if not (CONTROL / "release").exists():
             if (CONTROL / "go").exists() or self._start():
                 self._watch()
@@ -75,76 +94,87 @@ class Sidecar:
         (CONTROL / "release").touch()
         self._wait(lambda: self.terminated)
 
+    def _pulse(self) -> Pulse:
+        return self.keeper.pulse(time.time(), self.idle, self.news)
+
+    def _tell(self, text: str, is_a_warning: bool = True) -> None:
+        text = (self.masker.feed(_for_the_user(text)[:400].encode(errors="replace")) + self.masker.flush()).decode()
+        if not (is_a_warning and self.news and self.news[-1][1][:40] == text[:40]):
+            self.news = [*self.news, (time.time(), text, is_a_warning)][-_NEWS_KEPT:]
+
+    def _post(self) -> None:
+        self.board.post(self.report.to_board(self.rank))
+
     def _may_go(self) -> bool:
         """A finished pod's files are gone. So with anything unsaved, the pod stays for `collect` to fetch it."""
-        if not self.report.saved or not self.keep_seconds or time.time() > float(os.environ["MAYFLY_DESTROY_AT"]):
+        if not self.report.saved or time.time() > self.destroy_at:
             return self.report.saved
         reports = reports_on(self.board.entries).values()
         if any(report.script_failed for report in reports):
             return time.time() > max(report.ended_at or 0 for report in reports) + self.keep_seconds
-        return all(report.saved for report in reports)
+        if self.keep_seconds:
+            return all(report.saved for report in reports)
+        return self.rank > 0 or all(report.ended for report in reports)  # rank 0 records the others' checkpoints
 
-    def _release_at_the_deadline(self) -> None:
-        """Whatever is stuck, and whoever is dead, the pod then gives up its node."""
+    def _guard(self) -> None:
+        """Whatever is stuck, and whoever is dead, the pod gives up its node at the deadline, or once replaced."""
         while time.time() < self.deadline:
             time.sleep(1)
+            if self.reaches_storage and time.monotonic() > self.board.answered_at + _SECONDS_CUT_OFF:
+                with suppress(StorageError):
+                    self._end_if_superseded()
+                time.sleep(4)
         (CONTROL / "release").touch()
 
+    def _end_if_superseded(self) -> None:
+        if self.shelf.is_superseded(self.attempt):
+            _signal("stop", "0")
+            (CONTROL / "release").touch()
+            os._exit(0)  # and with its container ends an upload that could overwrite the newer attempt's
+
     def _start(self) -> bool:
+        arrival = Arrival(self.shelf if self.reaches_storage else None, self._must_stop, self._tell)
         try:
             if self.reaches_storage:
                 self._prove_that_it_can_write()
-            self._fetch_workdir()
-        except (StorageError, OSError, tarfile.TarError) as error:
-            self.report.error = f"could not start: {_for_the_user(error)}"
+            arrival.fetch_workdir()
+            fetch_inputs(self._must_stop)
+            arrival.fetch_checkpoint()
+        except (MayflyError, OSError, tarfile.TarError) as error:
+            self.report.stopped = self._must_stop()
+            self.report.error = None if self.report.stopped else f"could not start: {_for_the_user(error)}"
             return False
-        self.board.post(self.report)
-        self._wait(lambda: self._must_stop() or len(reports_on(self.board.entries)) >= int(os.environ["NNODES"]))
+        self.report.restored = sorted(each.name for each in restored_and_damaged(RESULTS)[0])[:20]
+        self.report.restored_ids = " ".join(sorted(each.id[-6:] for each in restored_and_damaged(RESULTS)[0]))
+        self._post()
+        self._wait(lambda: self._must_stop() or len(reports_on(self.board.entries)) >= self.size)
         # From here on Airflow takes the gang for started, so only this limit keeps its nodes from idling all night.
         deadline = time.monotonic() + int(os.environ["MAYFLY_START_SECONDS"]) / 2
         self._wait(lambda: self._must_stop() or _finds_rank_0() or time.monotonic() > deadline)
         if self._must_stop():
             self.report.stopped = True
-            return False
-        if time.monotonic() > deadline and not _finds_rank_0():
+        elif time.monotonic() > deadline and not _finds_rank_0():
             self.report.error = f"could not start: the cluster's DNS does not know {os.environ['MASTER_ADDR']}"
-            return False
-        self.report.started_at = time.time()
-        self.board.post(self.report)
-        _signal("go")
-        return True
+        elif any(each.restored_ids != self.report.restored_ids for each in reports_on(self.board.entries).values()):
+            self.report.error = "could not start: the ranks got different checkpoints, as one changed in storage"
+            self.report.preempted = True  # no fault of the script's, and the next attempt will agree
+        return not self.report.stopped and not self.report.error
 
     def _prove_that_it_can_write(self) -> None:
         """Before any training is at stake. The first requests of a new workload identity can be refused."""
         has_identity = self.remote and "env_auth" in self.remote.options
-        deadline = time.monotonic() + (_SECONDS_FOR_A_NEW_IDENTITY if has_identity else 0)
-        while True:
-            try:
-                return self.rclone.write(self.layout.log(self.attempt, self.rank), b"")
-            except StorageError as error:
-                if time.monotonic() >= deadline or self._must_stop():
-                    self.reaches_storage = False  # trying again at the end would only keep the nodes waiting
-                    advice = "Grant the pods' identity access, or set" if has_identity else "Check"
-                    raise StorageError(f"{error}\n{advice} `storage_conn_id`" if self.remote else error) from error
-                time.sleep(5)
+        # Once an attempt has got this far, a failure is more likely an outage than a mistake.
+        seconds = SECONDS_OF_PATIENCE if self.attempt > 1 else _SECONDS_FOR_A_NEW_IDENTITY if has_identity else 0
+        try:
+            through_an_outage(lambda: self.rclone.write(self._log, b""), seconds, self._must_stop)
+        except StorageError as error:
+            self.reaches_storage = False  # trying again at the end would only keep the nodes waiting
+            advice = "Grant the pods' identity access, or set" if has_identity else "Check"
+            raise StorageError(f"{error}\n{advice} `storage_conn_id`" if self.remote else error) from error
 
-    def _fetch_workdir(self) -> None:
-        if not (expected := os.environ["MAYFLY_WORKDIR_SHA256"]):
-            return
-        archive = WORKDIR_ARCHIVE
-        if self.reaches_storage:
-            self.rclone.copy_file(self.layout.workdir, archive)
-        else:
-            self._wait(lambda: archive.exists() or self._must_stop())
-            if not archive.exists():
-                return
-        with archive.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != expected:
-                raise StorageError("the workdir's archive changed in storage after the run froze it")
-        with tarfile.open(archive) as tar:
-            tar.extraction_filter = lambda member, _: member  # ours, by its checksum
-            tar.extractall(WORKDIR)
-        archive.unlink()
+    @property
+    def _log(self) -> str:
+        return self.layout.log(self.attempt, self.rank)
 
     def _must_stop(self) -> bool:
         return self.terminated or (CONTROL / "exit").exists() or self._grace_if_stopping() is not None
@@ -156,11 +186,19 @@ class Sidecar:
         return GRACE_WHEN_CANCELLED
 
     def _watch(self) -> None:
+        self.keeper.start()
+        if not (CONTROL / "go").exists():
+            _signal("go")
+        self.report.started_at = (CONTROL / "go").stat().st_mtime
+        if not (CONTROL / "exit").exists():
+            self._post()
+        progress = Progress([RESULTS / kind for kind in KINDS], lambda: self.output.last_at, self.stall_seconds)
         ended = threading.Event()
         uploader = threading.Thread(target=self._upload_log_until, args=(ended,))
         uploader.start()
         while not (CONTROL / "exit").exists() and not self.terminated:
-            if not (CONTROL / "stop").exists() and (grace := self._grace_if_stopping()) is not None:
+            if not (CONTROL / "stop").exists() and (grace := self._grace_now(progress)) is not None:
+                self.report.last_lines = last_words(list(self.output.recent_lines))  # before SIGTERM adds its noise
                 _signal("stop", str(grace))
             time.sleep(0.1)
         ended.set()
@@ -173,35 +211,71 @@ class Sidecar:
         self._report_the_end()  # at once, so that the gang stops while this rank still uploads
         uploader.join()
 
+    def _grace_now(self, progress: Progress) -> int | None:
+        if (grace := self._grace_if_stopping()) is not None:
+            return grace
+        if self.keeper.conflict:
+            self.report.error = f"cannot store checkpoints. {self.keeper.conflict}".removesuffix(".")
+            return GRACE_AFTER_A_FAILURE
+        self.idle = progress.seconds_idle() if self.stall_seconds else 0
+        if self.idle > self.stall_seconds:
+            reports, pulses = reports_on(self.board.entries), pulses_on(self.board.entries)
+            others = [rank for rank, report in reports.items() if rank != self.rank and not report.ended]
+            if all(rank in pulses and pulses[rank].idle > self.stall_seconds for rank in others):
+                self.report.stalled_for = self.stall_seconds
+                return GRACE_AFTER_A_FAILURE
+        return None
+
     def _report_the_end(self) -> None:
         """In one post, since Airflow takes the cause from the first report that says `ended`."""
         self.output.finish()
         self.report.ended_at = self.report.ended_at or time.time()
-        self.report.last_lines = last_words(list(self.output.recent_lines))
-        self.board.post(self.report)
+        self.report.preempted |= (CONTROL / "terminated").exists()
+        if not (self.report.stopped and self.report.last_lines):
+            self.report.last_lines = last_words(list(self.output.recent_lines))
+        self._post()
 
     def _upload_log_until(self, ended: threading.Event) -> None:
-        """If the node is lost, its log up to the last minute is not."""
+        """If the node is lost, most of its log is not. Each upload is the whole log, so a long one goes less often."""
         uploaded = 0
-        while self.reaches_storage and not ended.wait(_LOG_UPLOAD_SECONDS):
+        while self.reaches_storage and not ended.wait(min(5 + uploaded / 100_000, 60)):
             if (size := (RESULTS / LOG).stat().st_size) > uploaded:
                 with suppress(StorageError):
-                    self.rclone.copy_file(RESULTS / LOG, self.layout.log(self.attempt, self.rank), still_growing=True)
+                    self.rclone.copy_file(RESULTS / LOG, self._log, still_growing=True)
                     uploaded = size
 
     def _save(self) -> None:
+        trouble_with_links = self._await_linked_files()
         try:
-            trouble_with_links = self._await_linked_files()
-            if self.reaches_storage:
-                save_rank(self.rclone, RESULTS, self.layout, self.attempt, self.rank)
-            if trouble_with_links:
-                raise StorageError(trouble_with_links)
+            with self.keeper.finishing(self.report):
+                if self.reaches_storage:
+                    seconds = min(_SECONDS_FOR_THE_LAST_UPLOAD, (self.destroy_at - time.time()) / 3)
+                    through_an_outage(self._upload, seconds, self._is_let_go, self._store_is_up)
             self.report.saved, self.report.held = self.reaches_storage, not self.reaches_storage
         except (StorageError, OSError) as error:
             self.report.save_error = _for_the_user(error)
-        self.board.post(self.report)
+        if trouble_with_links:
+            self.report.error = self.report.error or f"could not store what it had linked: {trouble_with_links[:1000]}"
+        self._post()
         while not self.board.is_current:  # the proof must outlive the pod
             time.sleep(0.05)
+
+    def _upload(self) -> None:
+        try:
+            self._end_if_superseded()
+            save_rank(self.rclone, RESULTS, self.layout, self.attempt, self.rank)
+        except StorageError as error:
+            self._tell(f"The last upload failed: {error}")
+            raise
+
+    def _is_let_go(self) -> bool:
+        return self.terminated or RELEASE in self.board.entries
+
+    def _store_is_up(self) -> bool:
+        with suppress(StorageError):
+            self.rclone.write(f"{self.layout.transit}/probe", b"probe")
+            return True
+        return False
 
     def _await_linked_files(self) -> str:
         """Once the script has ended, the entrypoint copies in what it had only linked. Returns its complaints."""
@@ -224,7 +298,7 @@ def _finds_rank_0() -> bool:
         return False
 
 
-def _for_the_user(error: Exception) -> str:
+def _for_the_user(error: object) -> str:
     return str(error).replace(str(STORAGE), os.environ["MAYFLY_LOCATION"])[:1000]
 
 

@@ -1,0 +1,67 @@
+"""What a rank needs before its script starts: the workdir, and the checkpoint to go on from."""
+
+import hashlib
+import os
+import tarfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from mayfly.errors import StorageError
+from mayfly.gang.pod.protocol import CHECKPOINT_ARCHIVE, CONTROL, RESULTS, WORKDIR, WORKDIR_ARCHIVE
+from mayfly.storage.checkpoints.restoring import restore
+from mayfly.storage.checkpoints.shelf import Shelf
+from mayfly.storage.outages import through_an_outage
+
+Result = TypeVar("Result")
+
+SECONDS_OF_PATIENCE = 600
+
+
+@dataclass
+class Arrival:
+    shelf: Shelf | None  # None: the pod cannot reach the storage, and Airflow sends what it needs
+    must_stop: Callable[[], bool]
+    complain: Callable[[str], object]
+
+    def fetch_workdir(self) -> None:
+        if not (expected := os.environ["MAYFLY_WORKDIR_SHA256"]):
+            return
+        if shelf := self.shelf:
+            self._patiently(lambda: shelf.rclone.copy_file(shelf.layout.workdir, WORKDIR_ARCHIVE))
+        elif not self._arrives(WORKDIR_ARCHIVE):
+            return
+        with WORKDIR_ARCHIVE.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != expected:
+                raise StorageError("the workdir's archive changed in storage after the run froze it")
+        _unpack(WORKDIR_ARCHIVE, WORKDIR)
+
+    def fetch_checkpoint(self) -> None:
+        if not (ids := os.environ["MAYFLY_RESUME_FROM"].split()):
+            return
+        if shelf := self.shelf:
+            self._patiently(lambda: restore(shelf, ids, RESULTS, self.complain))
+        elif self._arrives(CHECKPOINT_ARCHIVE):
+            _unpack(CHECKPOINT_ARCHIVE, RESULTS)
+
+    def _patiently(self, work: Callable[[], Result]) -> Result:
+        return through_an_outage(work, SECONDS_OF_PATIENCE, self.must_stop)
+
+    def _arrives(self, archive: Path) -> bool:
+        deadline = time.monotonic() + int(os.environ["MAYFLY_START_SECONDS"])
+        while not archive.exists() and not self.must_stop():
+            if any(CONTROL.glob("tmp*")):  # on its way, however slowly
+                deadline = max(deadline, time.monotonic() + 60)
+            if time.monotonic() > deadline:
+                raise StorageError(f"Airflow did not send {archive.name} in time")
+            time.sleep(0.1)
+        return archive.exists()
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    with tarfile.open(archive) as tar:
+        tar.extraction_filter = lambda member, _: member  # ours
+        tar.extractall(folder)
+    archive.unlink()

@@ -1,0 +1,335 @@
+"""Follows the checkpoint folder, and pins a version of each file or folder whenever a save has left it closed."""
+
+import json
+import os
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from mayfly.gang.pod.entries import Entry, is_a_cut_archive, is_a_draft, sibling_named_by
+from mayfly.gang.pod.inotify import Event, Events
+from mayfly.gang.pod.writers import Sight, Writers, as_listed
+from mayfly.storage.checkpoints import trees
+from mayfly.storage.checkpoints.offers import Checkpoint, Offer, State, Version
+from mayfly.storage.checkpoints.pins import Pin
+
+SECONDS_TO_LIVE_ON = 1.5  # an exception closes a half-written file too, and then ends the script
+_SECONDS_AFTER_A_TRACEBACK = 40  # torchrun waits up to 30 for its other workers
+_SECONDS_FOR_A_ROUND = 10  # within which a version that was offered may be asked for
+_NEWEST_PINNED = 3
+
+Ending = Literal["well", "stopped", "failed"]
+
+
+@dataclass
+class _Held:
+    version: Version
+    pin: Pin
+    paths: Sequence[str] = field(repr=False)
+    needs_no_proof: bool = False  # that its writer lives on
+    is_ready: bool = True  # unless it is being copied
+    is_a_copy: bool = False
+
+
+@dataclass
+class Tracker:
+    results: Path
+    rank: int
+    keep: int
+    writers: Writers
+    memory: Path  # for a sidecar that is restarted
+    tracebacks: Sequence[float] = ()  # when the script printed one
+    script_ended_at: Callable[[], float | None] = lambda: None
+    clock: Callable[[], float] = time.time
+
+    def __post_init__(self) -> None:
+        self.wanted: set[str] = set()  # versions that must stay pinned
+        self.not_stored: dict[str, str] = {}  # why, by path
+        self._folder = self.results / "checkpoints"
+        self._events = Events(self._folder)
+        self._entries: dict[str, Entry] = {}
+        self._held: list[_Held] = []
+        self._saves: dict[str, int] = {}  # by name, of the entries that are gone
+        self._leaving: dict[int, str] = {}
+        self._seen_until, self._last_id = 0.0, 0
+        self._lock = threading.RLock()
+
+    @property
+    def trouble(self) -> str | None:
+        return self._events.trouble
+
+    def start(self, restored: Sequence[Checkpoint]) -> None:
+        for each in restored:
+            untouched = {file["path"]: file for file in each.files}
+            self._entries[each.name] = Entry(each.name, 0, 0, is_folder=each.is_folder, inherited=untouched)
+        is_a_restart = self.memory.exists()
+        found = self._events.watch()
+        if is_a_restart:
+            before = json.loads(self.memory.read_text())
+            self._entries = {name: each for name, each in self._entries.items() if name not in before}
+            self._saves = {name: count - os.path.lexists(self._folder / name) for name, count in before.items()}
+        found = [each for each in found if each.path.partition("/")[0] not in self._entries]
+        self._apply(sorted(found, key=lambda each: self._time_of(each.path.partition("/")[0])))
+        self._remember()
+
+    def look(self) -> None:
+        started = self.clock()
+        with self._lock:
+            self._apply(self._events.read())
+            is_due = any(entry.needs_a_look for entry in self._entries.values())
+        sight = self.writers.look() if is_due else None
+        with self._lock:
+            touched = self._apply(self._events.read())
+            for entry in self._entries.values() if sight else ():
+                assert sight is not None
+                entry.see(sight, self.clock(), is_current=entry.name not in touched)
+            for entry in list(self._entries.values()):
+                if self._is_at_rest(entry):
+                    self._take(entry)
+            self._let_go()
+            self._seen_until = started
+
+    def offer(self, newest: int = 1000) -> Offer:
+        """With that many versions of each series, besides those that are still open."""
+        with self._lock:
+            lived_until = min(self.script_ended_at() or self._seen_until, self._seen_until)
+            versions = [replace(held.version, state=self._state(held, lived_until)) for held in self._held]
+            versions += [self._version(entry, "open") for entry in self._entries.values() if entry.changed]
+        count: Counter[tuple[str, bool]] = Counter()
+        shown = []
+        for version in sorted(versions, key=lambda each: each.at, reverse=True):
+            count[kind := (version.series, version.state == "open")] += 1
+            shown += [version] if count[kind] <= (2 if kind[1] else newest) else []
+        return Offer(self._seen_until, shown)
+
+    def mark_stored(self, version_id: str) -> None:
+        with self._lock:
+            for held in (each for each in self._held if each.version.id == version_id):
+                held.version.stored = True
+                held.pin.drop()
+
+    def finish(self, ending: Ending, stopped_at: float | None = None) -> Offer:
+        """Call once every process of the script is gone. Only what is worth storing stays pinned."""
+        for held in self._held:
+            while not held.is_ready:
+                time.sleep(0.02)
+        with self._lock:
+            self._apply(self._events.read())
+            if self.trouble:
+                self._apply([Event("lost track")])
+            for entry in sorted(self._entries.values(), key=lambda each: each.at):
+                entry.see(Sight(), self.clock(), is_current=True)
+                if ending == "well":
+                    entry.trust()
+                if entry.changed and not entry.is_unfinished and (ending == "well" or not is_a_draft(entry.name)):
+                    self._take(entry, ending)
+                if entry.changed and entry.size:
+                    self.not_stored.setdefault(f"checkpoints/{entry.name}", "it was not finished")
+            self._seen_until = self.clock()
+            interrupted = self.writers.at_the_stop().writers
+            for held in self._held:
+                if ending == "well" and held.version.present:
+                    held.version.state, held.needs_no_proof = "whole", True
+                elif ending == "stopped" and not any(as_listed(path) in interrupted for path in held.paths):
+                    held.needs_no_proof |= not self._had_a_traceback(held.version, before=stopped_at)
+            return self._last_offer(ending)
+
+    def _last_offer(self, ending: Ending) -> Offer:
+        lived_until = self.script_ended_at() or self._seen_until
+        count: Counter[str] = Counter()
+        versions = [self._version(entry, "open") for entry in self._entries.values() if entry.changed]
+        for held in sorted(self._held, key=lambda each: each.version.at, reverse=True):
+            version = replace(held.version, state=self._state(held, lived_until))
+            if version.state == "open" and version.present and not version.is_folder:
+                version.state = "quiet"  # stored, and never resumed
+            # After a failure only what is newer than the last upload, since the next attempt is waiting.
+            limit = self.keep if ending == "well" else _NEWEST_PINNED
+            if version.state == "open" or count[version.series] >= limit:
+                held.pin.drop()
+            else:
+                count[version.series] += (
+                    limit if version.stored and ending != "well" and version.state != "quiet" else 1
+                )
+            versions.append(version)
+        return Offer(self._seen_until, versions, is_last=True, ended_well=ending == "well")
+
+    def _apply(self, events: Iterable[Event]) -> set[str]:
+        """Returns the names of the entries that changed."""
+        touched = set()
+        for event in events:
+            name, below, _ = event.path.partition("/")
+            if event.kind == "lost track":
+                self._entries.clear()
+                found = self._events.watch()
+                touched |= self._apply(sorted(found, key=lambda each: self._time_of(each.path.partition("/")[0])))
+                continue
+            if not below and event.kind in {"deleted", "left", "arrived"}:
+                self._remove(name, event)
+                touched.add(name)
+            if event.kind in {"deleted", "left", "opened"} and name not in self._entries:
+                continue
+            entry = self._entries.get(name) or self._add(name, event, is_folder=bool(below) or event.is_folder)
+            if entry.note(event, self.clock()):
+                touched.add(name)
+            if entry.is_rewritten_in_place and event.kind == "closed":
+                self._drop(each for each in self._of(name) if self._is_overwritten(each))
+        return touched
+
+    def _add(self, name: str, event: Event, *, is_folder: bool) -> Entry:
+        for sibling in self._entries.values():
+            sibling.has_a_newer_sibling = True
+        for held in self._held:
+            version = held.version
+            if version.present and version.state == "quiet" and not self._entries[version.name].changed:
+                version.state, held.needs_no_proof = "whole", True
+        entry = self._entries[name] = Entry(name, self.clock(), self.clock(), self._saves.get(name, 0), is_folder)
+        if event.kind == "arrived":
+            entry.renamed, entry.was = True, self._leaving.pop(event.cookie, None)
+        return entry
+
+    def _remove(self, name: str, event: Event) -> None:
+        if not (entry := self._entries.pop(name, None)):
+            return
+        self._saves[name] = entry.generation if entry.at else entry.earlier_saves
+        self.not_stored.pop(f"checkpoints/{name}", None)
+        if event.kind == "left":  # it goes on under its new name
+            self._leaving = {event.cookie: name}
+            self._drop(each for each in self._of(name) if each.version.present)
+        for held in self._of(name):
+            held.version.present = False
+
+    def _is_at_rest(self, entry: Entry) -> bool:
+        if not entry.changed or entry.is_unfinished or is_a_draft(entry.name) or self.trouble:
+            return False
+        if f"checkpoints/{entry.name}" in self.not_stored and self.clock() > entry.at + 1:
+            return False
+        if not all(held.is_ready for held in self._of(entry.name)):
+            return False
+        # Between two of its files a folder is closed too, and pinning it each time would take ever longer.
+        is_vouched_for = entry.renamed or entry.has_a_newer_sibling or entry.may_be_marked
+        return not entry.is_folder or is_vouched_for or self.clock() > entry.at + 0.03 + entry.size / 2000
+
+    def _take(self, entry: Entry, ending: Ending | None = None) -> None:
+        self._last_id = max(self._last_id + 1, int(self.clock() * 1000))
+        pin = Pin(self.results, f"rank-{self.rank}-{self._last_id}")
+        try:
+            held = self._pin(entry, pin, ending)
+        except OSError as error:  # as when the script removes it just now
+            self.not_stored[f"checkpoints/{entry.name}"], held = error.strerror or str(error), None
+        if held is None or (ending is None and entry.name in self._apply(self._events.read())):
+            pin.drop()
+            return
+        self.not_stored.pop(f"checkpoints/{entry.name}", None)
+        self._drop(each for each in self._of(entry.name) if each.version.generation == held.version.generation)
+        for earlier in self._of(entry.name):
+            earlier.version.present = False
+        self._held.append(held)
+        entry.changed = False
+        self._remember()
+        if ending is None and (entry.is_rewritten_in_place or not (entry.renamed or re.search(r"\d", entry.name))):
+            held.is_ready, held.is_a_copy = False, True
+            threading.Thread(target=self._detach, args=(held,), daemon=True).start()
+
+    def _pin(self, entry: Entry, pin: Pin, ending: Ending | None) -> _Held | None:
+        place, name = self._folder / entry.name, entry.name
+        points_to = sibling_named_by(place)
+        is_link, is_folder = bool(points_to) and place.is_symlink(), place.is_dir()
+        paths: list[str] = []
+        others: list[str] = []
+        if is_folder and not is_link:
+            paths, others = ([f"{name}/{path}" for path in each] for each in trees.files_in(place))
+        elif not is_link:
+            (paths if place.is_file() else others).append(name)
+        if others and ending is None:  # such a link may lead into the script's container, and is copied at the end
+            self.not_stored[f"checkpoints/{name}"] = f"{others[0]} is a link that leads out of the folder, or no file"
+            return None
+        if ending != "well" and not is_folder and paths and is_a_cut_archive(place):
+            return None
+        for path in others:
+            self.not_stored[f"checkpoints/{path}"] = "it is a broken or circular link, a socket or a pipe"
+        inherited = [entry.inherited[path] for path in paths if path in entry.inherited]
+        paths = [path for path in paths if path not in entry.inherited]
+        pin.create(paths, inherited)
+        is_marked = entry.measure({path: size for path, (size, _) in pin.contents()[0].items()})
+        is_folder = is_folder and not is_link
+        is_whole = not is_folder or entry.renamed or entry.has_a_newer_sibling
+        version = self._version(entry, "marked" if is_marked else "whole" if is_whole else "quiet")
+        version = replace(version, id=pin.id, is_folder=is_folder, is_link=is_link, points_to=points_to)
+        version.is_empty = not (paths or is_link)
+        for target in self._of(points_to) if points_to else ():
+            if target.version.present and target.version.is_folder and target.version.at <= version.at:
+                target.version.state, target.needs_no_proof = "marked", True
+        return _Held(version, pin, paths, needs_no_proof=entry.renamed or (is_folder and version.state != "quiet"))
+
+    def _detach(self, held: _Held) -> None:
+        """A name without a number will be written again, and that would change the pin too."""
+        is_intact = True
+        with suppress(OSError):  # the links may yet do
+            is_intact = held.pin.detach()
+        held.is_ready = True
+        with self._lock:
+            self._drop([held] if not is_intact and held in self._held else [])
+
+    def _is_overwritten(self, held: _Held) -> bool:
+        return not held.is_a_copy and not held.version.stored and held.version.present and not held.version.is_folder
+
+    def _state(self, held: _Held, lived_until: float) -> State:
+        version = held.version
+        wait = _SECONDS_AFTER_A_TRACEBACK if self._had_a_traceback(version) else SECONDS_TO_LIVE_ON
+        # Even a renamed file waits, so that the other files of its save have shown up.
+        is_early = not version.is_folder and self._seen_until < version.at + SECONDS_TO_LIVE_ON
+        is_proven = lived_until >= version.at + wait
+        is_proven |= held.needs_no_proof and not (is_early and self.script_ended_at() is None)
+        return version.state if held.is_ready and is_proven else "open"
+
+    def _had_a_traceback(self, version: Version, before: float | None = None) -> bool:
+        end = min(version.at + SECONDS_TO_LIVE_ON, before or float("inf"))
+        return any(version.at - 0.2 <= each <= end for each in tuple(self.tracebacks))
+
+    def _let_go(self) -> None:
+        """A pin of what the script has deleted or replaced takes disk space."""
+        newer: Counter[str] = Counter()
+        uploaded: set[str] = set()
+        for held in self._held[::-1]:
+            version, series = held.version, held.version.series
+            newer[series] += 1
+            if version.id not in self.wanted and self.clock() > version.at + _SECONDS_FOR_A_ROUND:
+                limit = max(self.keep, _NEWEST_PINNED)
+                is_costly = held.is_a_copy or not version.present
+                if newer[series] > limit or (is_costly and series in uploaded and not version.present):
+                    self._drop([held])
+            uploaded |= {series} if version.stored else set()
+
+    def _version(self, entry: Entry, state: State) -> Version:
+        name, was = trees.printable(entry.name), entry.was and trees.printable(entry.was)
+        return Version(
+            "", name, entry.generation, entry.began, entry.at, state, entry.is_folder, not entry.size, was=was
+        )
+
+    def _of(self, name: str | None) -> list[_Held]:
+        return [held for held in self._held if held.version.name == name]
+
+    def _drop(self, unwanted: Iterable[_Held]) -> None:
+        for held in list(unwanted):
+            self._held.remove(held)
+            if held.version.id not in self.wanted:
+                held.pin.drop()
+
+    def _remember(self) -> None:
+        counts = self._saves | {name: entry.generation for name, entry in self._entries.items() if entry.at}
+        draft = self.memory.with_suffix(".draft")
+        draft.write_text(
+            json.dumps({name: count for name, count in counts.items() if count > 1 or name in self._entries})
+        )
+        draft.replace(self.memory)
+
+    def _time_of(self, name: str) -> float:
+        with suppress(OSError):
+            return (self._folder / name).lstat().st_mtime
+        return 0

@@ -1,0 +1,43 @@
+"""Whether a failed gang gets another attempt."""
+
+import logging
+
+from mayfly.errors import TrainingError
+from mayfly.gang.watch import Ending
+from mayfly.lease import Attempt, Lease
+from mayfly.records import now
+from mayfly.state.leases import LeaseStore, despite_a_blip
+
+log = logging.getLogger(__name__)
+
+_FALSE_STARTS = 5  # in a row. Something that keeps the pods from ever starting is no preemption.
+
+
+@despite_a_blip
+def end_or_raise(run: str, ending: Ending) -> None:
+    """Notes in the lease that a restart is due, so that a retried task carries it out too."""
+    with LeaseStore().edit(run) as lease:
+        if (objection := why_no_restart(lease, ending)) is not None:
+            raise TrainingError("\n".join(filter(None, [ending.cause, objection])))
+        attempt = lease.attempts.setdefault(lease.attempt, Attempt(started=now(), launched=True))
+        attempt.ended, attempt.ended_by, attempt.cause = now(), ending.blame, ending.cause
+        attempt.silent_nodes, attempt.had_started = ending.silent_nodes, ending.had_started
+    allowed = lease.job.max_restarts_on_errors
+    count = f"restart {_errors(lease)} of {allowed} on errors" if ending.blame == "error" else "a preemption"
+    log.warning("Attempt %d has ended: %s\nRestarting the gang (%s).", lease.attempt, ending.cause, count)
+
+
+def why_no_restart(lease: Lease, ending: Ending) -> str | None:
+    """Empty where the cause says it all."""
+    if not ending.blame or lease.ending or lease.cancelled:
+        return ""
+    if ending.blame == "error" and _errors(lease) >= (allowed := lease.job.max_restarts_on_errors):
+        return f"The {allowed} of `max_restarts_on_errors` are used up." if allowed else ""
+    recent = [each.had_started for each in lease.attempts.values() if each.ended][1 - _FALSE_STARTS :]
+    if not ending.had_started and len(recent) == _FALSE_STARTS - 1 and not any(recent):
+        return f"{_FALSE_STARTS} attempts in a row ended before all their ranks had started."
+    return f"No time is left within the run's {lease.limits.cap} to restart." if now() >= lease.limits.stop else None
+
+
+def _errors(lease: Lease) -> int:
+    return sum(each.ended_by == "error" for each in lease.attempts.values())

@@ -1,0 +1,77 @@
+"""Which placement a run tries next. Only a lack of capacity can pass: a quota or a missing right would come again."""
+
+from datetime import timedelta
+
+from mayfly import names
+from mayfly.errors import BadImageError, ProvisionError, StockOutError
+from mayfly.job import Placement
+from mayfly.lease import Cluster, Lease
+from mayfly.records import now
+from mayfly.state.leases import LeaseStore, despite_a_blip
+from mayfly.targets.registry import target_of
+
+_FIRST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=10), timedelta(minutes=10)
+
+
+class Itinerary:
+    def __init__(self, lease: Lease) -> None:
+        self.run, self.last_failure = lease.run, ""
+        self._began, self._pause = now(), _FIRST_PAUSE
+        self._tried: list[Placement] = []  # in this round
+
+    @despite_a_blip
+    def next_cluster(self) -> Cluster | None:
+        """A placement's second try gets a new name: the reaper deletes whatever turns up under one that is gone."""
+        with LeaseStore().edit(self.run) as lease:
+            if untried := next((each for each in lease.clusters if each.state != "gone" and not each.failure), None):
+                return untried
+            earlier = next((each for each in _worth_another_try(lease) if each.placement not in self._tried), None)
+            if not earlier:
+                return None
+            name = names.cluster_name(lease.owner.installation, lease.job.name, lease.run, len(lease.clusters))
+            fixed = earlier.model_dump(include={"placement", "usd_per_hour", "machines", "found"})
+            lease.clusters.append(Cluster(name=name, **fixed))
+            return lease.clusters[-1]
+
+    @despite_a_blip
+    def give_up(self, cluster: Cluster, error: ProvisionError) -> None:
+        target = cluster.placement.target
+        self.last_failure = f"{target}: {error}"
+        self._tried.append(cluster.placement)
+        with LeaseStore().edit(self.run) as lease:
+            for each in lease.clusters:
+                if each.name == cluster.name:
+                    each.failure, each.may_pass = self.last_failure, isinstance(error, StockOutError)
+                elif isinstance(error, BadImageError) and each.placement.target == target:
+                    # Another zone would only pay for a cluster to hear the same.
+                    each.failure, each.may_pass = each.failure or self.last_failure, False
+
+    def pause_before_another_round(self) -> timedelta | None:
+        lease = LeaseStore().get(self.run)
+        waiting, again = lease.job.wait_for_capacity, _worth_another_try(lease)
+        if not waiting or not again:
+            return None
+        last_start = lease.deadline - min(target_of(each.placement).overhead.total for each in again)
+        until = last_start if waiting is True else min(last_start, self._began + waiting)
+        pause = min(self._pause, until - now() - timedelta(seconds=5))
+        return pause if pause >= timedelta(seconds=1) else None
+
+    def begin_another_round(self) -> None:
+        self._tried, self.last_failure, self._pause = [], "", min(2 * self._pause, _LONGEST_PAUSE)
+
+    def defeat(self) -> ProvisionError:
+        lease = LeaseStore().get(self.run)
+        # A cap that ended the waiting must not hide what was waited for.
+        said = {(each.placement.model_dump_json(), each.may_pass): each.failure for each in lease.clusters}
+        lines = ["no placement gave a cluster.", *dict.fromkeys(filter(None, said.values()))]
+        if _worth_another_try(lease):
+            waited = "The time to wait for capacity is over."
+            lines.append(
+                waited if lease.job.wait_for_capacity else "With `wait_for_capacity: true` a run keeps trying."
+            )
+        return ProvisionError("\n".join(lines))
+
+
+def _worth_another_try(lease: Lease) -> list[Cluster]:
+    latest = {each.placement.model_dump_json(): each for each in lease.clusters}
+    return [each for each in latest.values() if each.may_pass and len(lease.clusters) < names.MOST_CLUSTERS_OF_A_RUN]

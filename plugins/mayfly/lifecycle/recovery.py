@@ -1,0 +1,132 @@
+"""Gets the run a gang: its first, or the next after one has ended. Every step can be repeated by a retried task."""
+
+import logging
+import tarfile
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from tenacity import Retrying, retry_if_exception, wait_fixed
+
+from mayfly.errors import StateError, StoppedError
+from mayfly.gang.api import may_pass, said_by
+from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE
+from mayfly.gang.watch import API_OUTAGE_SECONDS
+from mayfly.lease import Attempt, Lease
+from mayfly.lifecycle import provisioning, rescue
+from mayfly.lifecycle.training import Training
+from mayfly.records import now
+from mayfly.stacks import Engine
+from mayfly.state import claims
+from mayfly.state.leases import LeaseStore
+from mayfly.storage.checkpoints import settling
+from mayfly.storage.checkpoints.restoring import restore
+from mayfly.storage.checkpoints.shelf import Shelf
+from mayfly.storage.outages import through_an_outage
+from mayfly.storage.run_files import RunFiles
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_SECONDS_OF_AN_OUTAGE = 3600  # of the store. The nodes have been let go by then.
+_complain = partial(log.warning, "%s")
+
+
+def running_gang(run: str, engine: Engine, launch: Callable[[Training], None]) -> Training:
+    """One that has been launched is only found again, with no call to a cluster that may be down just now."""
+    leases = LeaseStore()
+    lease = leases.get(run)
+    attempt = lease.attempts.get(lease.attempt)
+    if attempt and attempt.launched and not attempt.ended:
+        return Training(run)
+
+    def raise_if_over() -> None:
+        engine.raise_if_stopped()
+        if (current := leases.get(run)).ending or current.cancelled:
+            raise StoppedError("the run is ending. To train again, clear the whole run or start a new one.")
+        if now() >= current.limits.stop:
+            raise StoppedError(current.limits.reached)
+
+    if attempt and attempt.ended:
+        with claims.held(f"{run}.files", raise_if_over):
+            _clear_away(lease, raise_if_over)
+        provisioning.regain_nodes(run, engine)
+    Training(run)  # which says so if there is no cluster
+    with claims.held(f"{run}.files", raise_if_over):
+        raise_if_over()
+        _prepare(run, raise_if_over)
+    training = Training(run)
+    log.info("Starting attempt %d (ranks: %d)", training.lease.attempt, lease.job.num_nodes)
+    _through_an_api_outage(partial(launch, training), raise_if_over)
+    with leases.edit(run) as stored:
+        stored.attempts[stored.attempt].launched, stored.attempts[stored.attempt].started = True, now()
+    return Training(run)
+
+
+def _clear_away(lease: Lease, raise_if_over: Callable[[], None]) -> None:
+    """The survivors may hold the newest checkpoint, so they go only when that is safe."""
+    raise_if_over()
+    if lease.ready_cluster and not lease.ready_cluster.failure:
+        empty = partial(rescue.empty_the_pods, lease, (), raise_if_over, GRACE_AFTER_A_FAILURE, for_good=False)
+        if status := _through_an_api_outage(empty, raise_if_over):
+            _through_an_api_outage(partial(Training(lease.run).gang.remove, status), raise_if_over)
+    rescue.store_what_was_fetched(lease, _SECONDS_OF_AN_OUTAGE, raise_if_over)
+
+
+def _prepare(run: str, raise_if_over: Callable[[], None]) -> None:
+    with LeaseStore().edit(run) as lease:
+        if (last := lease.attempts.get(lease.attempt)) and last.ended:
+            lease.attempt += 1
+        attempt = lease.attempts.setdefault(lease.attempt, Attempt(started=now()))
+    if attempt.resume_from is not None:
+        return
+    ids: list[str] = []
+    if lease.attempt > 1 or lease.origin.resumes:
+        storage = RunFiles(lease)
+        is_up = partial(rescue.store_is_up, storage)
+        ids = through_an_outage(partial(_hand_over, lease, storage), _SECONDS_OF_AN_OUTAGE, raise_if_over, is_up)
+        if not ids:
+            log.warning("No whole checkpoint has been stored, so training starts from the beginning.")
+    with LeaseStore().edit(run) as stored:
+        stored.attempts[stored.attempt].resume_from = ids
+
+
+def _hand_over(lease: Lease, storage: RunFiles) -> list[str]:
+    """Shuts out the last attempt, whose pods may live on unseen, and returns what the next may resume from."""
+    shelf, layout, job, last = Shelf(storage.rclone, storage.layout), storage.layout, lease.job, lease.attempt - 1
+    shelf.fence_off(lease.attempt)
+    ids = [each.id for each in settling.settle(shelf, last, job.num_nodes, job.keep_checkpoints, _complain)]
+    storage.rclone.move(layout.tree("artifacts"), layout.earlier_artifacts(last))
+    if ids and (training := Training(lease.run)).manifests.pods.relays_files:
+        _pack_checkpoint(shelf, ids, training.checkpoint_archive)
+    return ids
+
+
+def _pack_checkpoint(shelf: Shelf, ids: list[str], archive: Path) -> None:
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=archive.parent) as scratch, tarfile.open(archive, "w") as tar:
+        Path(scratch, "checkpoints").mkdir()
+        restore(shelf, ids, Path(scratch), _complain)
+        for path in (*Path(scratch).glob("checkpoints/*"), *Path(scratch).glob(".*.json")):
+            tar.add(path, path.relative_to(scratch))
+
+
+def _through_an_api_outage(work: Callable[[], Result], raise_if_over: Callable[[], None]) -> Result:
+    def is_an_outage(error: BaseException) -> bool:
+        if isinstance(error, StateError) or not may_pass(error):
+            return False
+        log.warning("The cluster does not answer. Trying again: %s", said_by(error))
+        with suppress(StateError):
+            raise_if_over()
+        return True
+
+    return Retrying(
+        retry=retry_if_exception(is_an_outage),
+        stop=lambda state: (state.seconds_since_start or 0) > API_OUTAGE_SECONDS,
+        wait=wait_fixed(5),
+        reraise=True,
+    )(work)

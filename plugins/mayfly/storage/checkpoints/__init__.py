@@ -1,0 +1,1 @@
+"""Checkpoints in storage. These modules also run in the pods. docs/recovery.md gives the rules."""

@@ -1,0 +1,27 @@
+"""Scripts that save checkpoints, and ways to take their nodes."""
+
+import re
+
+from mayfly.targets.local.cluster import host
+
+# Each rank adds its part to step-N. The first attempt hangs after step 3, and a later one ends after step 6.
+COUNTS = """
+cd $MAYFLY_CHECKPOINT_DIR
+echo found: $(find * -type f 2>/dev/null | sort)
+touch $MAYFLY_OUTPUT_DIR/attempt-$MAYFLY_ATTEMPT
+step=$(ls | sed s/step-//)
+while [ $((step += 1)) -le 6 ]; do
+  mkdir tmp; echo $step > tmp/$NODE_RANK; mv tmp step-$step
+  if [ $MAYFLY_ATTEMPT$step = 13 ]; then sleep 1000; fi
+done
+"""
+
+
+def checkpoint_is_stored(command, name):
+    command.wait_to_print(f"Stored the checkpoint {name} ")
+
+
+def kill_node_of(project, command, rank):
+    node = re.findall(rf"rank {rank} on (node\d+)", command.output)[-1]
+    [cluster] = project.home.glob("clusters/*")
+    host.kill_node(cluster, node)
