@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo ui test test-unit test-targets test-faults test-cloud test-install lint setup emulators bench requirements check-python check-machine
+.PHONY: demo ui test test-unit test-targets test-recovery test-faults test-cloud test-install lint setup emulators bench bench-recovery requirements check-python check-machine
 
 demo: check-machine $(INSTALLED)
 	$(BIN)/mayfly run demo
@@ -25,6 +25,9 @@ test-unit: $(INSTALLED)
 test-targets: setup emulators
 	$(BIN)/pytest tests/targets
 
+test-recovery: setup emulators
+	$(BIN)/pytest tests/recovery
+
 test-faults: setup emulators
 	MAYFLY_MODEL_EXAMPLES=500 $(BIN)/pytest tests/unit/test_reaper_model.py tests/faults
 
@@ -44,6 +47,10 @@ lint: $(INSTALLED)
 bench: setup
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/sweep.py
+
+bench-recovery: setup emulators
+	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.recovery
 
 check-python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -15,6 +15,7 @@ def test_a_gang_whose_node_dies_unannounced_goes_on_from_its_checkpoint(project)
 
     folder, record = project.run_folder("spot"), project.record("spot")
     assert "rank 1 was lost: its node node" in output
+    assert "| found: step-3/0 step-3/1" in output
     assert (record["attempts"], [each["reason"] for each in record["restarts"]]) == (2, ["preemption"])
     for rank in (0, 1):
         assert project.log("spot", rank, attempt=2).startswith("found: step-3/0 step-3/1\n")

@@ -15,6 +15,7 @@ class Progress:
         self.refusal: str | None = None
         self._folder = task_logs
         self._offsets: dict[Path, int] = {}
+        self._first_lines: dict[Path, bytes] = {}
 
     def show_news(self) -> None:
         news = [(entry, file) for file in self._folder.glob("task_id=*/*.log") for entry in self._read(file)]
@@ -23,9 +24,12 @@ class Progress:
 
     def _read(self, file: Path) -> list[dict[str, Any]]:
         with file.open("rb") as log:
-            log.seek(self._offsets.get(file, 0))
+            # Airflow starts a trigger's log afresh each time that its task defers, as it does for every attempt.
+            if self._first_lines.get(file) != (first := log.readline()):
+                self._first_lines[file], self._offsets[file] = first, 0
+            log.seek(self._offsets[file])
             whole_lines = b"".join(log.read().rpartition(b"\n")[:2])
-        self._offsets[file] = self._offsets.get(file, 0) + len(whole_lines)
+        self._offsets[file] += len(whole_lines)
         entries = []
         for line in whole_lines.splitlines():
             with suppress(ValueError):
