@@ -45,6 +45,7 @@ def program(
     tags: dict[str, str],
     kubernetes_version: str | None,
     ssh_public_key: str | None,
+    mounts_buckets: bool,
     system_pool: Pool,
     pools: list[Pool],
     federation: Federation | None,
@@ -90,6 +91,7 @@ def program(
         security_profile=containerservice.ManagedClusterSecurityProfileArgs(
             workload_identity=containerservice.ManagedClusterSecurityProfileWorkloadIdentityArgs(enabled=True)
         ),
+        storage_profile=_blob_driver() if mounts_buckets else None,
         # By default AKS would reimage a node under a running job.
         auto_upgrade_profile=containerservice.ManagedClusterAutoUpgradeProfileArgs(
             upgrade_channel="none", node_os_upgrade_channel="None"
@@ -131,6 +133,11 @@ def program(
             ),
         )
     pulumi.export("name", cluster.name)
+
+
+def _blob_driver() -> containerservice.ManagedClusterStorageProfileArgs:
+    driver = containerservice.ManagedClusterStorageProfileBlobCSIDriverArgs(enabled=True)
+    return containerservice.ManagedClusterStorageProfileArgs(blob_csi_driver=driver)
 
 
 def _login(key: str) -> containerservice.ContainerServiceLinuxProfileArgs:

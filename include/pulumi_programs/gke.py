@@ -41,6 +41,7 @@ def program(
     node_service_account: str | None,
     gpu_driver: str,
     no_upgrades: list[str],
+    mounts_buckets: bool,
     system_pool: SystemPool,
     pools: list[Pool],
 ) -> None:
@@ -76,6 +77,7 @@ def program(
             workload_identity_config=container.ClusterWorkloadIdentityConfigArgs(
                 workload_pool=f"{project}.svc.id.goog"
             ),
+            addons_config=_storage_fuse() if mounts_buckets else None,
             logging_config=container.ClusterLoggingConfigArgs(enable_components=["SYSTEM_COMPONENTS", "WORKLOADS"]),
             monitoring_config=container.ClusterMonitoringConfigArgs(enable_components=["SYSTEM_COMPONENTS"]),
             maintenance_policy=_no_upgrades(*no_upgrades),
@@ -83,6 +85,11 @@ def program(
         ),
     )
     pulumi.export("name", cluster.name)
+
+
+def _storage_fuse() -> container.ClusterAddonsConfigArgs:
+    driver = container.ClusterAddonsConfigGcsFuseCsiDriverConfigArgs(enabled=True)
+    return container.ClusterAddonsConfigArgs(gcs_fuse_csi_driver_config=driver)
 
 
 def _no_upgrades(start: str, end: str) -> container.ClusterMaintenancePolicyArgs:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from mayfly import names
 from mayfly.catalog import Machine
 from mayfly.job import Job, Placement
+from mayfly.job.bucket import Bucket
 from mayfly.job.units import Duration
 from mayfly.records import Record, now
 
@@ -99,6 +100,32 @@ class Origin(BaseModel):
     resumes: str | None = None  # the run whose checkpoint it starts from
 
 
+class Input(BaseModel):
+    """The source of one of the `file_mounts`, as the run found it."""
+
+    location: str  # a URL, or a path of the owner's machine
+    missing: str | None = None  # why an optional one is an empty folder
+    is_file: bool = False
+    size: int | None = None
+    conn_id: str | None = None  # of a source that is not in the storage
+    run: str | None = None
+    # If it has a manifest: the place with that and artifacts/, and the source's path among them.
+    root: str | None = None
+    part: str = ""
+    manifest_sha256: str | None = None
+    # Of a folder:
+    stray_link: str | None = None  # which a mount would break
+    obstacle: str | None = None  # to a copy
+    left_out: list[str] = []  # of a copy; the first few
+    left_out_count: int = 0
+
+    @property
+    def bucket(self) -> Bucket | None:
+        """Not parsed, since an artifact may have any name."""
+        scheme, is_a_url, path = self.location.partition("://")
+        return Bucket(scheme, tuple(path.split("/"))) if is_a_url else None
+
+
 class Lease(Record):
     version: int = 4  # each only added fields with defaults
     run: str
@@ -113,6 +140,7 @@ class Lease(Record):
     attempts: dict[int, Attempt] = {}
     phases: dict[str, Phase] = {}
     workdir_sha256: str | None = None
+    inputs: dict[str, Input] = {}  # by the keys of `file_mounts`
     manifest_sha256: str | None = None
     cancelled: str | None = None  # why, when somebody asked the run to stop
     keep: Duration | None = None  # how long its cluster stays after a failure

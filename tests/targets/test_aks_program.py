@@ -1,12 +1,17 @@
 """What Azure is asked for, through the real engine."""
 
+import json
+
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
+from kubernetes.client import V1PersistentVolume, V1PersistentVolumeClaim, V1Pod
 
 from mayfly.errors import ProvisionError
+from tests.standins.emulators import emulator
 from tests.support import stacks_in
 from tests.support.clouds import AKS, Run, created
+from tests.support.mounts import gang_of
 
 STORAGE = "az://acme/models"
 
@@ -39,6 +44,7 @@ def test_one_long_create_then_the_rest_side_by_side_and_one_delete(azure, tmp_pa
     assert cluster["autoUpgradeProfile"] == {"upgradeChannel": "none", "nodeOSUpgradeChannel": "None"}
     assert cluster["linuxProfile"]["ssh"]["publicKeys"] == [{"keyData": key}]
     assert cluster["securityProfile"]["workloadIdentity"] == cluster["oidcIssuerProfile"] == {"enabled": True}
+    assert "storageProfile" not in cluster
     inline = {pool["name"]: pool for pool in cluster["agentPoolProfiles"]}
     added = {pool["agentPoolName"]: pool for pool in created(azure, "AgentPool")}
     assert {name: pool["count"] for name, pool in inline.items()} == {"system": 1, "data": 0}
@@ -112,3 +118,40 @@ def test_an_unprepared_account_is_found_before_anything_is_created(azure, tmp_pa
         run.provision()
 
     assert (azure.created, run.states) == ([], ["planned"])
+
+
+def test_a_mount_turns_on_the_blob_driver_with_the_pods_identity_and_leaves_nothing(azure, tmp_path, monkeypatch):
+    azure.add_identity("mayfly", "mayfly")
+    before = azure.inventory()
+    with emulator("az", tmp_path / "az") as store:
+        monkeypatch.setenv("AIRFLOW_CONN_WASB_DEFAULT", json.dumps(store.connection))
+        monkeypatch.setenv("AIRFLOW_CONN_S3", json.dumps({"conn_type": "aws", "login": "id", "password": "key"}))
+        store.write("v3/0", b"1")
+        mounts = {"/data": {"source": f"{store.url}/v3", "mode": "mount"}, "/copy": f"{store.url}/v3"}
+        run = Run(tmp_path, storage="s3://results", storage_conn_id="s3", file_mounts=mounts, placements=[AKS])
+
+    client_id = run.provision().found["client_id"]
+
+    [cluster], gang = created(azure, "ManagedCluster"), gang_of(run.lease)
+    assert cluster["storageProfile"] == {"blobCSIDriver": {"enabled": True}}
+    objects = {each["kind"]: each for each in gang.manifests.groundwork(None)}
+    volume = V1PersistentVolume.model_validate(objects["PersistentVolume"])
+    claim = V1PersistentVolumeClaim.model_validate(objects["PersistentVolumeClaim"])
+    assert (volume.spec.persistent_volume_reclaim_policy, volume.spec.csi.driver) == ("Retain", "blob.csi.azure.com")
+    assert volume.spec.csi.volume_attributes == {
+        "protocol": "fuse2",
+        "storageAccount": "devstoreaccount1",
+        "containerName": "models",
+        "clientID": client_id,
+        "mountWithWorkloadIdentityToken": "true",
+    }
+    assert {"--subdirectory=v3", "--read-only=true"} <= set(volume.spec.mount_options)
+    assert (claim.spec.volume_name, claim.spec.storage_class_name) == (volume.metadata.name, "")
+    assert gang.volume_at("/data")["persistentVolumeClaim"] == {"claimName": claim.metadata.name, "readOnly": True}
+    assert V1Pod.model_validate(gang.manifests.leader()).metadata.labels["azure.workload.identity/use"] == "true"
+    options = gang.orders["/copy"]["remote"]["options"]
+    assert (options["env_auth"], "key" in options) == ("true", False)
+
+    run.destroy()
+
+    assert azure.inventory() == before

@@ -1,11 +1,15 @@
 """What GKE is asked for, through the real engine."""
 
+import json
 from datetime import datetime
 
 import pytest
+from kubernetes.client import V1Pod
 
+from tests.standins.emulators import emulator
 from tests.support import stacks_in
 from tests.support.clouds import GKE, Run, created
+from tests.support.mounts import gang_of
 
 
 def pools_of(google):
@@ -38,6 +42,7 @@ def test_one_create_makes_every_pool_empty_and_one_delete_ends_them(google, tmp_
     assert cluster["workloadIdentityConfig"] == {"workloadPool": "acme-ml.svc.id.goog"}
     assert "WORKLOADS" in cluster["loggingConfig"]["enableComponents"]
     assert cluster["monitoringConfig"]["enableComponents"] == ["SYSTEM_COMPONENTS"]
+    assert "addonsConfig" not in cluster
     [exclusion] = cluster["maintenancePolicy"]["maintenanceExclusions"]
     assert exclusion["exclusionOptions"]["scope"] == "NO_UPGRADES"
     assert datetime.fromisoformat(exclusion["endTime"]) > run.lease.deadline
@@ -106,3 +111,31 @@ def test_gke_takes_each_kind_of_training_pool(google, tmp_path, job, placement, 
         for key in path.split("."):
             found = found[key]
         assert found == value
+
+
+def test_a_mount_turns_on_storage_fuse_for_the_ranks_and_not_for_the_placeholders(google, tmp_path, monkeypatch):
+    with emulator("gs", tmp_path / "gs") as store:
+        monkeypatch.setenv("AIRFLOW_CONN_DATA", json.dumps(store.connection))
+        for path in ("v3/train/0", "a,b/0"):
+            store.write(path, b"1")
+        sources = {"/data": "v3/train", "/file": "v3/train/0", "/comma": "a,b"}
+        mounts = {
+            at: {"source": f"gs://models/{path}", "mode": "mount", "conn_id": "data"} for at, path in sources.items()
+        }
+        run = Run(tmp_path, storage="gs://results", file_mounts=mounts, placements=[GKE])
+
+    run.provision()
+
+    [cluster], gang = created(google, "Cluster"), gang_of(run.lease)
+    assert cluster["addonsConfig"] == {"gcsFuseCsiDriverConfig": {"enabled": True}}
+    assert gang.volume_at("/data")["csi"] == {
+        "driver": "gcsfuse.csi.storage.gke.io",
+        "readOnly": True,
+        "volumeAttributes": {
+            "bucketName": "models",
+            "mountOptions": "implicit-dirs,file-mode=644,dir-mode=755,only-dir=v3/train",
+        },
+    }
+    assert V1Pod.model_validate(gang.manifests.leader()).metadata.annotations["gke-gcsfuse/volumes"] == "true"
+    assert "gcsfuse" not in json.dumps(gang.manifests.placeholders(60))
+    assert (set(gang.orders), gang.containers_with_the_orders()) == ({"/file", "/comma"}, ["mayfly"])

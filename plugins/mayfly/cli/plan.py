@@ -5,13 +5,15 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from mayfly.cli import plan_data
 from mayfly.cli.project import find_job_file, request_from
 from mayfly.cli.terminal import print_json, say
 from mayfly.durations import duration_text
 from mayfly.job import Job, Placement
 from mayfly.job.schedule import next_runs
 from mayfly.job.units import dollars
-from mayfly.lifecycle import caps
+from mayfly.lease import Input
+from mayfly.lifecycle import caps, inputs
 from mayfly.lifecycle.admission import admit
 from mayfly.records import now
 from mayfly.targets.registry import target_of
@@ -20,9 +22,12 @@ from mayfly.targets.registry import target_of
 def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json: bool, with_preview: bool) -> None:
     path, request = find_job_file(name), request_from(assignments, target)
     job = admit(path, request.overrides, request.target)
-    placements = [_placement(job.at(placement), placement) for placement in job.placements]
+    found, previews = _previews(job) if with_preview else (inputs.look_up(job, offline=True), [])
+    placements = [
+        _placement(job.at(each), each) | plan_data.describe(job.at(each), each, found) for each in job.placements
+    ]
     if with_preview:
-        for shown, steps in zip(placements, _previews(job), strict=True):
+        for shown, steps in zip(placements, previews, strict=True):
             shown["preview"] = steps
     times = next_runs(job.schedule, job.timezone, now(), 3) if job.schedule else []
     if as_json:
@@ -36,6 +41,7 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
     for label, pairs in (("envs", job.envs), ("labels", job.labels)):
         _row(label, "\n".join(f"{key}={value}" for key, value in pairs.items()))
     _row("secrets", ", ".join(job.secrets))
+    _row("data", plan_data.sources_text(job, found))
     _row("storage", f"{job.storage}/{job.name}/<run>/")
     _row("schedule", f"{job.schedule} ({job.timezone})" if job.schedule else "none: started by hand")
     _row("next runs", "\n".join(f"{time:%a %Y-%m-%d %H:%M %z}" for time in times))
@@ -45,7 +51,9 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
         _row("size", there.size if there.size != job.size else "")
         _row("creates", "\n".join(shown["resources"]))
         _row("pod_config", json.dumps(there.pod_config, ensure_ascii=False) if there.pod_config else "")
+        _row("data", plan_data.deliveries_text(shown))
         _row("price", _price(shown, job))
+        _row("egress", plan_data.egress_text(shown, job))
         _row("cap", _cap(there, placement, shown["usd_per_hour"]))
         _row("note", "\n".join(shown["notes"]))
         _row("preview", "\n".join(shown.get("preview", [])))
@@ -92,7 +100,7 @@ def _cap(job: Job, placement: Placement, price: float | None) -> str:
     return "\n".join([*lines, f"Training is stopped {stop} after the start, which leaves {rest} to save and destroy."])
 
 
-def _previews(job: Job) -> list[list[str]]:
+def _previews(job: Job) -> tuple[dict[str, Input], list[list[str]]]:
     from mayfly.airflow.connections import in_a_command
     from mayfly.cli.machine import set_up
     from mayfly.lifecycle import rehearsal
@@ -100,7 +108,8 @@ def _previews(job: Job) -> list[list[str]]:
     set_up(job)
     logging.getLogger("mayfly.stacks").setLevel(logging.CRITICAL)  # the plan lists the steps, and an error is raised
     with in_a_command():
-        return [rehearsal.preview(job, placement) for placement in job.placements]
+        found = inputs.look_up(job, measure_all=True)
+        return found, [rehearsal.preview(job, placement, found) for placement in job.placements]
 
 
 def _row(label: str, text: str) -> None:

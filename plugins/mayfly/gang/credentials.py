@@ -1,4 +1,4 @@
-"""What the pods need from Airflow's connections: access to the storage, and to the image's registry."""
+"""What the pods need from Airflow's connections: access to the storage, their data and the image's registry."""
 
 import base64
 import json
@@ -9,6 +9,7 @@ from mayfly import connections
 from mayfly.errors import BadInputError
 from mayfly.gang.support import PodSupport
 from mayfly.job import Job
+from mayfly.job.bucket import Bucket
 from mayfly.lease import Lease
 from mayfly.storage.rclone import Remote
 from mayfly.storage.remotes import remote_of
@@ -21,9 +22,20 @@ def remote_for_pods(lease: Lease, support: PodSupport) -> Remote | None:
     """Airflow's own keys stay out of pods that have an identity, unless the job names a connection for the storage."""
     if not (bucket := lease.job.bucket):
         return None
-    remote = remote_of(
-        bucket, lease.storage_conn_id, with_keys=bool(lease.job.storage_conn_id) or not support.has_identity
-    )
+    with_keys = bool(lease.job.storage_conn_id) or not support.has_identity
+    return _seen_from_pods(bucket, lease.storage_conn_id, support, with_keys=with_keys)
+
+
+def remote_for_source(lease: Lease, support: PodSupport, path: str) -> Remote:
+    """The same, for the bucket behind one of the `file_mounts`."""
+    mount = lease.job.file_mounts[path]
+    assert mount.bucket is not None
+    with_keys = bool(lease.job.conn_id_of(mount)) or mount.bucket.scheme not in support.identity_stores
+    return _seen_from_pods(mount.bucket, lease.inputs[path].conn_id, support, with_keys=with_keys)
+
+
+def _seen_from_pods(bucket: Bucket, conn_id: str | None, support: PodSupport, *, with_keys: bool) -> Remote:
+    remote = remote_of(bucket, conn_id, with_keys=with_keys)
     remote = replace(remote, google_credentials=None)  # a login or a federation, which is this machine's alone
     if machine := support.this_machine:
         addresses = {name: url for name, url in remote.options.items() if name in {"endpoint", "sas_url"}}

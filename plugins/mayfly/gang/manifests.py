@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import mayfly
-from mayfly.gang.pod import protocol
+from mayfly.gang.credentials import remote_for_source
+from mayfly.gang.pod import inputs, protocol
 from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS, POD_CODE, PULL_SECRET, Pods, account_of, code_key
 from mayfly.gang.support import Manifest, PodSupport
 from mayfly.job.pod_config import overlay
@@ -60,6 +61,7 @@ class GangManifests:
             self._object("v1", "ConfigMap", f"{name}-scripts", data=scripts, immutable=True),
             self._secret(name, secrets),
             *storage,
+            *self._orders_for_inputs(remote),
             self._object(f"{rbac}/v1", "Role", name, rules=[only_the_board | {"verbs": ["get", "patch"]}]),
             self._object(
                 f"{rbac}/v1",
@@ -92,6 +94,25 @@ class GangManifests:
             owned.append(self._object("batch/v1", "Job", f"{self.name}-workers", spec=workers))
         owner = {"apiVersion": "v1", "kind": "Pod", "name": f"{self.name}-0", "uid": leader_uid}
         return [each | {"metadata": each["metadata"] | {"ownerReferences": [owner]}} for each in owned]
+
+    def _orders_for_inputs(self, storage: Remote | None) -> list[Manifest]:
+        copies = []
+        for path, each in self.pods.copies.items():
+            remote = storage if each.root else remote_for_source(self.lease, self.support, path)
+            stored = f"{each.root}/artifacts/{each.part}".removesuffix("/")
+            copy = inputs.Copy(
+                path=path,
+                name=self.pods.input_name(path),
+                source=stored if each.root else each.location,
+                is_file=each.is_file,
+                size=each.size or 0,
+                remote=asdict(remote) if remote else None,
+                root=each.root,
+                part=each.part,
+                manifest_sha256=each.manifest_sha256,
+            )
+            copies.append(asdict(copy))
+        return [self._secret(f"{self.name}-inputs", {inputs.ORDERS.name: json.dumps(copies)})] if copies else []
 
     def _secret(self, name: str, values: Mapping[str, str]) -> Manifest:
         encoded = {key: base64.b64encode(value.encode()).decode() for key, value in values.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 import mayfly
 from mayfly import names
 from mayfly.gang.environment import train_environment
-from mayfly.gang.pod import protocol
+from mayfly.gang.pod import inputs, protocol
 from mayfly.gang.support import (
     ACCOUNT,
     PYTHON_IMAGE,
@@ -21,7 +21,7 @@ from mayfly.gang.support import (
 from mayfly.job import Job
 from mayfly.job.pod_config import TRAIN_CONTAINER, overlay
 from mayfly.job.units import megabytes
-from mayfly.lease import Lease
+from mayfly.lease import Input, Lease
 from mayfly.records import now
 from mayfly.storage.run_files import layout_of
 
@@ -84,19 +84,32 @@ class Pods:
     def seconds_left(self) -> int:
         return max(1, int((self.lease.limits.deadline - now()).total_seconds()))
 
+    @cached_property
+    def copies(self) -> dict[str, Input]:
+        """The `file_mounts` that the sidecar fetches."""
+        unmounted = {path: each for path, each in self.lease.inputs.items() if path not in self.support.mounted}
+        return {path: each for path, each in unmounted.items() if not each.missing}
+
+    def input_name(self, path: str) -> str:
+        return f"input-{list(self.lease.inputs).index(path)}"
+
     def rank(self) -> Manifest:
         volumes: Volumes = {}
         spec = {
             "subdomain": self.name,
             "activeDeadlineSeconds": self.seconds_left,  # the kubelet's backstop, should the sidecar fail to keep it
             "terminationGracePeriodSeconds": _SECONDS_TO_SAVE_WHEN_DELETED,
-            "initContainers": [*self._tool_copiers(volumes), self._sidecar(volumes)],
+            "initContainers": [*self._tool_copiers(volumes), *self._room_makers(volumes), self._sidecar(volumes)],
             "containers": [self._train_container(volumes)],
         }
-        return self._template(self.name, spec, volumes)
+        annotated = {"metadata": {"annotations": dict(self.support.rank_annotations)}}
+        return dict(overlay(annotated, self._template(self.name, spec, volumes)))
 
     def placeholder(self) -> Manifest:
-        """Pulls every image and holds the accelerators, but needs none of the gang's objects."""
+        """
+        Pulls every image and holds the accelerators, but needs none of the gang's objects. Nor does it mount any data:
+        a bucket that refuses it would pass for a lack of capacity.
+        """
         volumes: Volumes = {}
         sidecar = {"name": SIDECAR_CONTAINER, "image": PYTHON_IMAGE, "command": ["python3", "--version"]}
         train = self._train_basics() | {"command": [str(protocol.SHELL), "sleep", str(2**31 - 1)]}
@@ -148,6 +161,36 @@ class Pods:
             for name, (image, path) in tools.items()
         ]
 
+    def _room_makers(self, volumes: Volumes) -> list[Manifest]:
+        if not self.copies:
+            return []
+        machine = self.support.this_machine
+        kinds = [
+            f"{self.input_name(path)}={'file' if each.is_file else 'folder'}" for path, each in self.copies.items()
+        ]
+        own = self._shared_volumes() | self._copy_volumes()
+        container = {
+            "name": "mayfly-inputs",
+            "image": machine.sidecar_image if machine else PYTHON_IMAGE,
+            "command": self.support.sidecar_command("inputs", *kinds),
+            "env": _env({"PYTHONPATH": str(protocol.CODE)}),
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": _mounts(volumes, own, machine.sidecar_mounts if machine else ()),
+        }
+        return [container]
+
+    def _copy_volumes(self) -> dict[Path, Manifest]:
+        return {inputs.INPUTS / self.input_name(path): _SCRATCH for path in self.copies}
+
+    def _input_mounts(self, volumes: Volumes) -> list[Manifest]:
+        mounts = []
+        for path in self.lease.inputs:
+            name = f"mayfly-{self.input_name(path)}"
+            volumes[name] = self.support.mounted.get(path, _SCRATCH)
+            part = {"subPath": inputs.DATA} if path in self.copies else {}
+            mounts.append({"name": name, "mountPath": path, "readOnly": True, **part})
+        return mounts
+
     @property
     def _accelerators(self) -> dict[str, str]:
         job = self.lease.job
@@ -173,7 +216,7 @@ class Pods:
             "command": [str(protocol.SHELL), "sh", f"{protocol.CODE}/mayfly/gang/pod/entrypoint.sh"],
             "workingDir": str(protocol.WORKDIR),
             "env": [*_env({name: value for name, value in plain.items() if name not in job.secrets}), *secret],
-            "volumeMounts": _mounts(volumes, self._shared_volumes() | own, from_node),
+            "volumeMounts": _mounts(volumes, self._shared_volumes() | own, from_node) + self._input_mounts(volumes),
         }
 
     def _sidecar(self, volumes: Volumes) -> Manifest:
@@ -211,6 +254,11 @@ class Pods:
             own[protocol.REMOTE.parent] = {"secret": {"secretName": f"{self.name}-storage"}}
         elif machine:
             from_node.append(HostMount(layout_of(lease).root, str(protocol.STORAGE), writable=True))
+            from_node += [
+                HostMount(root, root) for root in sorted({each.root for each in self.copies.values() if each.root})
+            ]
+        if self.copies:
+            own |= self._copy_volumes() | {inputs.ORDERS.parent: {"secret": {"secretName": f"{self.name}-inputs"}}}
         return {
             "name": SIDECAR_CONTAINER,
             "image": machine.sidecar_image if machine else PYTHON_IMAGE,

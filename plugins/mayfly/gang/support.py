@@ -1,6 +1,6 @@
 """What a target adds to the gang's pods."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +54,9 @@ class PodSupport:
     pod_labels: Mapping[str, str] = field(default_factory=dict)
     account_annotations: Mapping[str, str] = field(default_factory=dict)
     has_identity: bool = False  # with which the pods reach the job's bucket, so that they need no keys
+    identity_stores: Collection[str] = ()  # the schemes of the other buckets that they can reach so
+    mounted: Mapping[str, Manifest] = field(default_factory=dict)  # volumes, of the `file_mounts` that are no copies
+    rank_annotations: Mapping[str, str] = field(default_factory=dict)
     cluster_objects: Sequence[Manifest] = ()  # created before any pod
 
     def sidecar_command(self, module: str, *arguments: str) -> list[str]:

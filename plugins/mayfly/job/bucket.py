@@ -26,17 +26,17 @@ class Bucket:
     parts: tuple[str, ...]
 
     @classmethod
-    def parse(cls, url: str) -> "Bucket":
+    def parse(cls, url: str, forms: str = f"{FORMS}, or a folder's path", key: str = "storage_conn_id") -> "Bucket":
         """No message repeats more than one name of the URL: a pasted one may hold a key."""
         scheme, _, path = url.strip().partition("://")
         if scheme.lower() not in _LEADING_PARTS:
             for spelling, ours in _OTHER_SPELLINGS:
                 if match := re.fullmatch(spelling, url.strip()):
                     raise ValueError(f"write it as {match.expand(ours)}.")
-            raise ValueError(f"this kind of URL is unknown. Write {FORMS}, or a folder's path.")
+            raise ValueError(f"this kind of URL is unknown. Write {forms}.")
         bucket = cls(scheme.lower(), tuple(filter(None, path.split("/"))))
         if re.search(r"[?\x00-\x1f]|^[^/]*[@:]", path) or {".", ".."} & set(bucket.parts):
-            raise ValueError(f"give the place alone, as in {FORMS}. Keys go in the connection `storage_conn_id`.")
+            raise ValueError(f"give the place alone, as in {FORMS}. Keys go in the connection `{key}`.")
         rules = _LEADING_PARTS[bucket.scheme]
         if len(bucket.parts) < len(rules):
             raise ValueError(f"the URL names no {rules[-1][1]}. Write {FORMS}.")
@@ -52,6 +52,10 @@ class Bucket:
     @property
     def name(self) -> str:
         return self.parts[1 if self.account else 0]
+
+    @property
+    def path(self) -> str:
+        return "/".join(self.parts[2 if self.account else 1 :])
 
     @property
     def service(self) -> str:

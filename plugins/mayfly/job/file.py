@@ -16,11 +16,12 @@ from mayfly.job.model import Job
 Model = TypeVar("Model", bound=BaseModel)
 
 _KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs"}
-_STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config"}
+_STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config", "file_mounts"}
 _EXAMPLES = {
     "envs": "envs: {LR: 3e-4}",
     "secrets": "secrets: [HF_TOKEN]",
     "placements": "placements: [{target: local}]",
+    "file_mounts": "file_mounts: {/data: {source: gs://bucket/path}}",
     "run": "run: torchrun train.py",
     "target": "target: local",
     "labels": "labels: {team: vision}",
@@ -158,5 +159,7 @@ def _without_nulls(value: Any) -> Any:
         return [_without_nulls(item) for item in value]
     if isinstance(value, dict):
         kept = {key: item for key, item in value.items() if not isinstance(item, Null)}
+        if isinstance(mounts := kept.get("file_mounts"), dict):  # a path without a source is a mistake to report
+            kept["file_mounts"] = {path: "" if isinstance(each, Null) else each for path, each in mounts.items()}
         return {key: item if key in {"envs", "labels"} else _without_nulls(item) for key, item in kept.items()}
     return value

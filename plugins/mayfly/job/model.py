@@ -1,15 +1,17 @@
 """What a job is. The lease stores this model, so a field's meaning never changes."""
 
+import os
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from mayfly import settings
 from mayfly.durations import parse_duration
 from mayfly.job.bucket import FORMS, Bucket
+from mayfly.job.mounts import SOURCES, RunSource, check_mount_path, overlap
 from mayfly.job.pod_config import PodConfig, overlay
 from mayfly.job.schedule import check_cron, check_timezone
 from mayfly.job.units import Dollars, Duration, Size
@@ -66,6 +68,34 @@ def _check_storage(storage: str, info: ValidationInfo) -> str:
     if not storage.strip():
         raise ValueError("it is empty. Give a folder's path or a bucket's URL, or leave the key out.")
     return str(_from_job_folder(Path(storage), info).resolve()) if info.context else storage
+
+
+def _check_source(source: str, info: ValidationInfo) -> str:
+    if source.strip().lower().startswith("run://"):
+        return str(RunSource.parse(source))
+    if "://" in source:
+        return str(Bucket.parse(source, SOURCES, "conn_id"))
+    if not info.context:
+        return source
+    if re.match(r"(gs|az|s3|run):", source, re.IGNORECASE):
+        raise ValueError("a URL has two slashes. For a folder of that name, start with ./")
+    if source.startswith("$"):
+        raise ValueError("variables are not expanded here. Write the path out, or start it with ~/.")
+    if not source.strip():
+        raise ValueError(f"it is empty. Give {SOURCES}.")
+    return os.path.realpath(_from_job_folder(Path(source), info))
+
+
+def _check_mount_paths(mounts: Any, info: ValidationInfo) -> Any:
+    if not info.context or not isinstance(mounts, dict):
+        return mounts
+    checked: dict[str, Any] = {}
+    for text, mount in mounts.items():
+        path = check_mount_path(text)
+        if other := overlap(path, checked):
+            raise ValueError(f"{other} and {text} overlap. Give each a path of its own.")
+        checked[path] = mount
+    return checked
 
 
 def _parse_accelerators(value: Any) -> Any:
@@ -130,6 +160,41 @@ class Accelerators(Strict):
 OwnAccelerators = Annotated[Accelerators | Literal["none"], BeforeValidator(_parse_own_accelerators)]
 
 
+class FileMount(Strict):
+    source: Annotated[Text, AfterValidator(_check_source)]
+    mode: Literal["mount", "copy"]
+    optional: bool = False
+    size: Size | None = None  # for `plan`, which cannot measure a bucket
+    conn_id: ConnectionId | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_the_short_form(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            value = {"source": value}
+        usual = "copy" if "://" in str(value.get("source")) else "mount"
+        return value | {"mode": str(value.get("mode", usual)).lower()}
+
+    @model_validator(mode="after")
+    def _check_connection(self) -> Self:
+        if self.conn_id and not self.bucket:
+            raise ValueError("only a bucket takes a `conn_id`. A run:// is read by `storage_conn_id`.")
+        return self
+
+    @property
+    def run(self) -> RunSource | None:
+        return RunSource.parse(self.source) if self.source.startswith("run://") else None
+
+    @property
+    def folder(self) -> Path | None:
+        """Or a file."""
+        return None if "://" in self.source else Path(self.source)
+
+    @property
+    def bucket(self) -> Bucket | None:
+        return None if self.run or self.folder else Bucket.parse(self.source)
+
+
 class PlacementOptions(Strict):
     """The keys that a placement of any target may have."""
 
@@ -160,6 +225,7 @@ class Job(Strict):
     run: Annotated[Text, AfterValidator(_check_script)]
     envs: dict[Variable, Text] = {}
     secrets: list[Variable] = []
+    file_mounts: Annotated[dict[str, FileMount], BeforeValidator(_check_mount_paths)] = {}
     num_nodes: int = Field(default=1, ge=1, le=256)
     accelerators: Annotated[Accelerators | None, BeforeValidator(_parse_accelerators)] = None
     placements: list[Placement] = Field(default=[Placement(target="local")], min_length=1)
@@ -187,6 +253,11 @@ class Job(Strict):
         accelerators = None if own.accelerators == "none" else own.accelerators or self.accelerators
         pod_config = overlay(self.pod_config, own.pod_config)
         return self.model_copy(update={"accelerators": accelerators, "pod_config": pod_config})
+
+    def conn_id_of(self, mount: FileMount) -> str | None:
+        """The connection that the job names for a source. The storage's also serves its neighbours."""
+        is_a_neighbour = not mount.bucket or (self.bucket and self.bucket.service == mount.bucket.service)
+        return mount.conn_id or (self.storage_conn_id if is_a_neighbour else None)
 
     @property
     def bucket(self) -> Bucket | None:

@@ -33,6 +33,17 @@ def overlay(base: Any, change: Any) -> Any:
     return merged
 
 
+def mount_paths(config: dict[str, Any]) -> list[str]:
+    """Of the training container. What is malformed is left to the check against Kubernetes' schema."""
+
+    def mappings(value: Any) -> list[dict[str, Any]]:
+        return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+    ours = (each for each in mappings(config.get("spec", {}).get("containers")) if each.get("name") == TRAIN_CONTAINER)
+    mounts = (mount for each in ours for mount in mappings(each.get("volumeMounts")))
+    return [str(mount["mountPath"]) for mount in mounts if mount.get("mountPath")]
+
+
 def _typed(value: Any, is_text: bool = False) -> Any:
     if isinstance(value, dict):
         return {key: _typed(item, is_text or key in _HOLDS_TEXT) for key, item in value.items()}

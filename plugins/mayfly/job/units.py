@@ -26,6 +26,11 @@ def _parse_size(value: Any) -> Any:
     return f"{amount}MB" if amount % 1024 else f"{amount // 1024}GB"
 
 
+def size_text(size: int) -> str:
+    power = min(4, max(0, size.bit_length() - 1) // 10)
+    return f"{size / 1024**power:,.1f} {' KMGT'[power]}B" if power else f"{size} bytes"
+
+
 def dollars(amount: float) -> str:
     return f"${amount:,.2f}"
 

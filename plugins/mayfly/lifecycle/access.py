@@ -1,11 +1,15 @@
 """What a job needs besides its file: extras and connections. All of it is checked before anything is created."""
 
+from collections.abc import Iterable
+
 from pydantic import ValidationError
 
 from mayfly import connections
 from mayfly.errors import BadInputError
 from mayfly.gang.credentials import docker_config
 from mayfly.job import Job, Placement
+from mayfly.job.bucket import Bucket
+from mayfly.job.model import FileMount
 from mayfly.job.pod_config import TRAIN_CONTAINER, overlay
 from mayfly.lease import Cluster
 from mayfly.storage.remotes import USUAL_CONNECTIONS, has_keys, remote_of
@@ -16,6 +20,8 @@ def connection_ids(job: Job) -> set[str]:
     """All that a run may ask for."""
     ids = {job.storage_conn_id, job.registry_auth, *(USUAL_CONNECTIONS[job.bucket.scheme] if job.bucket else ())}
     ids |= {each.options.get("conn_id") or target_of(each).usual_conn_id for each in job.placements}
+    for mount in job.file_mounts.values():
+        ids |= {mount.conn_id, *(USUAL_CONNECTIONS[mount.bucket.scheme] if mount.bucket else ())}
     return set(filter(None, ids))
 
 
@@ -41,21 +47,39 @@ def storage_connection(job: Job) -> str | None:
     """The one by which Airflow reaches the job's bucket, and so do the pods that have no identity there."""
     if not (bucket := job.bucket):
         return None
+    conn_id = _connection_for(job, bucket, job.storage_conn_id)
+    without_identity = [each for each in job.placements if not target_of(each).has_identity(job, each)]
+    _require_keys(bucket, conn_id, without_identity, "`storage_conn_id`")
+    return conn_id
+
+
+def source_connection(job: Job, mount: FileMount) -> str | None:
+    assert mount.bucket is not None
+    return _connection_for(job, mount.bucket, job.conn_id_of(mount))
+
+
+def check_source_keys(mount: FileMount, conn_id: str | None, copiers: Iterable[Placement]) -> None:
+    assert mount.bucket is not None
+    without_identity = [each for each in copiers if mount.bucket.scheme not in target_of(each).identity_stores(each)]
+    _require_keys(mount.bucket, conn_id, without_identity, "the source's `conn_id`")
+
+
+def _connection_for(job: Job, bucket: Bucket, named: str | None) -> str | None:
     at_home = [each for each in job.placements if target_of(each).own_store == bucket.scheme]
-    named = job.storage_conn_id or next(filter(None, (each.options.get("conn_id") for each in at_home)), None)
-    usual = USUAL_CONNECTIONS[bucket.scheme]
-    candidates = [named] if named else [each for each in usual if connections.find(each)]
+    named = named or next(filter(None, (each.options.get("conn_id") for each in at_home)), None)
+    candidates = [named] if named else [each for each in USUAL_CONNECTIONS[bucket.scheme] if connections.find(each)]
     with_keys = [each for each in candidates if has_keys(remote_of(bucket, each))]
-    for placement in job.placements:
-        if not with_keys and not target_of(placement).has_identity(job, placement):
-            lack = (
-                f"the connection {candidates[0]} holds no keys" if candidates else f"there is no connection {usual[0]}"
-            )
-            raise BadInputError(
-                f"Pods on `{placement.target}` have no identity for {bucket}, and {lack}. Add the keys there (Admin, "
-                "Connections in Airflow, or an AIRFLOW_CONN_ variable), or name another as `storage_conn_id`."
-            )
     return next(iter(with_keys or candidates), None)
+
+
+def _require_keys(bucket: Bucket, conn_id: str | None, without_identity: list[Placement], key: str) -> None:
+    if without_identity and not (conn_id and has_keys(remote_of(bucket, conn_id))):
+        usual = USUAL_CONNECTIONS[bucket.scheme][0]
+        lack = f"the connection {conn_id} holds no keys" if conn_id else f"there is no connection {usual}"
+        raise BadInputError(
+            f"Pods on `{without_identity[0].target}` have no identity for {bucket}, and {lack}. Add the keys there "
+            f"(Admin, Connections in Airflow, or an AIRFLOW_CONN_ variable), or name another as {key}."
+        )
 
 
 def check_registry(job: Job) -> None:

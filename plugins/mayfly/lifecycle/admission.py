@@ -4,8 +4,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from mayfly import settings
 from mayfly.errors import BadInputError
 from mayfly.job import Job, JobFile, Placement, nearest
+from mayfly.job.model import FileMount
+from mayfly.job.mounts import overlap
+from mayfly.job.pod_config import mount_paths
 from mayfly.lifecycle import caps
 from mayfly.names import REAPER_DAG
 from mayfly.targets.base import ObjectionError
@@ -26,6 +30,9 @@ def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: s
         raise file.refusal(
             ("storage_conn_id",), "storage_conn_id: the storage is a folder. Name a bucket as `storage`."
         )
+    for mount_path, mount in job.file_mounts.items():
+        if problem := _source_problem(mount):
+            raise file.refusal(("file_mounts", mount_path), f"file_mounts: {mount_path}: {problem}")
     if only_target and only_target not in target_names():
         raise BadInputError(f"--target: {_unknown_target(only_target)}")
     chosen = {index: each for index, each in enumerate(job.placements) if only_target in (None, each.target)}
@@ -46,6 +53,7 @@ def _admit_placement(file: JobFile, job: Job, index: int, placement: Placement) 
     try:
         admitted = target.admit(job.at(checked), checked)
         caps.check(job.at(admitted), admitted)
+        _check_mount_paths(job.at(admitted))
         return admitted
     except ObjectionError as objection:
         key = ".".join(part for part in objection.key if isinstance(part, str))
@@ -57,9 +65,24 @@ def _admit_placement(file: JobFile, job: Job, index: int, placement: Placement) 
         raise file.refusal((*at, *objection.key), f"placements.{key}: {objection}") from None
 
 
+def _check_mount_paths(job: Job) -> None:
+    """`pod_config` would be merged into a mount at the same path."""
+    for path in job.file_mounts:
+        if taken := overlap(path, mount_paths(job.pod_config)):
+            raise ObjectionError(f"`pod_config` mounts something at {taken}. Choose another path.", "file_mounts", path)
+
+
 def _unknown_target(name: str) -> str:
     hint = f"Did you mean `{meant}`? " if (meant := nearest(name, target_names())) else ""
     return f"unknown target `{name}`. {hint}This version has: {', '.join(target_names())}."
+
+
+def _source_problem(mount: FileMount) -> str | None:
+    if mount.folder and not mount.optional and not os.path.exists(mount.folder):  # noqa: PTH110
+        return f"there is no {mount.folder}. The path starts at the job file's. Or add `optional: true`."
+    if mount.folder and settings.home().is_relative_to(mount.folder):
+        return f"{mount.folder} holds MAYFLY_HOME, with its keys. Name a folder with just the data."
+    return None
 
 
 def _storage_problem(folder: Path) -> str | None:

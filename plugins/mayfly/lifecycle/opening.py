@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mayfly import files, names, settings, workdir
 from mayfly.job import Job
-from mayfly.lease import Lease, Origin, Owner, Phase
-from mayfly.lifecycle import access, phases
+from mayfly.lease import Input, Lease, Origin, Owner, Phase
+from mayfly.lifecycle import access, inputs, phases
 from mayfly.records import now
 from mayfly.state import identity
 from mayfly.state.leases import LeaseStore
@@ -19,11 +19,22 @@ log = logging.getLogger(__name__)
 
 
 def new_lease(
-    job: Job, run: str, dag_id: str, dag_run_id: str, keep: timedelta | None = None, origin: Origin | None = None
+    job: Job,
+    run: str,
+    dag_id: str,
+    dag_run_id: str,
+    keep: timedelta | None = None,
+    origin: Origin | None = None,
+    *,
+    found: dict[str, Input] | None = None,
 ) -> Lease:
-    """Raises BadInputError for a missing extra or connection."""
+    """Raises BadInputError for a missing extra, connection or source. `found` spares it looking up the inputs."""
     access.check_offline(job)
     access.check_registry(job)
+    storage_conn_id = access.storage_connection(job)
+    if found is None:
+        resumed = LeaseStore().find(origin.resumes) if origin and origin.resumes else None
+        found = inputs.look_up(job, resumed=resumed)
     started, installation = now(), identity.installation()
     return Lease(
         run=run,
@@ -41,7 +52,8 @@ def new_lease(
             access.planned_cluster(names.cluster_name(installation, job.name, run, index), job, placement)
             for index, placement in enumerate(job.placements)
         ],
-        storage_conn_id=access.storage_connection(job),
+        storage_conn_id=storage_conn_id,
+        inputs=found,
         keep=keep,
         origin=origin or Origin(),
         phases={"lease": Phase(started=started)},
@@ -59,6 +71,10 @@ def open_run(lease: Lease) -> None:
             checksum = _upload_workdir(lease.job.workdir, lease.job, storage)
             with LeaseStore().edit(lease.run) as stored:
                 stored.workdir_sha256 = checksum
+        if lease.inputs:
+            frozen = inputs.freeze(lease, storage)
+            with LeaseStore().edit(lease.run) as stored:
+                stored.inputs = frozen
 
 
 def _upload_workdir(folder: Path, job: Job, storage: RunFiles) -> str:

@@ -9,7 +9,7 @@ from mayfly import names
 from mayfly.errors import BadInputError, MayflyError, ProvisionError, StorageError
 from mayfly.gang.symptoms import diagnose
 from mayfly.job import Job, Placement
-from mayfly.lease import Lease
+from mayfly.lease import Input, Lease
 from mayfly.lifecycle import provisioning
 from mayfly.lifecycle.opening import new_lease
 from mayfly.lifecycle.programs import stack_of
@@ -20,9 +20,9 @@ from mayfly.targets.base import Finding
 from mayfly.targets.registry import target_of
 
 
-def preview(job: Job, placement: Placement) -> list[str]:
+def preview(job: Job, placement: Placement, inputs: dict[str, Input] | None = None) -> list[str]:
     """The types and names of what Pulumi would create. Its stack lives in a scratch folder."""
-    lease = _unrecorded_lease(job, placement)
+    lease = _unrecorded_lease(job, placement, inputs)
     [cluster] = lease.clusters
     try:
         provisioning.prepare(lease.job, cluster)
@@ -53,7 +53,7 @@ def explained(error: MayflyError, placement: Placement) -> MayflyError:
     return diagnose(target_of(placement).symptoms, str(error)) or error
 
 
-def _unrecorded_lease(job: Job, placement: Placement) -> Lease:
+def _unrecorded_lease(job: Job, placement: Placement, inputs: dict[str, Input] | None = None) -> Lease:
     only_there = job.model_copy(update={"placements": [placement]})
-    lease = new_lease(only_there, names.run_name(job.name, "rehearsal", now()), job.name, "rehearsal")
+    lease = new_lease(only_there, names.run_name(job.name, "rehearsal", now()), job.name, "rehearsal", found=inputs)
     return lease.at(lease.clusters[0])

@@ -12,6 +12,7 @@ from mayfly.storage.google_key import google_key
 from mayfly.storage.rclone import Remote
 
 USUAL_CONNECTIONS = {"gs": ("google_cloud_default",), "az": ("wasb_default", "azure_default"), "s3": ("aws_default",)}
+_KEYS = "`storage_conn_id`, or as the `conn_id` of a source"
 
 Options = dict[str, str | None]
 
@@ -23,7 +24,7 @@ def remote_of(bucket: Bucket, conn_id: str | None, *, with_keys: bool = True) ->
     if connection.conn_type not in {*types, "generic", ""}:
         raise BadInputError(
             f"The connection {conn_id} has the type {connection.conn_type}, and {bucket} needs "
-            f"{' or '.join(types)}. Name another as `storage_conn_id`."
+            f"{' or '.join(types)}. Name another as {_KEYS}."
         )
     own = connection.setting("rclone") or {}
     if not isinstance(own, dict):
@@ -62,7 +63,7 @@ def _azure(bucket: Bucket, connection: Connection) -> tuple[Options, Options]:
     if owner and owner != bucket.account:
         raise BadInputError(
             f"The connection {connection.conn_id} is for the storage account {owner}, not {bucket.account}. "
-            "Name another as `storage_conn_id`."
+            f"Name another as {_KEYS}."
         )
     settings |= {"account": bucket.account, "endpoint": endpoint}
     if token := connection.setting("sas_token") or named.get("sharedaccesssignature"):

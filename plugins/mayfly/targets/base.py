@@ -2,7 +2,7 @@
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -15,7 +15,8 @@ from mayfly.gang.support import PodSupport
 from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
 from mayfly.job.model import PlacementOptions
-from mayfly.lease import Cluster, Lease
+from mayfly.job.units import megabytes
+from mayfly.lease import Cluster, Input, Lease
 from mayfly.toolchain import Tool
 
 Finding = tuple[bool | None, str]  # whether it is fine (None: not checked), and what was found
@@ -82,6 +83,8 @@ class Target(ABC):
     """Those of the environment that decide who acts, where there is no connection."""
     own_store: ClassVar[str | None] = None
     """The scheme of the buckets that the placement's connection reaches too."""
+    knows_its_cloud: ClassVar[bool] = True
+    """Whether its nodes are surely outside every cloud but that of `own_store`."""
     symptoms: ClassVar[Sequence[Symptom]] = ()
     """Of a failed create."""
     passing_failure: ClassVar[str | None] = None
@@ -115,6 +118,22 @@ class Target(ABC):
     def has_identity(self, job: Job, placement: Placement) -> bool:
         """Whether the pods reach the job's bucket without keys."""
         return False
+
+    def identity_stores(self, placement: Placement) -> Collection[str]:
+        """The schemes of the `file_mounts` that the pods can read without keys."""
+        return ()
+
+    def why_not_mounted(self, source: Input) -> str | None:
+        """None if it can be. Otherwise it is copied."""
+        return f"`{self.name}` mounts nothing"
+
+    def mounted(self, job: Job, inputs: Mapping[str, Input]) -> dict[str, Input]:
+        wanted = {path: each for path, each in inputs.items() if job.file_mounts[path].mode == "mount"}
+        return {path: each for path, each in wanted.items() if not each.missing and not self.why_not_mounted(each)}
+
+    def room_for_copies(self, job: Job, placement: Placement) -> tuple[int, str]:
+        """The bytes that `file_mounts` may take on a node, and that limit for people."""
+        return megabytes(job.disk_size) * 2**20, f"a `disk_size` of {job.disk_size}"
 
     # This machine.
 

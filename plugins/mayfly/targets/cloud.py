@@ -1,8 +1,9 @@
 """What the targets share that create a managed Kubernetes: pools, prices, notes and the connection."""
 
 import os
+import re
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,12 +12,15 @@ from mayfly import catalog, connections
 from mayfly.catalog import Machine
 from mayfly.job import Job, Placement
 from mayfly.job.bucket import FORMS
-from mayfly.lease import Cluster
+from mayfly.job.units import size_text
+from mayfly.lease import Cluster, Input
 from mayfly.targets.base import Finding, ObjectionError, Overhead, Target
 from mayfly.targets.pools import Pool, canonical
 from mayfly.targets.remote import image_notes
 
 NAMESPACE = "mayfly"
+_USABLE_SHARE_OF_A_DISK = 0.85  # beyond it, the kubelet evicts pods
+_GB_FOR_THE_SYSTEM = 10
 
 
 class CloudTarget(Target):
@@ -62,6 +66,23 @@ class CloudTarget(Target):
 
     def has_identity(self, job: Job, placement: Placement) -> bool:
         return job.bucket is not None and job.bucket.scheme == self.own_store
+
+    def identity_stores(self, placement: Placement) -> Collection[str]:
+        return [str(self.own_store)]
+
+    def why_not_mounted(self, source: Input) -> str | None:
+        if not source.bucket or source.bucket.scheme != self.own_store:
+            return f"`{self.name}` mounts only {self.own_store}://"
+        if source.is_file:
+            return "the driver mounts no single file"
+        if not re.fullmatch(r"[\w./-]*", source.bucket.path, re.ASCII):  # it stands, unquoted, among mount options
+            return "the driver takes only letters, digits, '.', '-' and '_' in a path"
+        return None
+
+    def room_for_copies(self, job: Job, placement: Placement) -> tuple[int, str]:
+        disk_gb = self.pools(job, placement)[1].disk_gb
+        room = int((disk_gb * _USABLE_SHARE_OF_A_DISK - _GB_FOR_THE_SYSTEM) * 2**30)
+        return room, f"about {size_text(room)} to spare of a `disk_size` of {disk_gb}GB"
 
     def notes(self, job: Job, placement: Placement) -> list[str]:
         pools = self.pools(job, placement)

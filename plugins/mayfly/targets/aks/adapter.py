@@ -14,7 +14,7 @@ from mayfly.gang.support import PodSupport, image_of
 from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
 from mayfly.lease import INSTALLATION_LABEL, Cluster, Lease
-from mayfly.targets.aks import account, bootstrap
+from mayfly.targets.aks import account, blob_driver, bootstrap
 from mayfly.targets.aks.device_plugin import DEVICE_PLUGIN
 from mayfly.targets.aks.options import (
     ACR_PULL,
@@ -164,6 +164,7 @@ class AksTarget(CloudTarget):
             "tags": lease.labels,
             "kubernetes_version": options.kubernetes_version,
             "ssh_public_key": options.ssh_public_key,
+            "mounts_buckets": bool(self.mounted(lease.job, lease.inputs)),
             "system_pool": system,
             "pools": pools,
             "federation": federation,
@@ -198,6 +199,7 @@ class AksTarget(CloudTarget):
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
         client_id = cluster.found.get("client_id")
         has_gpus = any(pool.gpus for pool in self.pools(lease.job, cluster.placement, cluster.machines))
+        buckets = {path: each.bucket for path, each in self.mounted(lease.job, lease.inputs).items() if each.bucket}
         return PodSupport(
             namespace=NAMESPACE,
             train_image=image_of(lease.job),
@@ -206,9 +208,12 @@ class AksTarget(CloudTarget):
             pod_labels={"azure.workload.identity/use": "true"} if client_id else {},
             account_annotations={"azure.workload.identity/client-id": client_id} if client_id else {},
             has_identity=self.has_identity(lease.job, cluster.placement),
+            identity_stores=self.identity_stores(cluster.placement),
+            mounted={path: blob_driver.volume(path) for path in buckets},
             cluster_objects=[
                 {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}},
                 *[DEVICE_PLUGIN] * has_gpus,
+                *(each for path in buckets for each in blob_driver.objects(path, buckets[path], str(client_id))),
             ],
         )
 
@@ -221,8 +226,12 @@ class AksTarget(CloudTarget):
         return bootstrap.stack(options, _api({"conn_id": conn_id, "subscription": options.subscription or ""}))
 
     def _identity(self, job: Job, placement: Placement) -> str | None:
-        usual = f"{BOOTSTRAP_GROUP}/{BOOTSTRAP_IDENTITY}" if self.has_identity(job, placement) else None
-        return _options(placement).identity or usual
+        is_needed = self.has_identity(job, placement) or any(
+            store.scheme == self.own_store and (mount.mode == "mount" or not job.conn_id_of(mount))
+            for mount in job.file_mounts.values()
+            if (store := job.bucket if mount.run else mount.bucket)
+        )
+        return _options(placement).identity or (f"{BOOTSTRAP_GROUP}/{BOOTSTRAP_IDENTITY}" if is_needed else None)
 
 
 def _options(placement: Placement) -> AksOptions:

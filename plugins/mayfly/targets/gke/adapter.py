@@ -14,7 +14,7 @@ from mayfly.job import Job, Placement
 from mayfly.lease import Cluster, Lease
 from mayfly.targets.base import Finding, LastingStack, Sighting
 from mayfly.targets.cloud import NAMESPACE, CloudTarget
-from mayfly.targets.gke import account, bootstrap
+from mayfly.targets.gke import account, bootstrap, fuse
 from mayfly.targets.gke.options import GkeOptions, check, tpu_topology
 from mayfly.targets.pools import TRAIN_POOL, Offer, Pool
 from mayfly.targets.remote import connection_of, kubeconfig_for, wait_until_gone
@@ -134,6 +134,7 @@ class GkeTarget(CloudTarget):
             "node_service_account": options.node_service_account,
             "gpu_driver": options.gpu_driver.upper(),
             "no_upgrades": [f"{moment:%Y-%m-%dT%H:%M:%SZ}" for moment in (lease.created, quiet_until)],
+            "mounts_buckets": bool(self.mounted(lease.job, lease.inputs)),
             "system_pool": {
                 "name": system.name,
                 "machine_type": system.machine.instance_type,
@@ -190,6 +191,7 @@ class GkeTarget(CloudTarget):
         if options.flex_start:
             selector["cloud.google.com/gke-flex-start"] = "true"
         below_their_minimum = [pool for pool in pools if pool.min_nodes > (job.num_nodes if pool is pools[0] else 0)]
+        buckets = {path: each.bucket for path, each in self.mounted(job, lease.inputs).items() if each.bucket}
         return PodSupport(
             namespace=NAMESPACE,
             train_image=image_of(job),
@@ -197,6 +199,9 @@ class GkeTarget(CloudTarget):
             tolerated_taints=["cloud.google.com/gke-spot"] * options.use_spot
             + ["cloud.google.com/gke-queued"] * options.flex_start,
             has_identity=self.has_identity(job, cluster.placement),
+            identity_stores=self.identity_stores(cluster.placement),
+            mounted={path: fuse.volume(bucket) for path, bucket in buckets.items()},
+            rank_annotations=fuse.ANNOTATIONS if buckets else {},
             cluster_objects=[
                 {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}},
                 *map(_keepers, below_their_minimum),

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
 from mayfly.job.model import ConnectionId, JobPath, PlacementOptions, Text
 from mayfly.lease import INSTALLATION_LABEL, Cluster, Lease
+from mayfly.storage.remotes import USUAL_CONNECTIONS
 from mayfly.targets.base import Finding, ObjectionError, Overhead, Sighting, Target
 from mayfly.targets.kubernetes.kubeconfigs import Kubeconfigs, usual_files
 from mayfly.targets.pools import OLDEST_KUBERNETES
@@ -51,6 +52,7 @@ class KubernetesTarget(Target):
     account_keys = ("conn_id", "files", "context", "server")
     overhead = Overhead(start=timedelta(seconds=30), save=timedelta(seconds=60), destroy=timedelta(seconds=30))
     symptoms = _SYMPTOMS
+    knows_its_cloud = False
 
     def admit(self, job: Job, placement: Placement) -> Placement:
         for name, value in job.labels.items():
@@ -58,6 +60,10 @@ class KubernetesTarget(Target):
             if not name_fits or not re.fullmatch(f"({_LABEL_PART})?", value, re.ASCII):
                 rule = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
                 raise ObjectionError(f"in Kubernetes a label's name and its value have {rule}.", "labels", name)
+        for path, mount in job.file_mounts.items():
+            if not job.bucket and not mount.bucket:
+                problem = "it reaches pods on `kubernetes` through the storage, which is a folder here."
+                raise ObjectionError(f"{problem} Name a bucket as `storage`, or as the source.", "file_mounts", path)
         return placement
 
     def resources(self, job: Job, placement: Placement) -> list[str]:
@@ -72,7 +78,7 @@ class KubernetesTarget(Target):
             kind = "TPUs" if job.tpus_per_node else "GPUs"
             notes.append(f"Any node with {job.accelerators.count} free {kind} will do. `pod_config` can select a kind.")
         if job.disk_size != Job.model_fields["disk_size"].default:
-            notes.append("`disk_size` is ignored: the nodes have the disks that they have.")
+            notes.append("`disk_size` only limits copies of `file_mounts`: the nodes have the disks that they have.")
         if not job.bucket:
             notes.append(
                 "The storage is a folder, so the workdir and the results pass through Airflow. Checkpoints leave the "
@@ -82,6 +88,9 @@ class KubernetesTarget(Target):
 
     def has_identity(self, job: Job, placement: Placement) -> bool:
         return _options(placement).workload_identity
+
+    def identity_stores(self, placement: Placement) -> Collection[str]:
+        return list(USUAL_CONNECTIONS) if _options(placement).workload_identity else ()
 
     def locate(self, job: Job, placement: Placement) -> dict[str, str]:
         options = _options(placement)
@@ -167,6 +176,7 @@ class KubernetesTarget(Target):
             pod_labels=lease.labels,
             account_annotations=options.service_account_annotations,
             has_identity=options.workload_identity,
+            identity_stores=self.identity_stores(cluster.placement),
         )
 
     def examine(self, job: Job, cluster: Cluster) -> Iterator[Finding]:

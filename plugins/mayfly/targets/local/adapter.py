@@ -18,7 +18,9 @@ from mayfly.errors import ProvisionError, UnreachableError
 from mayfly.gang.support import HostMount, PodSupport, ThisMachine
 from mayfly.job import Job, Placement
 from mayfly.job.model import JobPath, PlacementOptions
-from mayfly.lease import Cluster, Lease
+from mayfly.job.mounts import overlap
+from mayfly.job.units import size_text
+from mayfly.lease import Cluster, Input, Lease
 from mayfly.targets.base import ObjectionError, Overhead, Sighting, Target
 from mayfly.targets.local import machine
 from mayfly.targets.local.cluster import host
@@ -51,6 +53,12 @@ class LocalTarget(Target):
     def admit(self, job: Job, placement: Placement) -> Placement:
         if job.num_nodes > MAX_NODES:
             raise ObjectionError(f"`local` runs at most {MAX_NODES} nodes, not {job.num_nodes}.", "num_nodes")
+        python = _options(placement).python
+        borrowed = str(Path(python).parent.parent if python else settings.cache())
+        for path in job.file_mounts:
+            if overlap(path, [borrowed]):
+                problem = f"pods on `local` have their Python in {borrowed}. Choose another path."
+                raise ObjectionError(problem, "file_mounts", path)
         return placement
 
     def resources(self, job: Job, placement: Placement) -> list[str]:
@@ -65,6 +73,16 @@ class LocalTarget(Target):
             python = _options(placement).python or "a Python with CPU PyTorch"
             notes.append(f"`local` ignores the image {job.image}. The pods get {python} instead.")
         return notes
+
+    def why_not_mounted(self, source: Input) -> str | None:
+        if source.bucket:
+            return "`local` mounts only folders and files"
+        return f"a mount would break the link {source.stray_link}" if source.stray_link else None
+
+    def room_for_copies(self, job: Job, placement: Placement) -> tuple[int, str]:
+        on_disk = next(folder for folder in (settings.home(), *settings.home().parents) if folder.exists())
+        share = shutil.disk_usage(on_disk).free // job.num_nodes
+        return min(super().room_for_copies(job, placement), (share, f"{size_text(share)} of this machine's free disk"))
 
     def check_machine(self) -> None:
         machine.check()
@@ -81,6 +99,7 @@ class LocalTarget(Target):
     def program_inputs(self, lease: Lease, cluster: Cluster) -> dict[str, Any]:
         trainer, sidecar = _trainer(cluster.placement), _sidecar()
         shared = [*[lease.job.storage] * (not lease.job.bucket), RCLONE.path(), *trainer.folders, *sidecar.folders]
+        shared += [each.location for each in self.mounted(lease.job, lease.inputs).values()]
         return {
             "name": cluster.name,
             "folder": str(_folder(cluster)),
@@ -148,6 +167,10 @@ class LocalTarget(Target):
                 loopback=HOST_LOOPBACK,
             ),
             start_timeout_seconds=180,
+            mounted={
+                path: {"hostPath": {"path": each.location, "type": "File" if each.is_file else "Directory"}}
+                for path, each in self.mounted(lease.job, lease.inputs).items()
+            },
         )
 
     def _require_this_machine(self, cluster: Cluster) -> None:

@@ -1,0 +1,21 @@
+"""What a cloud charges for bytes that leave it, or a region of it: the first tier, within North America."""
+
+import csv
+from functools import cache
+from pathlib import Path
+
+from pydantic import BaseModel
+
+
+class EgressPrice(BaseModel):
+    store: str  # the scheme of the cloud's buckets
+    usd_per_gb_out: float
+    usd_per_gb_between_regions: float
+    price_date: str
+    price_source: str
+
+
+@cache
+def egress_prices() -> dict[str, EgressPrice]:
+    rows = csv.DictReader(Path(__file__).with_suffix(".csv").read_text().splitlines())
+    return {row["store"]: EgressPrice.model_validate(row) for row in rows}

@@ -1,0 +1,55 @@
+"""The two sides of an entry of `file_mounts`: a path in the container, and a source."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+SOURCES = "gs://bucket/path, az://account/container/path, s3://bucket/path, run://JOB/latest, or a path"
+LATEST = "latest"
+
+_TAKEN_WITH_ALL_BELOW = (
+    *("/mayfly", "/proc", "/sys", "/dev", "/run", "/var/run", "/etc"),
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt/conda"),
+)
+_TAKEN = ("/tmp", "/root", "/home")
+
+
+def overlap(path: str, others: Iterable[str]) -> str | None:
+    """The first of `others` that is the path, holds it or lies in it."""
+    ours = PurePosixPath(path)
+    return next(
+        (each for each in others if ours.is_relative_to(each) or PurePosixPath(each).is_relative_to(ours)), None
+    )
+
+
+def check_mount_path(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError(f"{text!r} is no absolute path. The path in the container comes first, as in /data: SOURCE.")
+    parts = [part for part in text.split("/") if part not in {"", "."}]
+    if ".." in parts or re.search(r"[:\x00-\x1f\ud800-\udfff]", text):
+        raise ValueError("a path in the container cannot hold `..`, a colon or a control character.")
+    path = "/" + "/".join(parts)
+    if taken := path if path in _TAKEN else overlap(path, _TAKEN_WITH_ALL_BELOW):
+        owner = "Mayfly" if taken == "/mayfly" else "the system"
+        raise ValueError(f"{owner} needs {taken}. Choose a path of its own, such as /data.")
+    return path
+
+
+@dataclass(frozen=True)
+class RunSource:
+    """The artifacts of a run in the job's storage, or the `part` of them below one path."""
+
+    job: str
+    run: str
+    part: str
+
+    @classmethod
+    def parse(cls, url: str) -> "RunSource":
+        parts = [part for part in url.strip().partition("://")[2].split("/") if part]
+        if len(parts) < 2 or {".", ".."} & set(parts) or not all(re.fullmatch(r"[\w.-]+", each) for each in parts[:2]):
+            raise ValueError("write run://JOB/latest or run://JOB/RUN. A path among its artifacts may follow.")
+        return cls(parts[0], parts[1], "/".join(parts[2:]))
+
+    def __str__(self) -> str:
+        return f"run://{self.job}/{self.run}/{self.part}".removesuffix("/")

@@ -1,0 +1,114 @@
+"""Looks up the sources of `file_mounts`: where each is, whether it is there, and how large."""
+
+import hashlib
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from mayfly.errors import BadInputError
+from mayfly.job.bucket import Bucket
+from mayfly.job.mounts import LATEST, RunSource
+from mayfly.lease import Input
+from mayfly.records import Record
+from mayfly.storage.checkpoints.trees import printable
+from mayfly.storage.folders import Contents
+from mayfly.storage.layout import RunLayout
+from mayfly.storage.manifest import Manifest
+from mayfly.storage.rclone import Rclone
+
+
+class MissingSourceError(BadInputError):
+    """There is nothing, which is fine for an `optional` source."""
+
+
+class _NamedRun(Record):
+    """What we need of latest.json."""
+
+    run: str
+
+
+def in_folder(source: Path) -> Input:
+    if not source.is_file() and not source.is_dir():
+        raise MissingSourceError(f"there is no folder or file {source}.")
+    contents = Contents.of(source)
+    if not contents.sizes:
+        raise MissingSourceError(f"{source} holds no file.")
+    return Input(
+        location=str(source),
+        is_file=source.is_file(),
+        size=sum(contents.sizes.values()),
+        stray_link=contents.stray_link and printable(contents.stray_link),
+        left_out=[printable(path) for path in contents.left_out[:3]],
+        left_out_count=len(contents.left_out),
+        obstacle=contents.obstacle,
+    )
+
+
+def in_bucket(bucket: Bucket, rclone: Rclone, *, measure: bool) -> Input:
+    """Measuring lists every object, which takes minutes for millions of them."""
+    url = str(bucket)
+    found = (
+        json.loads(rclone.run(f"find {url}", ["lsjson", "--stat", url], missing_ok=True) or "{}") if bucket.path else {}
+    )
+    if found and not found["IsDir"]:
+        return Input(location=url, is_file=True, size=found["Size"])
+    count, size = _count_and_size(rclone, url) if measure else (0, None)
+    if not (count if measure else rclone.run(f"list {url}", ["lsf", url], missing_ok=True)):
+        raise MissingSourceError(f"there is nothing at {url}.")
+    return Input(location=url, size=size)
+
+
+def in_run(source: RunSource, storage: str, rclone: Rclone | None) -> Input:
+    """Needs no rclone if the storage is a folder."""
+    if source.run == LATEST:
+        latest = RunLayout(f"{storage}/{source.job}/{LATEST}").latest
+        if (text := _read(latest, rclone)) is None:
+            raise MissingSourceError(f"the job {source.job} has no green run in {storage}.")
+        source = replace(source, run=_NamedRun.parse(text, latest).run)
+    layout = RunLayout(f"{storage}/{source.job}/{source.run}")
+    if (text := _read(layout.manifest, rclone)) is None:
+        raise MissingSourceError(f"there is no {layout.manifest}, so that run is gone or left no verified artifacts.")
+    sizes = {
+        entry.path: entry.size
+        for entry in Manifest.parse(text, layout.manifest).files
+        if not source.part or f"{entry.path}/".startswith(f"{source.part}/")
+    }
+    if not sizes:
+        raise MissingSourceError(f"the run {source.run} left no {source.part or 'artifacts'}.")
+    location = f"{layout.tree('artifacts')}/{source.part}".removesuffix("/")
+    if rclone:
+        count, size = _count_and_size(rclone, location)
+    else:
+        stored = Contents.of(Path(location)).sizes if Path(location).exists() else {}
+        count, size = len(stored), sum(stored.values())
+    if count < len(sizes) or size < sum(sizes.values()):
+        raise BadInputError(f"{location} no longer holds all that its manifest lists. Name another run.")
+    return Input(
+        location=location,
+        is_file=source.part in sizes,
+        size=sum(sizes.values()),
+        run=source.run,
+        root=layout.root,
+        part=source.part,
+        manifest_sha256=hashlib.sha256(text).hexdigest(),
+    )
+
+
+def _count_and_size(rclone: Rclone, url: str) -> tuple[int, int]:
+    measured = json.loads(rclone.run(f"list {url}", ["size", "--json", url], missing_ok=True) or "{}")
+    return measured.get("count", 0), measured.get("bytes", 0)
+
+
+def _read(location: str, rclone: Rclone | None) -> bytes | None:
+    """Not by `Rclone.read`: an outage that passed for "missing" would turn a warm start into a cold one."""
+    folder, _, name = location.rpartition("/")
+    with tempfile.TemporaryDirectory() as scratch:
+        if rclone:
+            rclone.download(folder, Path(scratch), [name])
+        try:
+            return Path(scratch if rclone else folder, name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise BadInputError(f"{location} cannot be read ({error.strerror}).") from error

@@ -1,0 +1,46 @@
+"""Containers mounted by AKS's blob CSI driver. A static volume creates nothing in Azure, so nothing can be left."""
+
+from mayfly import names
+from mayfly.gang.support import Manifest
+from mayfly.job.bucket import Bucket
+from mayfly.targets.cloud import NAMESPACE
+
+_ANY_SIZE = {"storage": "1Ti"}  # required, and never enforced
+
+
+def volume(path: str) -> Manifest:
+    return {"persistentVolumeClaim": {"claimName": _name(path), "readOnly": True}}
+
+
+def objects(path: str, bucket: Bucket, client_id: str) -> list[Manifest]:
+    name = _name(path)
+    options = ["--read-only=true", "--allow-other=true", "--virtual-directory=true"]
+    options += [f"--subdirectory={bucket.path}"] if bucket.path else []
+    attributes = {
+        "protocol": "fuse2",
+        "storageAccount": bucket.account,
+        "containerName": bucket.name,
+        "clientID": client_id,
+        "mountWithWorkloadIdentityToken": "true",  # else the driver would use the identity to fetch the account's key
+    }
+    both = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+    persistent = both | {
+        "capacity": _ANY_SIZE,
+        "persistentVolumeReclaimPolicy": "Retain",  # Delete would delete the user's container
+        "mountOptions": options,
+        "csi": {"driver": "blob.csi.azure.com", "volumeHandle": name, "readOnly": True, "volumeAttributes": attributes},
+    }
+    claim = both | {"volumeName": name, "resources": {"requests": _ANY_SIZE}}
+    return [
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": persistent},
+        {
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "metadata": {"name": name, "namespace": NAMESPACE},
+            "spec": claim,
+        },
+    ]
+
+
+def _name(path: str) -> str:
+    return f"mayfly-input-{names.digest(path, length=8)}"
