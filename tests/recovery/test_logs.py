@@ -64,3 +64,28 @@ def test_every_line_comes_once_live_followed_and_past_and_the_artifacts_arrive(p
         ["part-0", "part-1"], "weights\n"
     )
     project.assert_nothing_is_left()
+
+
+def test_a_follower_goes_on_across_a_preemption(project, tmp_path):
+    counting = (
+        'n=0; while [ $MAYFLY_ATTEMPT = 1 ] || [ $n -lt 5 ]; do echo "$MAYFLY_ATTEMPT $n"; n=$((n+1)); sleep 0.1; done'
+    )
+    project.write_job("counter", num_nodes=2, run=f"echo $MAYFLY_ATTEMPT > $MAYFLY_OUTPUT_DIR/attempt\n{counting}")
+    run, followed = start(project, "counter", "--preempt-after", "8s"), [tmp_path / "0", tmp_path / "1"]
+
+    with (
+        following(project, followed[0], "counter") as first,
+        following(project, followed[1], "counter", "--rank", "1") as second,
+    ):
+        run.finish(0)
+        assert (first.wait(60), second.wait(60)) == (0, 0)
+
+    assert project.record("counter")["attempts"] == 2
+    for rank in range(2):
+        seen, stored = followed[rank].read_text().splitlines(), logs(project, "counter", "--rank", str(rank))
+        assert len(seen) > 20, "the lost node's lines were followed too, though it never stored them"
+        for lines in (seen, stored.decode().splitlines()):
+            assert lines == [f"1 {n}" for n in range(len(lines) - 5)] + [f"2 {n}" for n in range(5)]
+    project.start("download", "counter", tmp_path / "out").finish(0)
+    assert (tmp_path / "out/attempt").read_text() == "2\n"
+    project.assert_nothing_is_left()

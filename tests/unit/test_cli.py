@@ -35,6 +35,7 @@ def test_init_gives_a_project_that_plans_and_overwrites_nothing(mayfly, tmp_path
         (["run", "nowhere/job.yaml"], "There is no file"),
         (["run", "fine", "--set", "num_nodes"], "write KEY=VALUE"),
         (["kubeconfig", "fine"], "Nothing is alive"),
+        (["logs", "../fine", "-f"], "nothing has run yet"),
         (["down", "../fine"], "Nothing is alive"),
         (["run", "fine", "--keep", "30"], "--keep: '30' is no duration"),
         (["plan", "fine", "--set", "max_duration=1m"], "1m is too short: a run on local needs 1m20s"),

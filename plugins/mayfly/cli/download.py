@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from mayfly import settings
-from mayfly.cli.live import connections_of, runs_of
+from mayfly.cli.live import connections_of, headline, runs_of
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import BadInputError, MayflyError, RecordError, StorageError
 from mayfly.job.model import is_valid_name
@@ -62,9 +62,8 @@ def _lease_for(name: str) -> tuple[Lease, bool]:
 
 def _tell_the_state_of(lease: Lease) -> None:
     """Raises unless it has a manifest."""
-    cause = (lease.cause or "").partition("\n")[0].removesuffix(" Its last lines:").rstrip(".")
     if lease.outcome == "failed":
-        log.warning("%s is red, so its artifacts may be unfinished. The cause: %s.", lease.run, cause)
+        log.warning("%s is red, so its artifacts may be unfinished. The cause: %s", lease.run, headline(lease.cause))
     if (rescue := settings.home() / "rescue" / lease.run).exists():
         log.warning("Files that did not reach storage were rescued to %s.", rescue)
     if not lease.manifest_sha256:

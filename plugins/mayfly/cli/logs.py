@@ -8,7 +8,7 @@ import select
 import sys
 from collections.abc import Iterator
 
-from mayfly.cli.live import check_rank, connections_of, run_named
+from mayfly.cli.live import check_rank, connections_of, headline, run_named
 from mayfly.cli.terminal import err, on_interrupt, plain
 from mayfly.errors import BadInputError, MayflyError
 from mayfly.lease import Lease
@@ -62,9 +62,8 @@ def _show(lease: Lease, rank: int, only: int | None, follow: bool) -> None:
 
 
 def _how_it_ended(lease: Lease, attempt: int) -> str:
-    cause = (attempt in lease.attempts and lease.attempts[attempt].cause) or ""
-    headline = cause.partition("\n")[0].removesuffix(" Its last lines:").rstrip(".")
-    return f"Attempt {attempt} ended: {headline}." if headline else f"Attempt {attempt} ended."
+    cause = headline(lease.attempts[attempt].cause).rstrip(".") if attempt in lease.attempts else ""
+    return f"Attempt {attempt} ended: {cause}." if cause else f"Attempt {attempt} ended."
 
 
 def _why_no_log(lease: Lease, rank: int, attempt: int | None) -> str:
