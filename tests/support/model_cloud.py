@@ -1,15 +1,17 @@
 """The model's cloud with its pods and its storage, in memory, and the target and the engine that reach it."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlparse
 
-from mayfly.errors import ProvisionError, StackError, StackLockedError, StoppedError, UnreachableError
+from mayfly.errors import ProvisionError, StackError, StackLockedError, StockOutError, StoppedError, UnreachableError
 from mayfly.gang.pod.protocol import STOP, Report
-from mayfly.gang.pods import SIDECAR_CONTAINER
+from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS, SIDECAR_CONTAINER
 from mayfly.gang.support import PodSupport
+from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Placement
 from mayfly.lease import Cluster
 from mayfly.storage.manifest import Receipt
@@ -22,11 +24,12 @@ USD_PER_HOUR, SECONDS_TO_DESTROY = 10, 5 * MINUTE
 ACCOUNTS = ("east", "west", "desk")
 CREATES = ("works", "is slow", "is refused", "fails half way", "lands late", "lands next day", "finds its name taken")
 _SECONDS_TO_LAND = {"lands late": 20 * MINUTE, "lands next day": 20 * HOUR}
+_VERSIONS = itertools.count()
 
 
 @dataclass
 class Gang:
-    state: str  # pending, training, succeeded, failed or stopped
+    state: str  # pending, training, succeeded, failed, stopped or preempted
     receipt: str
     stops_at: float
     limit: str | None = None
@@ -52,6 +55,7 @@ class Cloud:
         self.scheduler, self._witness = scheduler, witness
         self.clusters, self.landing, self.storage = {}, [], {}
         self.creates = {}  # by a cluster's name, how its create goes
+        self.sold_out = set()  # the accounts that give no nodes
         self.stacks, self.locks, self.broken_locks, self.engines = set(), set(), 0, 0
         self.down, self.stuck, self.lies, self.seconds_to_delete = set(), set(), 0, 0
 
@@ -95,7 +99,7 @@ class Cloud:
         else:
             self.clusters.pop(name, None)
 
-    def answer(self, kubeconfig, method, path, body):
+    def answer(self, kubeconfig, method, path, body, query):
         """As a cluster's Kubernetes API does."""
         resource = kubeconfig["resource"]
         self.call(resource.account)
@@ -105,11 +109,24 @@ class Cloud:
         if method == "PATCH" and gang and gang.is_alive and STOP in body["data"]:
             self._witness(resource, "stopped")
             self.end(gang, "stopped")
+        if method == "DELETE" and path.endswith("-workers"):
+            resource.gang = None
+        if path.endswith("/events") or query.get("labelSelector") == f"{GANG_LABEL}={PLACEHOLDERS}":
+            items = _wait_for_a_node(path.rpartition("/")[2], resource.account in self.sold_out)
+            return 200, json.dumps({"items": items}).encode()
         if method != "GET" or path.endswith("/log"):
             return 200, b"{}"
         if path.endswith("/pods"):
             return 200, json.dumps({"items": [_pod(gang)] if gang else []}).encode()
         return (200, json.dumps({"data": _board(gang)}).encode()) if gang else (404, b"")
+
+
+def _wait_for_a_node(kind, is_sold_out):
+    if kind == "events":
+        event = {"reason": "FailedScaleUp", "message": "sold out", "involvedObject": {"name": PLACEHOLDERS}}
+        return [event | {"metadata": {"name": "event", "resourceVersion": next(_VERSIONS)}}] * is_sold_out
+    running = {"containerStatuses": [{"name": "train", "state": {"running": {}}}]}
+    return [] if is_sold_out else [{"metadata": {}, "status": running}]
 
 
 def _pod(gang):
@@ -121,8 +138,9 @@ def _pod(gang):
 def _board(gang):
     if gang.is_alive:
         return Report().to_board(0) if gang.state == "training" else {}
-    code, stopped = int(gang.state == "failed"), gang.state == "stopped"
-    return Report(ended_at=1, exit_code=code, stopped=stopped, limit=gang.limit, saved=True).to_board(0)
+    code, preempted = int(gang.state == "failed"), gang.state == "preempted"
+    stopped = preempted or gang.state == "stopped"
+    return Report(1, code, stopped=stopped, preempted=preempted, limit=gang.limit, saved=True).to_board(0)
 
 
 class Storage:
@@ -146,6 +164,9 @@ class Storage:
     def write(self, path, content):
         effect()
         self._files[path] = content
+
+    def move(self, folder, destination):
+        effect()  # nor any artifacts
 
     def purge(self, folder):
         effect()
@@ -185,6 +206,12 @@ class ModelTarget(Target):
 
     def provider_environment(self, cluster):
         return cluster.found
+
+    def patience(self, job, placement):
+        """Only where there is something to wait for, which keeps the other histories short."""
+        if placement.options["account"] in self._cloud.sold_out:
+            return Patience([Symptom(StockOutError, "sold out", "")])
+        return None
 
     def inventory(self, found, installation):
         self._cloud.call(found["account"])
@@ -257,7 +284,7 @@ class ModelEngine:
         self.raise_if_stopped()
 
     def _create(self, spec):
-        cloud, how = self._cloud, self._cloud.creates[spec.name]
+        cloud, how = self._cloud, self._cloud.creates.get(spec.name, "works")
         file = self._folder / ".pulumi" / "stacks" / spec.project / f"{spec.name}.json"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()

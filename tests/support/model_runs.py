@@ -4,10 +4,10 @@ import math
 import time
 from dataclasses import replace
 
-from mayfly.errors import MayflyError, StateError, TrainingError, UnreachableError
+from mayfly.errors import MayflyError, StateError, UnreachableError
 from mayfly.gang.api import API_ERRORS
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
-from mayfly.lifecycle import keeping, opening, phases, provisioning, recovery, removal, verdict
+from mayfly.lifecycle import attempts, keeping, opening, phases, provisioning, recovery, removal, verdict
 from mayfly.lifecycle.collecting import collect, collect_if_nobody_has
 from mayfly.state import heartbeats
 from mayfly.state.stacks import new_engine
@@ -93,12 +93,14 @@ class Run:
             self.note_attendance()
             training = None
             try:
-                training = recovery.running_gang(self.name, new_engine(), self._launch)
-                watch = replace(training.watch(), clock=time.time)
-                while (ending := watch.poll()) is None:
-                    time.sleep(1)
-                if ending.cause:
-                    raise TrainingError(ending.cause)
+                while not training:
+                    training = recovery.running_gang(self.name, new_engine(), self._launch)
+                    watch = replace(training.watch(), clock=time.time)
+                    while (ending := watch.poll()) is None:
+                        time.sleep(1)
+                    if ending.cause:
+                        attempts.end_or_raise(self.name, ending)
+                        training = None
             except StateError:
                 raise
             except (MayflyError, *API_ERRORS) as error:

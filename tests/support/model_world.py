@@ -71,7 +71,7 @@ class World:
 
     # Runs.
 
-    def add_run(self, placements=(("east", "works"),), *, hours=24, max_cost=None, keep=False, pods="training"):
+    def add_run(self, placements=(("east", "works"),), *, hours=24, keep=False, pods="training", **keys):
         name = f"run-{len(self.runs)}"
         job = Job(
             name="job",
@@ -79,7 +79,7 @@ class World:
             placements=[{"target": "model", "account": account} for account, _ in placements],
             storage=str(self._folder / "storage"),
             max_duration=f"{hours}h",
-            max_cost=max_cost,
+            **keys,
         )
         for index, (account, how) in enumerate(placements):
             cluster = names.cluster_name(_INSTALLATION, job.name, name, index)
@@ -164,6 +164,12 @@ class World:
         labels = {} if kind == "no labels" else {INSTALLATION_LABEL: owner, RUN_LABEL: run, DEADLINE_LABEL: "1"}
         self.cloud.add(Resource(name, account, labels))
 
+    def preempt(self, run, *, sold_out=False):
+        for cluster in self.cloud.ours:
+            if cluster.run == run.name and cluster.gang and cluster.gang.state == "training":
+                self.cloud.end(cluster.gang, "preempted")
+                self.cloud.sold_out |= {cluster.account} if sold_out else set()
+
     def lease_file(self, run):
         return self.state / "leases" / "open" / f"{run.name}.json"
 
@@ -186,6 +192,7 @@ class World:
 
     def heal(self):
         self.cut_off, self.cloud.down, self.cloud.lies, self.cloud.seconds_to_delete = set(), set(), 0, 0
+        self.cloud.sold_out.clear()
 
     def _has_a_good_lease(self, run):
         self.scheduler.settle()  # an edit that is under way would undo the fault
@@ -270,6 +277,13 @@ class World:
                 "its cluster is gone": all(each.run != run.name or each.landed_late for each in self.cloud.ours),
             }
             self.wrongs += [f"{run.name} is green, but not so: {what}" for what, holds in evidence.items() if not holds]
+        if sum(each["state"] in {"creating", "ready"} for each in lease["clusters"]) > 1:
+            self.wrongs.append(f"{run.name} pays for two clusters at once")
+        if (first := lease["attempts"].get("1")) and first["ended"]:
+            self.seen.update(["a gang was restarted"] * (lease["attempt"] > 1))
+            self.seen.update(
+                "a run failed over" for each in lease["clusters"] if (each["since"] or "") >= first["ended"]
+            )
         if lease["closed"]:
             run.closed_as = lease["outcome"]
 
@@ -307,7 +321,7 @@ class World:
         patch.setattr(programs, "load", lambda _, inputs: lambda: inputs)
         patch.setattr(run_files, "RCLONE", SimpleNamespace(path=lambda: None))
         patch.setattr(run_files, "Rclone", lambda *_: Storage(cloud))
-        patch.setattr(KubernetesApi, "_send", lambda api, *request: cloud.answer(api._kubeconfig(), *request[:3]))
+        patch.setattr(KubernetesApi, "_send", lambda api, *request: cloud.answer(api._kubeconfig(), *request))
 
     def _watch_the_state(self):
         def watched(verb, real):

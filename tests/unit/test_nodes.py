@@ -46,6 +46,19 @@ def test_it_ends_only_when_every_node_runs_its_placeholder():
     assert Cluster(GKE, [RUNNING, RUNNING], "FailedScaleUp", "GCE out of resources").watch.all_ready()
 
 
+def test_half_a_gang_is_given_up_ten_minutes_after_its_last_node_came():
+    placed = RUNNING | {"spec": {"nodeName": "node"}}
+    cluster = Cluster(GKE, [])
+    cluster.watch.size = 3
+    for cluster.time, held in ((0, 0), (500, 1), (1100, 1), (1101, 2), (1200, 1), (1300, 2), (1701, 2)):
+        cluster.pods = [placed] * held + [PENDING] * (3 - held)
+        assert not cluster.watch.all_ready()
+    cluster.time += 1
+
+    with pytest.raises(StockOutError, match="2 of 3 nodes stood idle for 10 minutes"):
+        cluster.watch.all_ready()
+
+
 @pytest.mark.parametrize(
     ("cluster", "patient_until", "kind", "said"),
     [

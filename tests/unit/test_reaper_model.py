@@ -39,6 +39,7 @@ jobs = st.fixed_dictionaries(
         ),
         "hours": one_of([24, 24, 1]),
         "max_cost": one_of([None, None, 8]),
+        "wait_for_capacity": one_of([False, True]),
         "keep": st.booleans(),
         "pods": one_of(["training"] * 5 + ["pending"]),
     }
@@ -120,6 +121,15 @@ class Leases(RuleBasedStateMachine):
     @rule(number=any_run, ending=endings)
     def pods_end(self, number, ending):
         self._end_pods(self._run(number), ending)
+
+    @rule(number=any_run, sold_out=st.booleans(), count=one_of([*[999] * 15, *range(0, 180, 4)]), crashes=st.booleans())
+    def a_node_is_preempted(self, number, sold_out, count, crashes):
+        run = self._run(number)
+        self.world.preempt(run, sold_out=sold_out)
+        if self.airflow_is_up and run.task:
+            self.scheduler.advance(self.world.worker_of(run), count)
+            if crashes:
+                self.world.kill_worker(run)
 
     @rule(pause=pauses, machine=machines, comes_back=st.booleans())
     def airflow_dies(self, pause, machine, comes_back):
@@ -264,6 +274,8 @@ RARE = [
     *(f"a worker was killed in {task}" for task in TASKS),
     *(f"green by a {role}" for role in ("worker", "reaper", "command")),
     "a reaper was killed",
+    "a gang was restarted",
+    "a run failed over",
     "spared: another reaper",
     "spared: its DAG has taken it up again",
     "spared: its cluster is on here",

@@ -44,7 +44,8 @@ class GangClient:
         try:
             self._api.request("GET", f"{self._here}/pods/{pod}/log", None, container=SIDECAR_CONTAINER, tailLines=0)
         except API_ERRORS as error:
-            return isinstance(error, ApiException) and error.status == 400  # that container has not started
+            # A container that has not started is a 400. A 403 or a 429 says nothing against the node.
+            return isinstance(error, ApiException) and 400 <= (error.status or 0) < 500
         return True
 
     @patiently

@@ -1,11 +1,13 @@
 """
-Tells a dead node within seconds, where Kubernetes takes minutes. It takes two witnesses: the rank's pulse has stopped,
-and its kubelet does not answer. Either alone can be a busy machine or a hiccup of the control plane.
+Tells a dead node within seconds, where Kubernetes takes minutes. It takes three signs: the rank's pulse has stopped,
+its kubelet does not answer, and another node's does. Fewer can be a busy machine or a hiccup of the control plane.
 """
 
+import math
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from mayfly.gang.pod.protocol import pulse_seconds
 from mayfly.gang.status import GangStatus, Rank
@@ -14,16 +16,18 @@ _PULSES_UNTIL_A_DOUBT = 2.5
 _SECONDS_TO_ANSWER = 4
 _SECONDS_BEFORE_A_FIRST_PULSE = 90  # a new node's kubelet may not be reachable yet
 # The pods' way to the API, and the API's way to the nodes, may be down while ours works.
-_SECONDS_IF_ALL_ARE_SILENT = 30
+_SECONDS_WITHOUT_A_WITNESS = 30
 _SECONDS_AFTER_AN_OUTAGE = 60
+_SECONDS_TO_CONFIRM_A_DELETE = 30
 
 
 @dataclass
 class _Signs:
-    pulse: float | None
-    heard_at: float
-    asked_at: float | None = None  # of the question that is still unanswered
-    answered_at: float = float("-inf")
+    pulse: float | None = None
+    heard_at: float = -math.inf
+    asked_at: float | None = None  # of the first question that is still unanswered
+    answered_at: float = -math.inf
+    answers_since: float = math.inf  # without fail
     is_being_asked: bool = False
 
 
@@ -36,26 +40,32 @@ class Liveness:
     node_answers: Callable[[str], bool]  # given a pod's name. For a dead node it may take long.
     clock: Callable[[], float]
     known_dead: Collection[str] = ()
+    nodes_are_local: bool = False  # so no network can fail between them and the API
     in_the_background: Callable[[Callable[[], None]], None] = _in_a_thread
 
     def __post_init__(self) -> None:
         self._signs: dict[int, _Signs] = {}
+        self._witness = _Signs()
         self._had_a_pod: set[int] = set()
-        self._not_before = float("-inf")
-        self._size = 1
+        self._not_before = -math.inf
+        self._lag, self._pulse_seconds = 0.0, 1.0
 
     def note_an_outage(self) -> None:
         self._not_before = self.clock() + _SECONDS_AFTER_AN_OUTAGE
 
+    def note_a_lag(self, seconds: float) -> None:
+        """How long the API took to answer. It passes on pulses and the kubelets' answers no faster."""
+        self._lag = max(seconds, 0.9 * self._lag)
+
     def judge(self, status: GangStatus) -> GangStatus:
-        self._size = len(status.ranks)
+        self._pulse_seconds = pulse_seconds(len(status.ranks))
         self._had_a_pod |= {rank.number for rank in status.ranks if rank.pod}
         expected = [rank for rank in status.ranks if _should_be_heard(rank)]
-        silent = {rank.number for rank in expected if self._is_silent(rank)}
-        if silent and len(expected) > 1 and all(map(self.is_in_doubt, expected)):
-            longest = max(self._seconds_unheard(rank) for rank in expected)
-            silent = silent if longest > _SECONDS_IF_ALL_ARE_SILENT * pulse_seconds(self._size) ** 0.5 else set()
+        suspects = [rank for rank in expected if self._is_unanswered(rank)]
+        self._call_a_witness(status.ranks, suspects)
+        silent = {rank.number for rank in suspects if self._is_silent(rank)}
         silent |= {rank.number for rank in expected if rank.node in self.known_dead and not self._beats(rank)}
+        silent |= {rank.number for rank in status.ranks if self._has_outlived_its_delete(rank)}
         ranks = [
             replace(rank, is_silent=rank.number in silent, had_a_pod=rank.number in self._had_a_pod)
             for rank in status.ranks
@@ -63,42 +73,57 @@ class Liveness:
         return replace(status, ranks=ranks)
 
     def is_in_doubt(self, rank: Rank) -> bool:
-        """Its pulse is overdue, and its node has not spoken for it just now."""
-        signs = self._signs.get(rank.number)
-        if not signs or not rank.pulse or not _should_be_heard(rank):
-            return False
-        is_vouched_for = signs.asked_at is None and self.clock() < signs.answered_at + _SECONDS_TO_ANSWER
-        return self._seconds_unheard(rank) > _PULSES_UNTIL_A_DOUBT * pulse_seconds(self._size) and not is_vouched_for
+        """Its pulse is overdue, and its node has yet to answer for it."""
+        return _should_be_heard(rank) and self._signs.get(rank.number, _Signs()).asked_at is not None
 
     def _beats(self, rank: Rank) -> bool:
-        return self._signs[rank.number].answered_at > float("-inf")
+        return self._signs[rank.number].answered_at > -math.inf
 
-    def _seconds_unheard(self, rank: Rank) -> float:
-        return self.clock() - self._signs[rank.number].heard_at
-
-    def _is_silent(self, rank: Rank) -> bool:
+    def _is_unanswered(self, rank: Rank) -> bool:
         now, pulse = self.clock(), rank.pulse.at if rank.pulse else None
         signs = self._signs.get(rank.number)
         if not signs or signs.pulse != pulse:
-            signs = self._signs[rank.number] = _Signs(pulse, now, answered_at=now if signs else float("-inf"))
-        patience = _PULSES_UNTIL_A_DOUBT * pulse_seconds(self._size) if rank.pulse else _SECONDS_BEFORE_A_FIRST_PULSE
-        if now < signs.heard_at + patience:
-            return False
-        if not signs.is_being_asked and now >= signs.answered_at + patience:
-            assert rank.pod is not None
-            self._ask(rank.pod["metadata"]["name"], signs)
-        return signs.asked_at is not None and now >= max(signs.asked_at + _SECONDS_TO_ANSWER, self._not_before)
+            signs = self._signs[rank.number] = _Signs(pulse, now, answered_at=now if signs else -math.inf)
+        patience = _PULSES_UNTIL_A_DOUBT * self._pulse_seconds if rank.pulse else _SECONDS_BEFORE_A_FIRST_PULSE
+        if now >= max(signs.heard_at, signs.answered_at) + patience:
+            self._ask(rank, signs)
+        return signs.asked_at is not None
 
-    def _ask(self, pod: str, signs: _Signs) -> None:
+    def _call_a_witness(self, ranks: Sequence[Rank], suspects: Sequence[Rank]) -> None:
+        doubted = {None, *self.known_dead, *(rank.node for rank in suspects)}
+        if suspects and (witness := next((rank for rank in ranks if rank.node not in doubted), None)):
+            self._ask(witness, self._witness)
+        else:
+            self._witness = _Signs()
+
+    def _is_silent(self, suspect: Rank) -> bool:
+        if (asked_at := self._signs[suspect.number].asked_at) is None:  # it has answered just now
+            return False
+        way_is_open_since = -math.inf if self.nodes_are_local else self._witness.answers_since
+        with_a_witness = max(asked_at, way_is_open_since) + _SECONDS_TO_ANSWER
+        without = asked_at + _SECONDS_WITHOUT_A_WITNESS * math.sqrt(self._pulse_seconds)
+        return self.clock() >= max(min(with_a_witness, without) + 3 * self._lag, self._not_before)
+
+    def _has_outlived_its_delete(self, rank: Rank) -> bool:
+        """Kubernetes' own word, for a node that cannot be asked and for a sidecar from before pulses."""
+        due = rank.pod["metadata"].get("deletionTimestamp") if rank.pod else None
+        return bool(due and self.clock() > datetime.fromisoformat(due).timestamp() + _SECONDS_TO_CONFIRM_A_DELETE)
+
+    def _ask(self, rank: Rank, signs: _Signs) -> None:
         def ask() -> None:
+            assert rank.pod is not None
             try:
-                if self.node_answers(pod):
+                if self.node_answers(rank.pod["metadata"]["name"]):
                     signs.asked_at, signs.answered_at = None, self.clock()
+                    signs.answers_since = min(signs.answers_since, signs.answered_at)
+                else:
+                    signs.answers_since = math.inf
             finally:
                 signs.is_being_asked = False
 
-        signs.is_being_asked, signs.asked_at = True, self.clock() if signs.asked_at is None else signs.asked_at
-        self.in_the_background(ask)
+        if not signs.is_being_asked:
+            signs.is_being_asked, signs.asked_at = True, self.clock() if signs.asked_at is None else signs.asked_at
+            self.in_the_background(ask)
 
 
 def _should_be_heard(rank: Rank) -> bool:

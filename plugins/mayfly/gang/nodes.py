@@ -52,6 +52,7 @@ class NodeWatch:
     _stock_out: ProvisionError | None = None
     _refusal: str = ""
     _half_since: float | None = None
+    _most_held: int = 0
     _old_events: set[str] = field(default_factory=set)
 
     def pass_over_old_events(self) -> None:
@@ -80,8 +81,8 @@ class NodeWatch:
             self._tell(f"Waiting for nodes: {waiting}")
         if not (waiting and (held := sum(bool(pod.get("spec", {}).get("nodeName")) for pod in pods))):
             self._half_since = None
-        elif self._half_since is None:
-            self._half_since = self.clock()
+        elif self._half_since is None or held > self._most_held:  # a large gang's nodes come one by one
+            self._half_since, self._most_held = self.clock(), max(held, self._most_held)
         elif self.clock() > self._half_since + 60 * _MINUTES_FOR_HALF_A_GANG:
             raise StockOutError(
                 f"no capacity: {held} of {self.size} nodes stood idle for {_MINUTES_FOR_HALF_A_GANG} minutes, and the "

@@ -24,7 +24,7 @@ _WILL_NOT_START = {
     "InvalidImageName",
 }
 _RANKS_EXPLAINED = 4
-_OVER_ITS_SHARE = re.compile("exceeds|low on resource")  # the kubelet's evictions, which the next attempt would repeat
+_OVER_ITS_SHARE = re.compile("exceed|low on resource")  # the kubelet's evictions, which the next attempt would repeat
 _ENDED_WITH_ITS_NODE = {"Unknown", "ContainerStatusUnknown"}
 
 
@@ -55,6 +55,12 @@ class Rank:
             return report.preempted
         endings = {each["state"].get("terminated", {}).get("reason") for each in self._containers}
         return self._was_taken_away or bool(endings & _ENDED_WITH_ITS_NODE)
+
+    @property
+    def may_be_over_its_share(self) -> bool:
+        """Its kubelet has ended it, and says why only once its containers are gone."""
+        is_leaving = self.report and self.report.preempted and not self.report.held
+        return bool(is_leaving and not self._was_taken_away and self.has_a_live_sidecar)
 
     @property
     def _was_taken_away(self) -> bool:

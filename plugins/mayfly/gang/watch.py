@@ -21,6 +21,7 @@ output_log = logging.getLogger("mayfly.output")
 POLL_SECONDS = 1.0
 API_OUTAGE_SECONDS = 3600  # the pods train on without it
 _SECONDS_TO_TELL_A_BUG_FROM_A_LOSS = 300
+_SECONDS_FOR_A_KUBELETS_REASON = 10
 _LINES_A_POLL = 1000
 _FIRST_LOOK_BACK_SECONDS = 600  # a trigger may start well after its gang
 
@@ -40,7 +41,7 @@ class GangWatch:
     limits: Limits
     check_cluster: Callable[[], object]  # raises if the target knows that the cluster has ended
     archives_to_send: Sequence[Path] = ()  # to pods that cannot fetch them
-    can_wait_for_nodes: bool = False
+    can_wait_for_nodes: bool = False  # which only those of this machine need not
     clock: Callable[[], float] = time.time
 
     def __post_init__(self) -> None:
@@ -50,14 +51,16 @@ class GangWatch:
         self._last_line = 0
         self._sent_to: set[int] = set()
         self._announced = False
-        self._liveness = Liveness(self.gang.node_answers, self.clock)
+        self._liveness = Liveness(self.gang.node_answers, self.clock, nodes_are_local=not self.can_wait_for_nodes)
         self._news_until: dict[int, float] = {}
         self._failure: tuple[float, str] | None = None
 
     def poll(self) -> Ending | None:
         try:
-            status = self._liveness.judge(self.gang.status())
+            asked_at, status = self.clock(), self.gang.status()
             self._answered_at = self.clock()
+            self._liveness.note_a_lag(self._answered_at - asked_at)
+            status = self._liveness.judge(status)
             self._send_archives(status)
             self._narrate(status)
             return Ending(None) if status.succeeded else self._ending_if_failed(status)
@@ -97,17 +100,20 @@ class GangWatch:
                 lacks_a_node = cause != self.limits.reached and any(not rank.node for rank in status.ranks)
                 return Ending(cause, "preemption" if lacks_a_node and self.can_wait_for_nodes else None, [], False)
             self._failure = self.clock(), cause
-        # Waiting for the others to stop gives the true order of the failures. Their uploads are for `collect`.
         noticed, first_cause = self._failure
-        running, waited = [rank for rank in status.ranks if rank.is_training], self.clock() - noticed
-        if status.blame() != "preemption":
-            if running and waited < GRACE_AFTER_A_FAILURE + 5:
-                return None
-            # A crash may be the first sign that a peer's node has died.
-            if any(map(self._liveness.is_in_doubt, running)) and waited < _SECONDS_TO_TELL_A_BUG_FROM_A_LOSS:
-                return None
+        if self.clock() < noticed + self._seconds_to_place_the_blame(status):
+            return None
         silent = [rank.node for rank in status.ranks if rank.is_silent and rank.node]
         return Ending(status.cause() or first_cause, status.blame(), silent, status.started)
+
+    def _seconds_to_place_the_blame(self, status: GangStatus) -> float:
+        if preempted := [rank for rank in status.ranks if rank.was_preempted]:
+            return _SECONDS_FOR_A_KUBELETS_REASON * all(rank.may_be_over_its_share for rank in preempted)
+        if not any(rank.is_training for rank in status.ranks):  # their uploads are for `collect`
+            return 0
+        # A healthy rank stops within seconds. One that does not may be dead or dying, and the cause of the crash.
+        can_restart = self.clock() < self.limits.stop.timestamp()
+        return _SECONDS_TO_TELL_A_BUG_FROM_A_LOSS if can_restart else GRACE_AFTER_A_FAILURE + 5
 
     def _overdue(self, status: GangStatus) -> str | None:
         only_saves = all(rank.report and rank.report.ended for rank in status.ranks)

@@ -1,6 +1,7 @@
 """Whether a failed gang gets another attempt."""
 
 import logging
+from collections.abc import Collection
 
 from mayfly.errors import TrainingError
 from mayfly.gang.watch import Ending
@@ -11,12 +12,15 @@ from mayfly.state.leases import LeaseStore, despite_a_blip
 log = logging.getLogger(__name__)
 
 _FALSE_STARTS = 5  # in a row. Something that keeps the pods from ever starting is no preemption.
+_LOSSES_WITHOUT_PROGRESS = 10  # in a row. A script can bring down its own node.
 
 
 @despite_a_blip
 def end_or_raise(run: str, ending: Ending) -> None:
     """Notes in the lease that a restart is due, so that a retried task carries it out too."""
     with LeaseStore().edit(run) as lease:
+        if lease.attempt in lease.attempts and lease.attempts[lease.attempt].ended:  # a write that only seemed to fail
+            return
         if (objection := why_no_restart(lease, ending)) is not None:
             raise TrainingError("\n".join(filter(None, [ending.cause, objection])))
         attempt = lease.attempts.setdefault(lease.attempt, Attempt(started=now(), launched=True))
@@ -25,6 +29,12 @@ def end_or_raise(run: str, ending: Ending) -> None:
     allowed = lease.job.max_restarts_on_errors
     count = f"restart {_errors(lease)} of {allowed} on errors" if ending.blame == "error" else "a preemption"
     log.warning("Attempt %d has ended: %s\nRestarting the gang (%s).", lease.attempt, ending.cause, count)
+
+
+def is_restarting(lease: Lease) -> bool:
+    """From the end of one attempt until the launch of the next."""
+    attempt = lease.attempts.get(lease.attempt)
+    return bool(attempt and (attempt.ended or (lease.attempt > 1 and not attempt.launched)))
 
 
 def why_no_restart(lease: Lease, ending: Ending) -> str | None:
@@ -37,6 +47,16 @@ def why_no_restart(lease: Lease, ending: Ending) -> str | None:
     if not ending.had_started and len(recent) == _FALSE_STARTS - 1 and not any(recent):
         return f"{_FALSE_STARTS} attempts in a row ended before all their ranks had started."
     return f"No time is left within the run's {lease.limits.cap} to restart." if now() >= lease.limits.stop else None
+
+
+def raise_if_going_nowhere(lease: Lease, checkpoints: Collection[str]) -> None:
+    """After an attempt, with the ids of all that is stored by then."""
+    losses = [each for each in lease.attempts.values() if each.ended_by == "preemption"][-_LOSSES_WITHOUT_PROGRESS:]
+    if len(losses) == _LOSSES_WITHOUT_PROGRESS and set(checkpoints) <= set(losses[0].resume_from or ()):
+        raise TrainingError(
+            f"{losses[-1].cause}\n{len(losses)} attempts in a row lost a rank before they had stored a checkpoint. "
+            "Save more often, and check that the script does not exhaust its node or signal its own container."
+        )
 
 
 def _errors(lease: Lease) -> int:

@@ -34,17 +34,22 @@ class Itinerary:
             return lease.clusters[-1]
 
     @despite_a_blip
-    def give_up(self, cluster: Cluster, error: ProvisionError) -> None:
+    def give_up(self, cluster: Cluster, error: ProvisionError, *, start_over: bool = False) -> None:
         target = cluster.placement.target
         self.last_failure = f"{target}: {error}"
-        self._tried.append(cluster.placement)
+        self._tried += [] if start_over else [cluster.placement]
         with LeaseStore().edit(self.run) as lease:
             for each in lease.clusters:
                 if each.name == cluster.name:
-                    each.failure, each.may_pass = self.last_failure, isinstance(error, StockOutError)
+                    each.failure, each.may_pass = self.last_failure, start_over or isinstance(error, StockOutError)
                 elif isinstance(error, BadImageError) and each.placement.target == target:
                     # Another zone would only pay for a cluster to hear the same.
                     each.failure, each.may_pass = each.failure or self.last_failure, False
+
+    def has_another_than(self, cluster: Cluster) -> bool:
+        lease = LeaseStore().get(self.run)
+        untried = [each for each in lease.clusters if each.state == "planned" and not each.failure]
+        return any(each.placement != cluster.placement for each in (*untried, *_worth_another_try(lease)))
 
     def pause_before_another_round(self) -> timedelta | None:
         lease = LeaseStore().get(self.run)

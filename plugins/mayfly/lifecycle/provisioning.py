@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -14,7 +15,7 @@ from mayfly import background
 from mayfly.durations import duration_text
 from mayfly.errors import MachineError, ProvisionError, StackError, StateError, StoppedError
 from mayfly.gang import nodes
-from mayfly.gang.api import API_ERRORS, KubernetesApi, said_by
+from mayfly.gang.api import API_ERRORS, KubernetesApi, may_pass, said_by
 from mayfly.gang.client import GangClient
 from mayfly.gang.credentials import docker_config
 from mayfly.gang.manifests import GangManifests
@@ -55,7 +56,9 @@ def regain_nodes(run: str, engine: Engine) -> None:
         itinerary = Itinerary(lease)
         if (cluster := lease.ready_cluster) and not cluster.failure:
             with _noting_a_failure(itinerary, cluster), _watched(run, cluster, engine):
-                _wait_for_nodes(lease.at(cluster), cluster, engine)
+                # A preemption comes with a stock-out, so that alone must not end a run with nowhere else to go.
+                is_the_only_one = not itinerary.has_another_than(cluster)
+                _wait_for_nodes(lease.at(cluster), cluster, engine, outlast_a_stock_out=is_the_only_one)
                 return
         _walk(itinerary, engine, with_nodes=True)
 
@@ -100,7 +103,9 @@ def _noting_a_failure(itinerary: Itinerary, cluster: Cluster) -> Iterator[None]:
     except _FAILURES as error:
         symptoms = target_of(cluster.placement).symptoms
         explained = error if isinstance(error, ProvisionError) else diagnose(symptoms, said_by(error))
-        itinerary.give_up(cluster, explained or ProvisionError(said_by(error)))
+        # What a killed create has left, a lock or half a cluster, says nothing against the placement either.
+        is_debris = not explained and cluster.state == "creating"
+        itinerary.give_up(cluster, explained or ProvisionError(said_by(error)), start_over=is_debris)
 
 
 def _raise_if_ending(run: str, engine: Engine) -> None:
@@ -166,38 +171,47 @@ def _create(lease: Lease, cluster: Cluster, engine: Engine) -> Lease:
     Account(target=target.name, found=account, last_used=now()).save()
     lease = _set_state(lease.run, cluster, "creating")
 
-    def may_pass(error: BaseException) -> bool:
+    def another_up_may_work(error: BaseException) -> bool:
         pattern = target.passing_failure
         return isinstance(error, StackError) and bool(pattern and re.search(pattern, str(error)))
 
-    Retrying(retry=retry_if_exception(may_pass), stop=stop_after_attempt(5), wait=wait_random(1, 5), reraise=True)(
-        engine.up, stack
-    )
+    Retrying(
+        retry=retry_if_exception(another_up_may_work), stop=stop_after_attempt(5), wait=wait_random(1, 5), reraise=True
+    )(engine.up, stack)
     cluster.found |= target.remember(cluster)
     return lease.at(cluster)
 
 
-def _wait_for_nodes(lease: Lease, cluster: Cluster, engine: Engine) -> None:
+def _wait_for_nodes(lease: Lease, cluster: Cluster, engine: Engine, *, outlast_a_stock_out: bool = False) -> None:
     """A pool at zero grows only for pending pods, and a stock-out shows only then."""
     target, job = target_of(cluster.placement), lease.job
     api = KubernetesApi(partial(target.kubeconfig, cluster))
     manifests = GangManifests(lease, target.pod_support(lease, cluster))
-    api.create(manifests.groundwork(docker_config(job) if target.pulls_images else None))
+    if is_new := cluster.state != "ready":
+        api.create(manifests.groundwork(docker_config(job) if target.pulls_images else None))
     if not (patience := target.patience(job, cluster.placement)):
         return
+    if outlast_a_stock_out:
+        patience = replace(patience, outlasts_a_stock_out=True)
     left = (lease.limits.stop - now()).total_seconds()
     seconds = min((job.provision_timeout or patience.usual_timeout).total_seconds(), left)
-    watch = nodes.NodeWatch(api, manifests.support.namespace, job.num_nodes, time.time() + seconds, patience)
+    watch = nodes.NodeWatch(api, manifests.support.namespace, job.num_nodes, time.time() + seconds, patience, time.time)
     if lease.attempts:
         watch.pass_over_old_events()
-    shunned = None
+    asked_without = None
     while True:
-        if shunned != (shunned := lease.shunned_nodes):
-            if lease.attempts:
-                GangClient(api, lease, manifests.support).evict_placeholders()
-            api.create([manifests.placeholders(int(min(seconds + _SECONDS_FOR_THE_GANG_TO_COME, left + 60)))])
-        if watch.all_ready():
-            return
+        try:
+            if asked_without != (shunned := lease.shunned_nodes):
+                if lease.attempts:
+                    GangClient(api, lease, manifests.support).evict_placeholders()
+                api.create([manifests.placeholders(int(min(seconds + _SECONDS_FOR_THE_GANG_TO_COME, left + 60)))])
+                asked_without = shunned
+        except API_ERRORS as error:  # a cluster that has worked gets time to come back
+            if is_new or not may_pass(error) or time.time() > watch.deadline:
+                raise
+        else:
+            if watch.all_ready():
+                return
         engine.raise_if_stopped()
         time.sleep(nodes.POLL_SECONDS)
 

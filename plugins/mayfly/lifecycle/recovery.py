@@ -3,6 +3,7 @@
 import logging
 import tarfile
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -16,7 +17,7 @@ from mayfly.gang.api import may_pass, said_by
 from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE
 from mayfly.gang.watch import API_OUTAGE_SECONDS
 from mayfly.lease import Attempt, Lease
-from mayfly.lifecycle import provisioning, rescue
+from mayfly.lifecycle import attempts, provisioning, rescue
 from mayfly.lifecycle.training import Training
 from mayfly.records import now
 from mayfly.stacks import Engine
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_SECONDS_OF_AN_OUTAGE = 3600  # of the store. The nodes have been let go by then.
+_SECONDS_OF_AN_OUTAGE = 3600  # of the store
 _complain = partial(log.warning, "%s")
 
 
@@ -54,14 +55,16 @@ def running_gang(run: str, engine: Engine, launch: Callable[[Training], None]) -
     if attempt and attempt.ended:
         with claims.held(f"{run}.files", raise_if_over):
             _clear_away(lease, raise_if_over)
-        provisioning.regain_nodes(run, engine)
+            stored_ids = _through_a_stores_outage(_settle, lease, raise_if_over)
+        attempts.raise_if_going_nowhere(lease, stored_ids)
+        _through_an_api_outage(partial(provisioning.regain_nodes, run, engine), raise_if_over)
     Training(run)  # which says so if there is no cluster
-    with claims.held(f"{run}.files", raise_if_over):
+    with claims.held(f"{run}.files", raise_if_over):  # so that no gang starts behind the back of `collect`
         raise_if_over()
         _prepare(run, raise_if_over)
-    training = Training(run)
-    log.info("Starting attempt %d (ranks: %d)", training.lease.attempt, lease.job.num_nodes)
-    _through_an_api_outage(partial(launch, training), raise_if_over)
+        training = Training(run)
+        log.info("Starting attempt %d (ranks: %d)", training.lease.attempt, lease.job.num_nodes)
+        _through_an_api_outage(partial(launch, training), raise_if_over)
     with leases.edit(run) as stored:
         stored.attempts[stored.attempt].launched, stored.attempts[stored.attempt].started = True, now()
     return Training(run)
@@ -77,6 +80,16 @@ def _clear_away(lease: Lease, raise_if_over: Callable[[], None]) -> None:
     rescue.store_what_was_fetched(lease, _SECONDS_OF_AN_OUTAGE, raise_if_over)
 
 
+def _settle(lease: Lease, storage: RunFiles) -> list[str]:
+    """
+    Shuts out the attempt, whose pods may live on unseen, and records its last checkpoints. This comes before the
+    lease counts on, since whoever ends the run looks only at the newest attempt.
+    """
+    shelf, job = Shelf(storage.rclone, storage.layout), lease.job
+    shelf.fence_off(lease.attempt + 1)
+    return [each.id for each in settling.settle(shelf, lease.attempt, job.num_nodes, job.keep_checkpoints, _complain)]
+
+
 def _prepare(run: str, raise_if_over: Callable[[], None]) -> None:
     with LeaseStore().edit(run) as lease:
         if (last := lease.attempts.get(lease.attempt)) and last.ended:
@@ -86,9 +99,7 @@ def _prepare(run: str, raise_if_over: Callable[[], None]) -> None:
         return
     ids: list[str] = []
     if lease.attempt > 1 or lease.origin.resumes:
-        storage = RunFiles(lease)
-        is_up = partial(rescue.store_is_up, storage)
-        ids = through_an_outage(partial(_hand_over, lease, storage), _SECONDS_OF_AN_OUTAGE, raise_if_over, is_up)
+        ids = _through_a_stores_outage(_hand_over, lease, raise_if_over)
         if not ids:
             log.warning("No whole checkpoint has been stored, so training starts from the beginning.")
     with LeaseStore().edit(run) as stored:
@@ -96,10 +107,9 @@ def _prepare(run: str, raise_if_over: Callable[[], None]) -> None:
 
 
 def _hand_over(lease: Lease, storage: RunFiles) -> list[str]:
-    """Shuts out the last attempt, whose pods may live on unseen, and returns what the next may resume from."""
-    shelf, layout, job, last = Shelf(storage.rclone, storage.layout), storage.layout, lease.job, lease.attempt - 1
-    shelf.fence_off(lease.attempt)
-    ids = [each.id for each in settling.settle(shelf, last, job.num_nodes, job.keep_checkpoints, _complain)]
+    """Sets the last attempt's artifacts aside, and returns what this one may resume from."""
+    shelf, layout, last = Shelf(storage.rclone, storage.layout), storage.layout, lease.attempt - 1
+    ids = [each.id for each in shelf.checkpoints(_complain)]
     storage.rclone.move(layout.tree("artifacts"), layout.earlier_artifacts(last))
     if ids and (training := Training(lease.run)).manifests.pods.relays_files:
         _pack_checkpoint(shelf, ids, training.checkpoint_archive)
@@ -115,18 +125,24 @@ def _pack_checkpoint(shelf: Shelf, ids: list[str], archive: Path) -> None:
             tar.add(path, path.relative_to(scratch))
 
 
+def _through_a_stores_outage(
+    work: Callable[[Lease, RunFiles], Result], lease: Lease, raise_if_over: Callable[[], None]
+) -> Result:
+    storage = RunFiles(lease)
+    is_up = partial(rescue.store_is_up, storage)
+    return through_an_outage(partial(work, lease, storage), _SECONDS_OF_AN_OUTAGE, raise_if_over, is_up)
+
+
 def _through_an_api_outage(work: Callable[[], Result], raise_if_over: Callable[[], None]) -> Result:
+    failed_at: list[float] = []  # the work itself may have waited for hours before
+
     def is_an_outage(error: BaseException) -> bool:
         if isinstance(error, StateError) or not may_pass(error):
             return False
-        log.warning("The cluster does not answer. Trying again: %s", said_by(error))
+        log.warning("The cluster or its cloud does not answer. Trying again: %s", said_by(error))
         with suppress(StateError):
             raise_if_over()
-        return True
+        failed_at.append(time.monotonic())
+        return failed_at[-1] < failed_at[0] + API_OUTAGE_SECONDS
 
-    return Retrying(
-        retry=retry_if_exception(is_an_outage),
-        stop=lambda state: (state.seconds_since_start or 0) > API_OUTAGE_SECONDS,
-        wait=wait_fixed(5),
-        reraise=True,
-    )(work)
+    return Retrying(retry=retry_if_exception(is_an_outage), wait=wait_fixed(5))(work)

@@ -10,7 +10,7 @@ from mayfly.errors import MayflyError, PodsUnreachableError, StateError, Stopped
 from mayfly.gang.api import API_ERRORS
 from mayfly.gang.watch import Ending
 from mayfly.lease import Lease
-from mayfly.lifecycle import phases, removal, verdict
+from mayfly.lifecycle import attempts, phases, removal, verdict
 from mayfly.lifecycle.collecting import collect_patiently
 from mayfly.lifecycle.handoff import Handoff
 from mayfly.lifecycle.training import Training
@@ -83,7 +83,11 @@ def _may_have_work(lease: Lease) -> bool:
 
 def _how_training_ended(lease: Lease) -> Ending | None:
     """If it has, and nobody has noted that."""
-    if lease.ready_cluster and "train" in lease.phases and not lease.has_ended("train"):
+    if (
+        lease.ready_cluster
+        and "train" in lease.phases
+        and not (lease.has_ended("train") or attempts.is_restarting(lease))
+    ):
         try:
             status = Training(lease.run).gang.status()
         except StateError:

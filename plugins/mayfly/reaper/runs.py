@@ -107,6 +107,8 @@ def _sign_of_life(lease: Lease) -> str | None:
     train = lease.phases.get("train")
     if not lease.ready_cluster or not train or train.ended or lease.ending or lease.cancelled:
         return None
+    if (attempt := lease.attempts.get(lease.attempt)) and attempt.ended:  # only Airflow starts the next
+        return None
     try:
         training = Training(lease.run)
         status = training.gang.status()

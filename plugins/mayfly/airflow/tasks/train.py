@@ -30,6 +30,7 @@ from mayfly.lifecycle import attempts, phases
 from mayfly.lifecycle.handoff import Handoff
 from mayfly.lifecycle.training import Training
 from mayfly.state import heartbeats
+from mayfly.state.leases import LeaseStore
 
 if TYPE_CHECKING:
     from mayfly.stacks import Engine
@@ -126,6 +127,7 @@ class TrainOperator(KubernetesPodOperator):
         self._engine = new_engine()
         while True:
             self._raise_if_killed()
+            self._training = None  # its cluster may be given up
             self._training = training = recovery.running_gang(run, self._engine, partial(self._launch, context))
             if self.deferrable:
                 self._raise_if_killed()
@@ -167,6 +169,12 @@ class TrainOperator(KubernetesPodOperator):
         if self._killed:
             raise StoppedError("the task got SIGTERM, so the gang was stopped.")
 
+    @staticmethod
+    def _can_go_on_restarting(run: str) -> bool:
+        """A restart may wait for hours, and must outlive its worker. A task that was marked by hand gets no retry."""
+        lease = LeaseStore().get(run)
+        return attempts.is_restarting(lease) and not (lease.ending or lease.cancelled)
+
     @contextmanager
     def _recording_the_end(self, run: str) -> Iterator[None]:
         """Every failure here is final. Retries are for a task that died unheard, and find its gang still at work."""
@@ -175,6 +183,8 @@ class TrainOperator(KubernetesPodOperator):
         except (TaskDeferred, StateError):  # the gang needs no state, so a retry finds it unharmed
             raise
         except BaseException as error:
+            if self._killed and self._can_go_on_restarting(run):
+                raise
             lease = phases.end(run, "train", error)
             if lease.taken_over and lease.completed("train") and not self._killed:
                 log.info("Every rank had succeeded, and the run was finished without this task: %s", lease.taken_over)
