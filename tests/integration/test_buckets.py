@@ -77,3 +77,11 @@ def test_a_mistyped_bucket_is_found_at_once_and_not_created(store):
         open_run(make_lease(storage=f"{store.url}s", storage_conn_id="store"))
 
     assert store.buckets() == ["models"]
+
+
+def test_moving_a_folder_that_was_never_made_does_nothing(store):
+    storage = RunFiles(make_lease(name="unmoved", storage=store.url, storage_conn_id="store"))
+
+    storage.rclone.move(storage.layout.tree("artifacts"), storage.layout.earlier_artifacts(1))
+
+    assert not [path for path in store.paths() if "unmoved" in path]

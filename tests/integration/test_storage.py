@@ -60,6 +60,12 @@ def run(tmp_path):
     return Run(tmp_path)
 
 
+def test_moving_a_folder_that_was_never_made_does_nothing(run):
+    run.storage.rclone.move(run.storage.layout.tree("artifacts"), run.storage.layout.earlier_artifacts(1))
+
+    assert not (run.folder / "earlier-artifacts").exists()
+
+
 def test_any_name_arrives_and_what_cannot_is_reported(run, caplog, monkeypatch):
     monkeypatch.setenv("RCLONE_DRY_RUN", "true")
     artifacts = run.ranks[1] / "artifacts"

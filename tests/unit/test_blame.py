@@ -179,6 +179,15 @@ def test_a_node_that_went_before_the_gang_came_is_asked_for_again(can_wait, blam
     assert (ending.blame, ending.had_started) == (blame, False)
 
 
+def test_a_volume_that_never_mounts_is_named_and_is_no_lost_node():
+    gang = ScriptedGang(status(None, pods=[pod(0)]))
+    gang.time, gang.unmounted = 101, "the bucket does not exist"
+
+    ending = replace(gang.watch(), can_wait_for_nodes=True).poll()
+
+    assert (ending.cause, ending.blame) == ("rank 0 did not start in time: the bucket does not exist", None)
+
+
 def lease_after(*endings, allowed=0, had_started=True, resume_from=(), **fields):
     ended = {"started": now(), "ended": now(), "had_started": had_started, "resume_from": list(resume_from)}
     history = {number: Attempt(ended_by=blame, **ended) for number, blame in enumerate(endings, 1)}

@@ -125,6 +125,7 @@ def test_ranks_stop_for_a_failed_peer_but_not_for_a_finished_one():
 class ScriptedGang:
     def __init__(self, answer):
         self.answer, self.stops, self.echoed, self.time = answer, [], [], 0
+        self.unmounted = None
 
     def status(self):
         if isinstance(self.answer, Exception):
@@ -136,6 +137,9 @@ class ScriptedGang:
 
     def node_answers(self, pod):
         return True
+
+    def mount_failure(self, pod):
+        return self.unmounted
 
     def echoed_output(self, *_):
         return self.echoed

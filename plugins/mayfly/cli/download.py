@@ -5,7 +5,8 @@ import logging
 from pathlib import Path
 
 from mayfly import settings
-from mayfly.cli.live import connections_of, headline, runs_of
+from mayfly.cli.listing import headline
+from mayfly.cli.live import connections_of, runs_of
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import BadInputError, MayflyError, RecordError, StorageError
 from mayfly.job.model import is_valid_name

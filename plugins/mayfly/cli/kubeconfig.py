@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from mayfly import settings
-from mayfly.cli.live import cluster_named, connections_of
+from mayfly.cli.live import check_rank, cluster_named, connections_of
 from mayfly.errors import BadInputError, MayflyError, UnreachableError
 from mayfly.gang.pod import protocol
 from mayfly.job.pod_config import TRAIN_CONTAINER
@@ -47,10 +47,7 @@ def print_token(run: str) -> None:
 def exec_in(run: str, rank: int, command: Sequence[str]) -> int:
     """Returns the command's own exit code."""
     lease, cluster = cluster_named(run)
-    if rank >= (size := lease.job.num_nodes):
-        raise BadInputError(
-            f"--rank {rank}: {lease.run} has {f'the ranks 0 to {size - 1}' if size > 1 else 'only rank 0'}."
-        )
+    check_rank(lease, rank)
     with connections_of(lease):
         pod, kubeconfig = _running_pod(lease, rank), _kubeconfig(lease, cluster)
     flags = ["--stdin", *["--tty"] * (sys.stdin.isatty() and sys.stdout.isatty()), f"--container={TRAIN_CONTAINER}"]

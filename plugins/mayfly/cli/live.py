@@ -67,9 +67,5 @@ def check_rank(lease: Lease, rank: int) -> None:
         )
 
 
-def headline(cause: str | None) -> str:
-    return (cause or "").partition("\n")[0].removesuffix(" Its last lines:")
-
-
 def connections_of(lease: Lease) -> AbstractContextManager[None]:
     return in_a_command(Handoff.of(lease))

@@ -8,7 +8,8 @@ import select
 import sys
 from collections.abc import Iterator
 
-from mayfly.cli.live import check_rank, connections_of, headline, run_named
+from mayfly.cli.listing import headline
+from mayfly.cli.live import check_rank, connections_of, run_named
 from mayfly.cli.terminal import err, on_interrupt, plain
 from mayfly.errors import BadInputError, MayflyError
 from mayfly.lease import Lease

@@ -34,6 +34,11 @@ class GangClient:
         board = self._api.unless_missing("GET", f"{self._here}/configmaps/{self._name}")
         return GangStatus.of(self._size, board and board.get("data", {}), pods)
 
+    def mount_failure(self, pod: str) -> str | None:
+        """A pod's status does not show it."""
+        events = self._api.items(f"{self._here}/events", fieldSelector=f"involvedObject.name={pod},reason=FailedMount")
+        return str(events[-1].get("message")) if events else None
+
     @patiently
     def evict_placeholders(self) -> None:
         path = f"/apis/batch/v1/namespaces/{self._support.namespace}/jobs/{PLACEHOLDERS}"

@@ -38,6 +38,7 @@ POD_CODE = tuple(
         "storage/layout.py",
         "storage/outages.py",
         "storage/rclone.py",
+        "storage/trees.py",
         "storage/upload.py",
         "storage/checkpoints/[a-z]*.py",
         "gang/pod/[a-z]*.py",

@@ -121,7 +121,8 @@ class GangWatch:
             return self.limits.reached
         late = next((rank for rank in status.ranks if not rank.is_up), None)
         if late and self.clock() > self.start_deadline:
-            return f"rank {late.number} did not start in time: {late.why_pending}"
+            unmounted = late.pod and late.node and self.gang.mount_failure(late.pod["metadata"]["name"])
+            return f"rank {late.number} did not start in time: {unmounted or late.why_pending}"
         return None
 
     def _narrate(self, status: GangStatus) -> None:

@@ -29,6 +29,8 @@ def end_or_raise(run: str, ending: Ending) -> None:
     allowed = lease.job.max_restarts_on_errors
     count = f"restart {_errors(lease)} of {allowed} on errors" if ending.blame == "error" else "a preemption"
     log.warning("Attempt %d has ended: %s\nRestarting the gang (%s).", lease.attempt, ending.cause, count)
+    # Airflow keeps only the log of a task's last deferral.
+    log.info("Its output stays in `mayfly logs %s --attempt %d`.", run, lease.attempt)
 
 
 def is_restarting(lease: Lease) -> bool:

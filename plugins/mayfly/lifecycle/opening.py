@@ -9,7 +9,7 @@ from pathlib import Path
 from mayfly import files, names, settings, workdir
 from mayfly.job import Job
 from mayfly.lease import Input, Lease, Origin, Owner, Phase
-from mayfly.lifecycle import access, inputs, phases
+from mayfly.lifecycle import access, inputs, phases, resuming
 from mayfly.records import now
 from mayfly.state import identity
 from mayfly.state.leases import LeaseStore
@@ -75,6 +75,8 @@ def open_run(lease: Lease) -> None:
             frozen = inputs.freeze(lease, storage)
             with LeaseStore().edit(lease.run) as stored:
                 stored.inputs = frozen
+        if lease.origin.resumes:
+            resuming.take_over(lease)
 
 
 def _upload_workdir(folder: Path, job: Job, storage: RunFiles) -> str:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from mayfly import files
 from mayfly.errors import BadInputError
-from mayfly.storage.checkpoints.trees import printable
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.rclone import Rclone
+from mayfly.storage.trees import printable
 
 _OUTAGE_SECONDS = 120
 

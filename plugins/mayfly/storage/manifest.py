@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from mayfly.errors import StorageError
 from mayfly.records import Record
-from mayfly.storage.checkpoints import trees
+from mayfly.storage import trees
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
 from mayfly.storage.upload import KINDS

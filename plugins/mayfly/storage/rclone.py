@@ -65,6 +65,8 @@ class Rclone:
 
     def move(self, remote: str, destination: str, paths: Iterable[str] | None = None) -> None:
         """All its files, or those of `paths` that exist."""
+        if self.is_a_folder and not os.path.lexists(remote):  # which rclone does not report as "not found"
+            return
         flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *(_LISTED if paths else ())]
         self.run(f"move {remote}", ["move", *flags, remote, destination], _listing(paths or ()), missing_ok=True)
 

@@ -11,11 +11,11 @@ from mayfly.job.bucket import Bucket
 from mayfly.job.mounts import LATEST, RunSource
 from mayfly.lease import Input
 from mayfly.records import Record
-from mayfly.storage.checkpoints.trees import printable
 from mayfly.storage.folders import Contents
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.manifest import Manifest
 from mayfly.storage.rclone import Rclone
+from mayfly.storage.trees import printable
 
 
 class MissingSourceError(BadInputError):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mayfly.errors import StorageError
-from mayfly.storage.checkpoints import trees
+from mayfly.storage import trees
 from mayfly.storage.checkpoints.settling import store_last_versions
 from mayfly.storage.checkpoints.shelf import Shelf
 from mayfly.storage.layout import RunLayout

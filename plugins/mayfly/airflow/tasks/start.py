@@ -11,7 +11,7 @@ from mayfly.airflow.tasks.common import final_when_explained, handoff, resolve_s
 from mayfly.errors import BadInputError
 from mayfly.job import Job
 from mayfly.lease import Origin
-from mayfly.lifecycle import opening, phases, resuming
+from mayfly.lifecycle import opening, resuming
 from mayfly.lifecycle.admission import admit
 
 
@@ -31,9 +31,6 @@ class LeaseOperator(ClusterOperator):
             lease = opening.new_lease(job, run, dag_run.dag_id, dag_run.run_id, keep, origin)
             resuming.check(lease.job, origin.resumes)
             opening.open_run(lease)
-            if origin.resumes:
-                with phases.recorded(run, "lease"):
-                    resuming.take_over(lease)
         return run
 
     def _job(self, context: Context) -> tuple[Job, Origin]:

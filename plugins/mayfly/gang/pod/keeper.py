@@ -15,7 +15,7 @@ from mayfly.gang.pod.checkpointer import Coordinator, Tell, Uploader
 from mayfly.gang.pod.protocol import CONTROL, RESULTS, Pulse, Report, grace_if_stopping, reports_on
 from mayfly.gang.pod.tracker import Ending, Tracker
 from mayfly.gang.pod.writers import Writers
-from mayfly.storage.checkpoints import trees
+from mayfly.storage import trees
 from mayfly.storage.checkpoints.offers import Offer
 from mayfly.storage.checkpoints.restoring import restored_and_damaged
 from mayfly.storage.checkpoints.settling import LAST_OFFER

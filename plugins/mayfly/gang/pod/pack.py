@@ -8,7 +8,7 @@ import tarfile
 from typing import IO, cast
 
 from mayfly.gang.pod.protocol import RESULTS
-from mayfly.storage.checkpoints.trees import files_in, printable
+from mayfly.storage.trees import files_in, printable
 
 
 class _Output:

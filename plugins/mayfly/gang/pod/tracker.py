@@ -15,7 +15,7 @@ from typing import Literal
 from mayfly.gang.pod.entries import Entry, is_a_cut_archive, is_a_draft, sibling_named_by
 from mayfly.gang.pod.inotify import Event, Events
 from mayfly.gang.pod.writers import Sight, Writers, as_listed
-from mayfly.storage.checkpoints import trees
+from mayfly.storage import trees
 from mayfly.storage.checkpoints.offers import Checkpoint, Offer, State, Version
 from mayfly.storage.checkpoints.pins import Pin
 

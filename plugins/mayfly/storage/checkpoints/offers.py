@@ -6,7 +6,7 @@ import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Self
 
-from mayfly.storage.checkpoints.trees import File
+from mayfly.storage.trees import File
 
 FORMAT = 1
 

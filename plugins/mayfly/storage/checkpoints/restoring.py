@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 from mayfly.errors import MayflyError
-from mayfly.storage.checkpoints import trees
+from mayfly.storage import trees
 from mayfly.storage.checkpoints.choosing import newest
 from mayfly.storage.checkpoints.offers import Checkpoint
 from mayfly.storage.checkpoints.shelf import Shelf

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from mayfly.errors import ConflictError, StorageError
-from mayfly.storage.checkpoints import choosing, trees
+from mayfly.storage import trees
+from mayfly.storage.checkpoints import choosing
 from mayfly.storage.checkpoints.choosing import Candidate
 from mayfly.storage.checkpoints.offers import Checkpoint, Offer, StoredFile
 from mayfly.storage.checkpoints.pins import Pin

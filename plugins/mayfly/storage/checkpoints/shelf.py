@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mayfly.errors import StorageError
-from mayfly.storage.checkpoints import trees
+from mayfly.storage import trees
 from mayfly.storage.checkpoints.choosing import Candidate, newest
 from mayfly.storage.checkpoints.offers import FORMAT, Checkpoint, StoredFile, known_fields
 from mayfly.storage.checkpoints.pins import Pin
