@@ -1,0 +1,95 @@
+"""`make bench-recovery`: a rank's uploads beside a bare `rclone copy` of the same files to the same store."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from mayfly.job.bucket import Bucket
+from mayfly.storage import trees
+from mayfly.storage.checkpoints.pins import Pin
+from mayfly.storage.checkpoints.shelf import Shelf
+from mayfly.storage.layout import RunLayout
+from mayfly.storage.rclone import Rclone
+from mayfly.storage.remotes import remote_of
+from mayfly.storage.upload import LOG, save_rank
+from mayfly.toolchain import RCLONE
+from tests.standins.emulators import emulator
+
+SHAPES = {"1 GB in one file": (1, 10**9), "10,000 files of 4 kB": (10_000, 4096)}
+REPEATS = 3
+
+
+def fill(folder: Path, count: int, size: int) -> None:
+    for number in range(count):
+        path = folder / f"{number // 1000}" / f"{number}.bin"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            for start in range(0, size, 10**7):
+                file.write(os.urandom(min(10**7, size - start)))
+
+
+def bare(source: Path, options: dict[str, str], root: str) -> None:
+    env = {f"RCLONE_CONFIG_STORE_{name.upper()}": value for name, value in options.items()}
+    subprocess.run([RCLONE.path(), "--config=", "copy", source, root.replace("gs://", "store:")], env=env, check=True)
+
+
+def as_artifacts(rclone: Rclone, results: Path, root: str) -> None:
+    save_rank(rclone, results, RunLayout(root), 1, 0)
+
+
+def as_a_checkpoint(rclone: Rclone, results: Path, root: str) -> None:
+    pin = Pin(results, "rank-0-1")
+    pin.create(trees.files_in(results / "checkpoints")[0])
+    Shelf(rclone, RunLayout(root)).store_part(1, pin)
+    pin.drop()
+
+
+def compare(label: str, rclone: Rclone, options: dict[str, str], results: Path, root: str) -> None:
+    ways: dict[str, Callable[[str], None]] = {
+        "bare": partial(bare, results / "artifacts", options),
+        "artifacts": partial(as_artifacts, rclone, results),
+        "checkpoint": partial(as_a_checkpoint, rclone, results),
+    }
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(REPEATS):
+        for name, way in ways.items():
+            os.sync()
+            start = time.perf_counter()
+            way(root)
+            times[name].append(time.perf_counter() - start)
+            rclone.purge(root)
+    floor, *others = (statistics.median(each) for each in times.values())
+    speeds = "".join(
+        f"  {name} {took:5.1f} s {floor / took:.2f}x" for name, took in zip([*ways][1:], others, strict=True)
+    )
+    print(f"{label:<42} bare {floor:5.1f} s{speeds}", flush=True)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch, emulator("gs", Path(scratch)) as store:
+        os.environ["AIRFLOW_CONN_STORE"] = json.dumps(store.connection)
+        remote, results = remote_of(Bucket.parse(store.url), "store"), Path(scratch, "results")
+        for shape, (count, size) in SHAPES.items():
+            fill(results / "artifacts", count, size)
+            shutil.copytree(results / "artifacts", results / "checkpoints/step-1", copy_function=os.link)
+            (results / LOG).write_text("trained\n")
+            compare(f"{shape}, to a folder", Rclone(RCLONE.path()), {}, results, f"{scratch}/storage")
+            compare(
+                f"{shape}, to the GCS emulator",
+                Rclone(RCLONE.path(), remote),
+                dict(remote.options),
+                results,
+                f"{store.url}/run",
+            )
+            shutil.rmtree(results)
+
+
+if __name__ == "__main__":
+    main()
