@@ -40,6 +40,9 @@ class RunLayout:
     def part_records(self, attempt: int) -> str:
         return f"{self.transit}/attempt-{attempt}/parts"
 
+    def records_being_added(self, attempt: int) -> str:
+        return f"{self.transit}/attempt-{attempt}/adding.json"
+
     def last_offers(self, attempt: int) -> str:
         return f"{self.transit}/attempt-{attempt}/offers"
 

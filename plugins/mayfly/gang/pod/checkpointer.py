@@ -43,19 +43,18 @@ class Uploader:
         own = [each for each in round_.get("parts", ()) if each.startswith(f"rank-{self.tracker.rank}-")]
         if not own or round_["id"] == self.answer[0]:
             return
-        self.tracker.wanted = set(own)
         try:
-            for version_id in (each for each in own if each not in self._stored):
-                self.shelf.store_part(self.attempt, Pin(self.tracker.results, version_id))
-                self._stored.add(version_id)
-                self.tracker.mark_stored(version_id)
+            with self.tracker.holding(own):
+                for version_id in (each for each in own if each not in self._stored):
+                    self.shelf.store_part(self.attempt, Pin(self.tracker.results, version_id))
+                    self._stored.add(version_id)
+                    self.tracker.mark_stored(version_id)
             self.answer = round_["id"], True
         except (StorageError, OSError) as error:
             if not isinstance(error, OverwrittenError | FileNotFoundError):
                 self.tell(f"A checkpoint could not be stored. Training goes on, and so do the tries: {error}", True)
             self.answer = round_["id"], False
         finally:
-            self.tracker.wanted = set()
             self.board.hurry()
 
 
@@ -71,6 +70,7 @@ class Coordinator:
     own_pulse: Callable[[], Pulse]
     tell: Tell
     damaged: Sequence[Checkpoint] = ()
+    clock: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
         self._stored: list[Checkpoint] | None = None
@@ -79,7 +79,7 @@ class Coordinator:
 
     def step(self) -> None:
         """Raises ConflictError."""
-        if time.monotonic() < self._not_before:
+        if self.clock() < self._not_before:
             return
         pulses = dict.fromkeys(range(self.size), Pulse()) | pulses_on(self.board.entries) | {0: self.own_pulse()}
         offers = {rank: Offer.of(pulse.offer) for rank, pulse in pulses.items()}
@@ -97,6 +97,7 @@ class Coordinator:
 
     def _begin(self, offers: Mapping[int, Offer]) -> None:
         if self._stored is None:
+            self.shelf.finish_adding(self.attempt)
             self._stored = self.shelf.checkpoints()
         for checkpoint in choosing.disproved(offers, self._stored, self.attempt):
             self.shelf.withdraw(checkpoint)
@@ -129,9 +130,9 @@ class Coordinator:
         outgrown = choosing.disproved(offers, checkpoints, self.attempt)
         if self.shelf.is_superseded(self.attempt):
             return
+        self.shelf.add_together(self.attempt, [each for each in checkpoints if each not in outgrown])
         for candidate, checkpoint in zip(self._chosen, checkpoints, strict=True):
             if checkpoint not in outgrown:
-                self.shelf.add(checkpoint)
                 unwanted += [each for each in self._stored if candidate.is_a_save_of(each, self.attempt)]
                 self._stored.append(checkpoint)
                 size = sum(file["size"] for file in checkpoint.files)
@@ -143,4 +144,4 @@ class Coordinator:
 
     def _rest(self, *, failed: bool) -> None:
         self._pause = min(self._pause * 1.5, _LONGEST_PAUSE) if failed else _SECONDS_BETWEEN_ROUNDS
-        self._chosen, self._not_before = [], time.monotonic() + self._pause
+        self._chosen, self._not_before = [], self.clock() + self._pause

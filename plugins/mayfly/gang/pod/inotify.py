@@ -1,8 +1,11 @@
 """The kernel's news of a folder and all below it."""
 
 import ctypes
+import errno
 import os
 import struct
+import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -13,7 +16,7 @@ _OVERFLOW, _UNWATCHED, _DONT_FOLLOW, _IS_DIR = 0x4000, 0x8000, 0x2000000, 0x4000
 _WATCHED = _CLOSE_WRITE | _OPEN | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _DONT_FOLLOW
 _HEADER = struct.Struct("iIII")
 
-Kind = Literal["created", "opened", "closed", "left", "arrived", "deleted", "found", "lost track"]
+Kind = Literal["created", "opened", "closed", "left", "arrived", "deleted", "found", "rewritten", "lost track"]
 _KINDS: dict[int, Kind] = {
     _CREATE: "created",
     _OPEN: "opened",
@@ -25,10 +28,11 @@ _KINDS: dict[int, Kind] = {
 
 
 class Event(NamedTuple):
-    kind: Kind  # found: a file that was in a folder before that was watched
+    kind: Kind  # found: a file that was in a folder before that was watched. rewritten: while events were lost.
     path: str = ""
     is_folder: bool = False
     cookie: int = 0  # the same in both halves of a rename
+    is_link: bool = False
 
 
 class Events:
@@ -38,25 +42,32 @@ class Events:
         self._folders: dict[int, str] = {}
         self._descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self.trouble = os.strerror(ctypes.get_errno()) if self._descriptor < 0 else None
+        self.complete_until = time.time()  # no event before this time was lost
+        if not self.trouble:
+            weakref.finalize(self, os.close, self._descriptor)
 
     def watch(self, folder: str = "") -> list[Event]:
         """Returns its files. The watch comes first, so none can slip in between."""
         number = self._libc.inotify_add_watch(self._descriptor, os.fsencode(self._root / folder), _WATCHED)
         if number >= 0:
             self._folders[number] = folder
-        elif (self._root / folder).is_dir() and ctypes.get_errno() != 2:
+        elif (self._root / folder).is_dir() and ctypes.get_errno() != errno.ENOENT:
             self.trouble = self.trouble or os.strerror(ctypes.get_errno())
         found = []
         try:
             with os.scandir(self._root / folder) as listing:
                 for entry in listing:
                     path = f"{folder}/{entry.name}" if folder else entry.name
-                    found += self.watch(path) if entry.is_dir(follow_symlinks=False) else [Event("found", path)]
+                    if entry.is_dir(follow_symlinks=False):
+                        found += self.watch(path)
+                    else:
+                        found.append(Event("found", path, is_link=entry.is_symlink()))
         except (FileNotFoundError, NotADirectoryError):
             pass
         return found
 
     def read(self) -> Iterator[Event]:
+        started = time.time()
         for number, mask, cookie, name in self._raw():
             if mask & _OVERFLOW:
                 yield Event("lost track")
@@ -66,18 +77,20 @@ class Events:
                 folder, is_folder = self._folders[number], bool(mask & _IS_DIR)
                 path = f"{folder}/{name}" if folder else name
                 if not (is_folder and kind == "opened"):
-                    yield Event(kind, path, is_folder, cookie)
+                    is_link = kind in {"created", "arrived"} and (self._root / path).is_symlink()
+                    yield Event(kind, path, is_folder, cookie, is_link)
                 if is_folder and kind == "left":
                     self._folders = {
                         n: each for n, each in self._folders.items() if not f"{each}/".startswith(f"{path}/")
                     }
                 elif is_folder and kind in {"created", "arrived"}:
                     yield from self.watch(path)
+        self.complete_until = self.complete_until if self.trouble else started
 
     def _raw(self) -> Iterator[tuple[int, int, int, str]]:
         """One bufferful, which holds a full queue. Reading until it is dry might never end."""
         try:
-            data, start = os.read(self._descriptor, 1 << 21), 0
+            data, start = os.read(self._descriptor, 1 << 23), 0
         except OSError:
             return
         while start < len(data):

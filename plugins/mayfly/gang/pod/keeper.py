@@ -57,6 +57,7 @@ class Keeper:
         self._uploading, self._script_has_ended = threading.Lock(), threading.Event()
         self._follower: threading.Thread | None = None
         self._told: set[str] = set()
+        self._first_save_at = 0.0  # until one is stored: a script that saves often has no save that is old
 
     def start(self) -> None:
         """Before the script, so that nothing that it writes is missed."""
@@ -114,8 +115,13 @@ class Keeper:
         if trouble := self._tracker.trouble:
             self._tell_once("", f"The checkpoints cannot be followed ({trouble}), so they are stored only at the end.")
         newest = max(self._offer.versions, key=lambda each: each.at, default=None)
-        if newest and time.time() > newest.at + _SECONDS_UNTIL_A_DOUBT and not (newest.stored or newest.is_empty):
-            why = self._tracker.not_stored.get(f"checkpoints/{newest.name}")
+        if any(each.stored for each in self._offer.versions):
+            self._first_save_at = float("inf")
+        if not newest or newest.stored or newest.is_empty:
+            return
+        self._first_save_at = self._first_save_at or newest.at
+        if time.time() > min(newest.at, self._first_save_at) + _SECONDS_UNTIL_A_DOUBT:
+            why = self._tracker.doubt_about(newest.name)
             if why or (newest.state == "quiet" and self._rank == 0 and not self._offer.is_last):
                 advice = why or "nothing shows that it is complete. Rename it into place, or write a file DONE last"
                 self._tell_once(newest.series, f"The checkpoint {newest.name} does not count yet: {advice}.")

@@ -2,29 +2,37 @@
 
 import json
 import os
-import re
+import shutil
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from mayfly.gang.pod.entries import Entry, is_a_cut_archive, is_a_draft, sibling_named_by
+from mayfly.gang.pod.entries import Entry, has_no_number, is_a_draft, sibling_named_by
 from mayfly.gang.pod.inotify import Event, Events
 from mayfly.gang.pod.writers import Sight, Writers, as_listed
 from mayfly.storage import trees
-from mayfly.storage.checkpoints.offers import Checkpoint, Offer, State, Version
-from mayfly.storage.checkpoints.pins import Pin
+from mayfly.storage.checkpoints.archives import examine
+from mayfly.storage.checkpoints.offers import Checkpoint, Offer, State, Version, series_of
+from mayfly.storage.checkpoints.pins import PINS, Pin
+from mayfly.storage.checkpoints.settling import LAST_OFFER
 
 SECONDS_TO_LIVE_ON = 1.5  # an exception closes a half-written file too, and then ends the script
 _SECONDS_AFTER_A_TRACEBACK = 40  # torchrun waits up to 30 for its other workers
 _SECONDS_FOR_A_ROUND = 10  # within which a version that was offered may be asked for
 _NEWEST_PINNED = 3
+_NO_FILE = "it is a broken or circular link, a socket or a pipe"
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 Ending = Literal["well", "stopped", "failed"]
+
+
+class _UnfitError(Exception):
+    """Why a file or folder cannot be stored as it is."""
 
 
 @dataclass
@@ -49,12 +57,12 @@ class Tracker:
     clock: Callable[[], float] = time.time
 
     def __post_init__(self) -> None:
-        self.wanted: set[str] = set()  # versions that must stay pinned
         self.not_stored: dict[str, str] = {}  # why, by path
         self._folder = self.results / "checkpoints"
         self._events = Events(self._folder)
         self._entries: dict[str, Entry] = {}
         self._held: list[_Held] = []
+        self._wanted: set[str] = set()
         self._saves: dict[str, int] = {}  # by name, of the entries that are gone
         self._leaving: dict[int, str] = {}
         self._seen_until, self._last_id = 0.0, 0
@@ -71,6 +79,8 @@ class Tracker:
         is_a_restart = self.memory.exists()
         found = self._events.watch()
         if is_a_restart:
+            if not (self.results / LAST_OFFER).exists():  # which names the pins that are left to store
+                shutil.rmtree(self.results / PINS, ignore_errors=True)
             before = json.loads(self.memory.read_text())
             self._entries = {name: each for name, each in self._entries.items() if name not in before}
             self._saves = {name: count - os.path.lexists(self._folder / name) for name, count in before.items()}
@@ -82,6 +92,8 @@ class Tracker:
         started = self.clock()
         with self._lock:
             self._apply(self._events.read())
+            for entry in self._entries.values():
+                entry.needs_a_look, entry.was_opened = entry.needs_a_look or entry.was_opened, False
             is_due = any(entry.needs_a_look for entry in self._entries.values())
         sight = self.writers.look() if is_due else None
         with self._lock:
@@ -90,7 +102,7 @@ class Tracker:
                 assert sight is not None
                 entry.see(sight, self.clock(), is_current=entry.name not in touched)
             for entry in list(self._entries.values()):
-                if self._is_at_rest(entry):
+                if self._entries.get(entry.name) is entry and self._is_at_rest(entry):
                     self._take(entry)
             self._let_go()
             self._seen_until = started
@@ -108,23 +120,42 @@ class Tracker:
             shown += [version] if count[kind] <= (2 if kind[1] else newest) else []
         return Offer(self._seen_until, shown)
 
+    def doubt_about(self, name: str) -> str | None:
+        entry = self._entries.get(name)
+        return self.not_stored.get(f"checkpoints/{name}") or (entry.doubt if entry and entry.changed else None)
+
+    @contextmanager
+    def holding(self, version_ids: Iterable[str]) -> Iterator[None]:
+        """Keeps those versions pinned, whatever the script does meanwhile."""
+        self._wanted = set(version_ids)
+        try:
+            yield
+        finally:
+            with self._lock:
+                for version_id in self._wanted - {held.version.id for held in self._held}:
+                    Pin(self.results, version_id).drop()
+                self._wanted = set()
+
     def mark_stored(self, version_id: str) -> None:
         with self._lock:
             for held in (each for each in self._held if each.version.id == version_id):
                 held.version.stored = True
                 held.pin.drop()
 
+    def await_copies(self) -> None:
+        while not all(held.is_ready for held in tuple(self._held)):
+            time.sleep(0.002)
+
     def finish(self, ending: Ending, stopped_at: float | None = None) -> Offer:
         """Call once every process of the script is gone. Only what is worth storing stays pinned."""
-        for held in self._held:
-            while not held.is_ready:
-                time.sleep(0.02)
+        self.await_copies()
         with self._lock:
             self._apply(self._events.read())
             if self.trouble:
                 self._apply([Event("lost track")])
             for entry in sorted(self._entries.values(), key=lambda each: each.at):
                 entry.see(Sight(), self.clock(), is_current=True)
+                entry.pardon(self._is_a_complete_archive)
                 if ending == "well":
                     entry.trust()
                 if entry.changed and not entry.is_unfinished and (ending == "well" or not is_a_draft(entry.name)):
@@ -134,7 +165,7 @@ class Tracker:
             self._seen_until = self.clock()
             interrupted = self.writers.at_the_stop().writers
             for held in self._held:
-                if ending == "well" and held.version.present:
+                if ending == "well" and self._is_up_to_date(held):
                     held.version.state, held.needs_no_proof = "whole", True
                 elif ending == "stopped" and not any(as_listed(path) in interrupted for path in held.paths):
                     held.needs_no_proof |= not self._had_a_traceback(held.version, before=stopped_at)
@@ -148,6 +179,8 @@ class Tracker:
             version = replace(held.version, state=self._state(held, lived_until))
             if version.state == "open" and version.present and not version.is_folder:
                 version.state = "quiet"  # stored, and never resumed
+            if version.state == "open" and version.present and not version.is_empty:
+                self.not_stored.setdefault(f"checkpoints/{version.name}", "the script ended as it was being written")
             # After a failure only what is newer than the last upload, since the next attempt is waiting.
             limit = self.keep if ending == "well" else _NEWEST_PINNED
             if version.state == "open" or count[version.series] >= limit:
@@ -161,14 +194,14 @@ class Tracker:
 
     def _apply(self, events: Iterable[Event]) -> set[str]:
         """Returns the names of the entries that changed."""
-        touched = set()
+        touched, counted = set(), set[str]()
         for event in events:
             name, below, _ = event.path.partition("/")
             if event.kind == "lost track":
-                self._entries.clear()
-                found = self._events.watch()
-                touched |= self._apply(sorted(found, key=lambda each: self._time_of(each.path.partition("/")[0])))
+                touched |= self._apply(self._missed_events(counted))
                 continue
+            if event.kind in {"closed", "arrived", "found"}:
+                counted.add(event.path)
             if not below and event.kind in {"deleted", "left", "arrived"}:
                 self._remove(name, event)
                 touched.add(name)
@@ -181,12 +214,36 @@ class Tracker:
                 self._drop(each for each in self._of(name) if self._is_overwritten(each))
         return touched
 
+    def _missed_events(self, counted: Container[str]) -> list[Event]:
+        """Worked out from the files. The saves of those in `counted` were noted just before the events ran out."""
+        found = {event.path: event for event in self._events.watch()}
+        known: set[str] = set()
+        for entry in self._entries.values():
+            known |= entry.paths
+            entry.lose_track()
+        gone = [name for name in self._entries if not os.path.lexists(self._folder / name)]
+        events = [Event("deleted", path) for path in (*gone, *(known - found.keys()))]
+        for time_, path in sorted((self._time_of(path), path) for path in found):
+            if path not in known:
+                events.append(found[path])
+            elif time_ > self._events.complete_until and path not in counted:
+                events.append(Event("rewritten", path))
+        return events
+
     def _add(self, name: str, event: Event, *, is_folder: bool) -> Entry:
-        for sibling in self._entries.values():
-            sibling.has_a_newer_sibling = True
+        series, could_be_a_save = series_of(name), not (is_a_draft(name) or (event.is_link and event.path == name))
+        for sibling in self._entries.values() if could_be_a_save else ():
+            # Not any file: a script may well write its metrics between two files of a save.
+            sibling.has_a_newer_sibling |= is_folder or name.startswith(sibling.name)
+            if sibling.is_folder and series_of(sibling.name) == series:
+                sibling.outdate()
         for held in self._held:
             version = held.version
-            if version.present and version.state == "quiet" and not self._entries[version.name].changed:
+            if (
+                version.state == "quiet"
+                and self._is_up_to_date(held)
+                and self._entries[version.name].has_a_newer_sibling
+            ):
                 version.state, held.needs_no_proof = "whole", True
         entry = self._entries[name] = Entry(name, self.clock(), self.clock(), self._saves.get(name, 0), is_folder)
         if event.kind == "arrived":
@@ -207,7 +264,7 @@ class Tracker:
     def _is_at_rest(self, entry: Entry) -> bool:
         if not entry.changed or entry.is_unfinished or is_a_draft(entry.name) or self.trouble:
             return False
-        if f"checkpoints/{entry.name}" in self.not_stored and self.clock() > entry.at + 1:
+        if entry.refused_at == entry.at and self.clock() > entry.at + 1:
             return False
         if not all(held.is_ready for held in self._of(entry.name)):
             return False
@@ -220,9 +277,10 @@ class Tracker:
         pin = Pin(self.results, f"rank-{self.rank}-{self._last_id}")
         try:
             held = self._pin(entry, pin, ending)
-        except OSError as error:  # as when the script removes it just now
-            self.not_stored[f"checkpoints/{entry.name}"], held = error.strerror or str(error), None
-        if held is None or (ending is None and entry.name in self._apply(self._events.read())):
+        except (_UnfitError, OSError) as error:  # the latter as when the script removes it just now
+            self.not_stored[f"checkpoints/{entry.name}"], held = getattr(error, "strerror", None) or str(error), None
+            entry.refused_at = entry.at
+        if held is None or (ending is None and self._was_written_meanwhile(entry)):
             pin.drop()
             return
         self.not_stored.pop(f"checkpoints/{entry.name}", None)
@@ -231,14 +289,47 @@ class Tracker:
             earlier.version.present = False
         self._held.append(held)
         entry.changed = False
+        if not (ending and held.version.is_link):  # entrypoint.sh has made every link anew
+            self._follow_pointers(held)
         self._remember()
-        if ending is None and (entry.is_rewritten_in_place or not (entry.renamed or re.search(r"\d", entry.name))):
+        if ending is None and (entry.is_rewritten_in_place or (has_no_number(entry.name) and not entry.renamed)):
             held.is_ready, held.is_a_copy = False, True
             threading.Thread(target=self._detach, args=(held,), daemon=True).start()
+
+    def _was_written_meanwhile(self, entry: Entry) -> bool:
+        if entry.name in self._apply(self._events.read()):
+            return True
+        if not entry.was_opened:
+            return False
+        sight = self.writers.look()
+        return sight is None or entry.name in self._apply(self._events.read()) or bool(sight.writers_of(entry.name))
+
+    def _follow_pointers(self, new: _Held) -> None:
+        """Either may be pinned first, a folder or the `latest` that vouches for it."""
+        pairs = [(new, each) for each in self._of(new.version.points_to)]
+        pairs += [(each, new) for each in self._held if each.version.points_to == new.version.name]
+        for pointer, target in pairs:
+            is_current = target.version.is_folder and self._is_up_to_date(target)
+            if is_current and self._entries[target.version.name].at <= pointer.version.at:
+                target.version.state, target.needs_no_proof = "marked", True
+
+    def _is_too_old(self, name: str) -> bool:
+        series, at = series_of(name), self._entries[name].at if name in self._entries else 0
+        return sum(each.at > at and series_of(each.name) == series for each in self._entries.values()) >= self.keep
+
+    def _is_up_to_date(self, held: _Held) -> bool:
+        return held.version.present and not self._entries[held.version.name].changed
+
+    def _is_a_complete_archive(self, path: str) -> bool:
+        with suppress(OSError):
+            return (self._folder / path).is_file() and examine(self._folder / path) == "complete"
+        return False
 
     def _pin(self, entry: Entry, pin: Pin, ending: Ending | None) -> _Held | None:
         place, name = self._folder / entry.name, entry.name
         points_to = sibling_named_by(place)
+        if ending == "well" and points_to and place.is_symlink() and place.is_file() and self._is_too_old(points_to):
+            points_to = None  # a copy, as of the file that `best.pt` leads to
         is_link, is_folder = bool(points_to) and place.is_symlink(), place.is_dir()
         paths: list[str] = []
         others: list[str] = []
@@ -246,26 +337,28 @@ class Tracker:
             paths, others = ([f"{name}/{path}" for path in each] for each in trees.files_in(place))
         elif not is_link:
             (paths if place.is_file() else others).append(name)
+        if odd := next((path for path in (name, *paths) if trees.printable(path) != path), None):
+            raise _UnfitError(f"the name {odd!a} is not UTF-8, which storage needs")
+        if others == [name]:
+            raise _UnfitError(_NO_FILE)
         if others and ending is None:  # such a link may lead into the script's container, and is copied at the end
-            self.not_stored[f"checkpoints/{name}"] = f"{others[0]} is a link that leads out of the folder, or no file"
-            return None
-        if ending != "well" and not is_folder and paths and is_a_cut_archive(place):
-            return None
-        for path in others:
-            self.not_stored[f"checkpoints/{path}"] = "it is a broken or circular link, a socket or a pipe"
+            raise _UnfitError(f"{others[0]} is a link that leads out of the folder, or no file")
+        self.not_stored |= {f"checkpoints/{path}": _NO_FILE for path in others}
         inherited = [entry.inherited[path] for path in paths if path in entry.inherited]
         paths = [path for path in paths if path not in entry.inherited]
         pin.create(paths, inherited)
+        for path in paths:
+            if (not is_folder or path.endswith(_TORCH_SUFFIXES)) and examine(pin.folder / path) == "cut":
+                entry.distrust(path)
+                raise _UnfitError(f"{path} is cut short")
         is_marked = entry.measure({path: size for path, (size, _) in pin.contents()[0].items()})
         is_folder = is_folder and not is_link
-        is_whole = not is_folder or entry.renamed or entry.has_a_newer_sibling
+        is_whole = not is_folder or entry.renamed or entry.has_a_newer_sibling or entry.outdated_at is not None
         version = self._version(entry, "marked" if is_marked else "whole" if is_whole else "quiet")
         version = replace(version, id=pin.id, is_folder=is_folder, is_link=is_link, points_to=points_to)
         version.is_empty = not (paths or is_link)
-        for target in self._of(points_to) if points_to else ():
-            if target.version.present and target.version.is_folder and target.version.at <= version.at:
-                target.version.state, target.needs_no_proof = "marked", True
-        return _Held(version, pin, paths, needs_no_proof=entry.renamed or (is_folder and version.state != "quiet"))
+        needs_no_proof = entry.renamed or is_link or (is_folder and version.state != "quiet")
+        return _Held(version, pin, paths, needs_no_proof)
 
     def _detach(self, held: _Held) -> None:
         """A name without a number will be written again, and that would change the pin too."""
@@ -299,7 +392,7 @@ class Tracker:
         for held in self._held[::-1]:
             version, series = held.version, held.version.series
             newer[series] += 1
-            if version.id not in self.wanted and self.clock() > version.at + _SECONDS_FOR_A_ROUND:
+            if version.id not in self._wanted and self.clock() > version.at + _SECONDS_FOR_A_ROUND:
                 limit = max(self.keep, _NEWEST_PINNED)
                 is_costly = held.is_a_copy or not version.present
                 if newer[series] > limit or (is_costly and series in uploaded and not version.present):
@@ -308,9 +401,8 @@ class Tracker:
 
     def _version(self, entry: Entry, state: State) -> Version:
         name, was = trees.printable(entry.name), entry.was and trees.printable(entry.was)
-        return Version(
-            "", name, entry.generation, entry.began, entry.at, state, entry.is_folder, not entry.size, was=was
-        )
+        at = entry.at if entry.outdated_at is None else entry.outdated_at
+        return Version("", name, entry.generation, entry.began, at, state, entry.is_folder, not entry.size, was=was)
 
     def _of(self, name: str | None) -> list[_Held]:
         return [held for held in self._held if held.version.name == name]
@@ -318,7 +410,7 @@ class Tracker:
     def _drop(self, unwanted: Iterable[_Held]) -> None:
         for held in list(unwanted):
             self._held.remove(held)
-            if held.version.id not in self.wanted:
+            if held.version.id not in self._wanted:
                 held.pin.drop()
 
     def _remember(self) -> None:

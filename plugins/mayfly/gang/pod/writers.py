@@ -47,6 +47,10 @@ class Sight:
                 sight.writers.setdefault(as_listed(path), set()).add(Writer(pid, programs.get(pid, "")))
         return sight
 
+    def writers_of(self, name: str) -> dict[str, set[Writer]]:
+        listed = as_listed(name)
+        return {path: writers for path, writers in self.writers.items() if path.partition("/")[0] == listed}
+
 
 class Writers:
     def __init__(self, control: Path, folder: Path) -> None:

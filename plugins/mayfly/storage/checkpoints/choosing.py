@@ -57,15 +57,14 @@ def choose(offers: Mapping[int, Offer], stored: Sequence[Checkpoint], attempt: i
     chosen: list[Candidate] = []
     for candidate in sorted(candidates, key=lambda each: each.first.points_to is not None):
         series, ranks, target = candidate.first.series, set(candidate.ranks), candidate.first.points_to
-        if any(set(candidate.ids) <= set(each.parts) for each in own):
-            continue
         newer = [each.ranks for each in own if each.series == series and each.at > candidate.at]
         newer += [each.ranks for each in chosen if each.first.series == series]
         if sum(bool(ranks.intersection(theirs)) for theirs in newer) >= depth:
             continue
         if target and target not in {*(each.name for each in stored), *(each.first.name for each in chosen)}:
             continue
-        if whole := _if_whole(candidate, candidates, offers, stored):
+        whole = _if_whole(candidate, candidates, offers, stored)
+        if whole and not any(set(whole.ids) <= set(each.parts) for each in own):
             chosen.append(whole)
     return chosen
 
@@ -106,13 +105,26 @@ def _if_whole(
 
 def _lacks_a_companion(candidate: Candidate, offers: Mapping[int, Offer], stored: Sequence[Checkpoint]) -> bool:
     """model.pt must not move on while the optimizer.pt of the same save is unfinished."""
-    others = {each.series for each in stored} - {candidate.first.series}
+    own, known = candidate.first.series, {each.series for each in stored}
+
+    def is_a_companion(series: str) -> bool:
+        """Also under a draft's name, as optimizer.pt.tmp. At a first save nothing tells it from a log."""
+        if own not in known:
+            return own not in series
+        return any(each == series or series.startswith(f"{each}.") for each in known - {own})
+
     start, end = candidate.first.began - _SECONDS_WITHIN_ONE_SAVE, candidate.at + _SECONDS_WITHIN_ONE_SAVE
-    return any(
-        version.state == "open" and start <= version.began <= end and version.series in others
+    return not all(offer.ended_well for offer in offers.values()) and any(
+        start <= version.began <= end and is_a_companion(version.series) and _is_awaited(version, offer)
         for offer in offers.values()
         for version in offer.versions
     )
+
+
+def _is_awaited(version: Version, offer: Offer) -> bool:
+    """One that was passed over for a later save is open too."""
+    later = (each for each in offer.versions if each.at > version.at and each.series == version.series)
+    return version.state == "open" and all(each.state in {"open", "quiet"} for each in later)
 
 
 def disproved(offers: Mapping[int, Offer], stored: Sequence[Checkpoint], attempt: int) -> list[Checkpoint]:

@@ -44,6 +44,7 @@ def _store_offer(shelf: Shelf, offer: Offer, attempt: int, rank: int) -> None:
 
 def settle(shelf: Shelf, attempt: int, size: int, keep: int, complain: Complaint) -> list[Checkpoint]:
     """Can be repeated. Returns all that count. A conflict is raised once the rest is done."""
+    shelf.finish_adding(attempt)
     offers, stored = _last_offers(shelf, attempt, size), shelf.checkpoints(complain)
     unwanted, conflicts = choosing.disproved(offers, stored, attempt), []
     for candidate in choosing.choose(offers, [each for each in stored if each not in unwanted], attempt, keep):
@@ -94,6 +95,9 @@ def publish(shelf: Shelf, attempt: int, size: int, keep: int, complain: Complain
         name, parts = candidate.first.name, [part_of(attempt, each) for each in candidate.ids]
         if name in by_name:
             needed.update(parts)
+            continue
+        if candidate.first.is_link:
+            complain(f"checkpoints/{name} is not stored: it links to {candidate.first.points_to}, which is not kept.")
             continue
         complain(f"checkpoints/{name} is stored, but was not known to be whole, so no run resumes from it.")
         for part in parts:

@@ -39,13 +39,13 @@ class Shelf:
         found = []
         for name, text in self.rclone.read_all(self.layout.checkpoint_index).items():
             try:
-                checkpoint = Checkpoint(**known_fields(Checkpoint, json.loads(text)))
-                if checkpoint.version > FORMAT:
+                if (values := json.loads(text))["version"] > FORMAT:
                     complain(f"{self.layout.checkpoint_index}/{name} is from a newer Mayfly. Upgrade to read it.")
                 else:
+                    checkpoint = Checkpoint(**known_fields(Checkpoint, values))
                     _check(checkpoint, name)
                     found.append(checkpoint)
-            except (ValueError, TypeError, KeyError):
+            except (ValueError, TypeError, KeyError, AttributeError):
                 complain(f"{self.layout.checkpoint_index}/{name} is damaged, so that checkpoint does not count.")
         return found
 
@@ -98,6 +98,22 @@ class Shelf:
     def add(self, checkpoint: Checkpoint) -> None:
         self.rclone.write(f"{self.layout.checkpoint_index}/{checkpoint.id}.json", checkpoint.to_json())
 
+    def add_together(self, attempt: int, checkpoints: Sequence[Checkpoint]) -> None:
+        """Noted first, so that a node that dies halfway never leaves a new model.pt beside an old optimizer.pt."""
+        if len(checkpoints) == 1:
+            self.add(checkpoints[0])
+        elif checkpoints:
+            records = json.dumps([vars(each) for each in checkpoints]).encode()
+            self.rclone.write(self.layout.records_being_added(attempt), records)
+            self.finish_adding(attempt)
+
+    def finish_adding(self, attempt: int) -> None:
+        place = self.layout.records_being_added(attempt)
+        if records := self.rclone.read(place):
+            for values in json.loads(records):
+                self.add(Checkpoint(**known_fields(Checkpoint, values)))
+            self.rclone.delete_file(*place.rsplit("/", 1))
+
     def withdraw(self, checkpoint: Checkpoint) -> None:
         """Leaves its files, which another record may yet name."""
         self.rclone.delete_file(self.layout.checkpoint_index, f"{checkpoint.id}.json")
@@ -131,6 +147,7 @@ def _check(checkpoint: Checkpoint, file_name: str) -> None:
     """A record decides what is written into pods and deleted from storage, so it may name nothing outside its place."""
     paths = [*(file["path"] for file in checkpoint.files), *_parts(checkpoint), checkpoint.name]
     is_inside = all(not {"", ".", ".."} & set(path.split("/")) for path in paths) and "/" not in checkpoint.name
+    is_inside &= all(file["path"].partition("/")[0] == checkpoint.name for file in checkpoint.files)
     is_complete = all(file.keys() >= StoredFile.__required_keys__ for file in checkpoint.files) and checkpoint.ranks
     is_uploaded = all(part.startswith(f"{UPLOADS}/") for part in _parts(checkpoint))
     if not (is_inside and is_complete and is_uploaded and file_name == f"{checkpoint.id}.json"):
