@@ -3,7 +3,7 @@
 import subprocess
 
 from mayfly.storage.checkpoints.archives import examine
-from mayfly.toolchain.catalog import PYTORCH
+from mayfly.toolchain.catalog import TRAINING_PYTHON
 from tests.support.recovery import checkpoint_is_stored, kill_node_of
 
 INTERRUPTED = """
@@ -47,7 +47,7 @@ torch.distributed.destroy_process_group()
 
 
 def test_a_save_that_an_exception_or_a_kill_ended_is_told_from_a_whole_one(tmp_path):
-    subprocess.run([PYTORCH.path(), "-c", INTERRUPTED], cwd=tmp_path, check=True)
+    subprocess.run([TRAINING_PYTHON.path(), "-c", INTERRUPTED], cwd=tmp_path, check=True)
     (tmp_path / "killed.pt").write_bytes((tmp_path / "whole.pt").read_bytes()[:-500])
 
     found = {file.stem: examine(file) for file in tmp_path.iterdir()}
