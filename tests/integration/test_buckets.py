@@ -85,3 +85,25 @@ def test_moving_a_folder_that_was_never_made_does_nothing(store):
     storage.rclone.move(storage.layout.tree("artifacts"), storage.layout.earlier_artifacts(1))
 
     assert not [path for path in store.paths() if "unmoved" in path]
+
+
+def test_files_are_moved_and_copied_within_a_store(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("mayfly.storage.rclone._LONGEST_ARGUMENT", 1000)
+    storage = RunFiles(make_lease(name="moved", storage=store.url, storage_conn_id="store"))
+    names = ["a b/café #1 50%?.txt", "a\ttab", *(f"{number}{'x' * 200}" for number in range(3))]
+    (tmp_path / "a b").mkdir()
+    for name in names:
+        (tmp_path / name).write_text(name)
+    rclone, root = storage.rclone, storage.layout.root
+    rclone.copy_files(tmp_path, names, f"{root}/outer/inner")
+
+    rclone.move(f"{root}/outer/inner", f"{root}/outer")
+    rclone.fetch_files(f"{root}/outer", [*names, "missing"], f"{root}/copy")
+    rclone.copy_file(f"{root}/copy/{names[0]}", f"{root}/single")
+
+    for folder, expected in {"outer/inner": [], "outer": names, "copy": names}.items():
+        found = rclone.inspect(f"{root}/{folder}", names, md5=True)
+        assert {name: md5 for name, (_, md5) in found.items()} == {
+            name: hashlib.md5(name.encode()).hexdigest() for name in expected
+        }
+    assert rclone.read(f"{root}/single") == names[0].encode()

@@ -88,8 +88,11 @@ def test_what_the_pod_cannot_store_is_fetched_before_the_destroy(project, tmp_pa
     with failing_store(tmp_path) as (store, connection, outage):
         command = start(project, job, store, connection, run=f"{WAIT_FOR_GATE}; {script}", max_duration="3m")
         wait_for(project.gates, "the script")
-        outage.hits = lambda *_: not (comes_back and any(project.home.glob(f"rescue/{job}*/*".lower())))
+        outage.hits = lambda *_: True
         project.open_gate(0)
+        if comes_back:
+            command.wait_to_print("Fetching them from its pod")
+            outage.hits = lambda *_: False
         output = command.finish(0 if comes_back else 1)
         files = files_of(project, job, store)
 

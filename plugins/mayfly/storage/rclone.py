@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,7 @@ _LISTED = ("--no-traverse", "--files-from-raw", "-")
 _MANY_FILES = ("--transfers=16", "--checkers=16", "--buffer-size=4M", "--max-buffer-memory=160M")
 # Callers retry through an outage. By itself rclone would sit one out in silence, for many minutes.
 _IMPATIENT = ("--retries-sleep=1s", "--low-level-retries=3", "--contimeout=15s", "--timeout=2m")
+_LONGEST_ARGUMENT = 100_000  # of the 128 KiB that Linux allows
 _SECRET_OPTION = re.compile("key|secret|token|credentials|sas_url|password")
 
 
@@ -49,6 +50,9 @@ class Rclone:
             self.copy_file(draft.name, remote)
 
     def copy_file(self, source: str | Path, destination: str | Path, *, still_growing: bool = False) -> None:
+        if self._is_within_azure(source, destination):
+            self._relocate("copy", [(str(source), str(destination))])
+            return
         flags = ["--local-no-check-updated"] if still_growing else []
         self.run(f"copy to {destination}", ["copyto", "--ignore-times", *flags, str(source), str(destination)])
 
@@ -60,6 +64,9 @@ class Rclone:
 
     def fetch_files(self, remote: str, paths: Iterable[str], destination: str | Path) -> None:
         """Those of `paths` that exist, for a caller that checks them. Within one store no byte passes through here."""
+        if self._is_within_azure(remote, destination):
+            self._relocate("copy", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
+            return
         flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
         self.run(f"read {remote}", ["copy", *flags, remote, str(destination)], _listing(paths), missing_ok=True)
 
@@ -67,8 +74,43 @@ class Rclone:
         """All its files, or those of `paths` that exist."""
         if self.is_a_folder and not os.path.lexists(remote):  # which rclone does not report as "not found"
             return
-        flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *(_LISTED if paths else ())]
-        self.run(f"move {remote}", ["move", *flags, remote, destination], _listing(paths or ()), missing_ok=True)
+        if paths is None:  # without a list, rclone refuses to move a folder's content into its own parent
+            listing = self.run(f"list {remote}", ["lsf", "-R", "--files-only", remote], missing_ok=True)
+            paths = listing.decode().split("\n")[:-1]
+        if self._is_within_azure(remote, destination):
+            self._relocate("move", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
+        elif listed := _listing(paths):
+            flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
+            self.run(f"move {remote}", ["move", *flags, remote, destination], listed, missing_ok=True)
+
+    def _is_within_azure(self, *places: str | Path) -> bool:
+        if not self._remote or self._remote.options.get("type") != "azureblob":
+            return False
+        return all(str(each).startswith(self._remote.service) for each in places)
+
+    def _relocate(self, verb: str, pairs: Sequence[tuple[str, str]]) -> None:
+        """
+        Between two folders rclone signs the source as if it were another account's. That takes a role on the whole
+        account, where one on the container does for all else. So each file is named from its container.
+        """
+        assert self._remote is not None
+        batches: list[list[str]] = []
+        room = 0
+        for pair in pairs:
+            request = {"_path": f"operations/{verb}file"}
+            for side, place in zip(("src", "dst"), pair, strict=True):
+                container, _, path = place.removeprefix(self._remote.service).translate(_PICTURES).partition("/")
+                request |= {f"{side}Fs": f"store:{container}", f"{side}Remote": path}
+            if (room := room - len(text := json.dumps(request)) - 1) < 0:
+                batches.append([])
+                room = _LONGEST_ARGUMENT - len(text)
+            batches[-1].append(text)
+        for batch in batches:
+            what, order = f"{verb} {pairs[0][0]}", f'{{"concurrency": 16, "inputs": [{",".join(batch)}]}}'
+            command = ["rc", "--loopback", "--ignore-times", "--ignore-checksum", "job/batch", "--json", order]
+            for result in json.loads(self.run(what, command))["results"]:
+                if result and result.get("error") and result.get("status") != 404:
+                    raise StorageError(f"could not {what}: {self._last_message(result['error'])}")
 
     def read_all(self, remote: str) -> dict[str, bytes]:
         """The small files of a folder that may be missing, by name."""

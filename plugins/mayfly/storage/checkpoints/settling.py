@@ -101,11 +101,7 @@ def publish(shelf: Shelf, attempt: int, size: int, keep: int, complain: Complain
             continue
         complain(f"checkpoints/{name} is stored, but was not known to be whole, so no run resumes from it.")
         for part in parts:
-            upload = f"{shelf.root}/{part}"
-            # Without a list of files, rclone refuses to move a folder's content into its own parent.
-            listing = shelf.rclone.run(f"list {upload}", ["lsf", "-R", "--files-only", upload], missing_ok=True)
-            if paths := listing.decode().split("\n")[:-1]:
-                shelf.rclone.move(upload, shelf.root, paths)
+            shelf.rclone.move(f"{shelf.root}/{part}", shelf.root)
     _purge_uploads(shelf, needed)
 
 
