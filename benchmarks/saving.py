@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -23,7 +24,7 @@ from mayfly.toolchain import RCLONE
 from tests.standins.emulators import emulator
 
 SHAPES = {"1 GB in one file": (1, 10**9), "10,000 files of 4 kB": (10_000, 4096)}
-REPEATS = 3
+REPEATS_TO_A_FOLDER = 5  # the emulator is too slow for more than one
 
 
 def fill(folder: Path, count: int, size: int) -> None:
@@ -37,7 +38,9 @@ def fill(folder: Path, count: int, size: int) -> None:
 
 def bare(source: Path, options: dict[str, str], root: str) -> None:
     env = {f"RCLONE_CONFIG_STORE_{name.upper()}": value for name, value in options.items()}
-    subprocess.run([RCLONE.path(), "--config=", "copy", source, root.replace("gs://", "store:")], env=env, check=True)
+    subprocess.run(
+        [RCLONE.path(), "--config=", "copy", source, re.sub(r"^az://\w+/", "store:", root)], env=env, check=True
+    )
 
 
 def as_artifacts(rclone: Rclone, results: Path, root: str) -> None:
@@ -58,7 +61,7 @@ def compare(label: str, rclone: Rclone, options: dict[str, str], results: Path, 
         "checkpoint": partial(as_a_checkpoint, rclone, results),
     }
     times: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(REPEATS):
+    for _ in range(REPEATS_TO_A_FOLDER if rclone.is_a_folder else 1):
         for name, way in ways.items():
             os.sync()
             start = time.perf_counter()
@@ -73,7 +76,7 @@ def compare(label: str, rclone: Rclone, options: dict[str, str], results: Path, 
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch, emulator("gs", Path(scratch)) as store:
+    with tempfile.TemporaryDirectory() as scratch, emulator("az", Path(scratch)) as store:
         os.environ["AIRFLOW_CONN_STORE"] = json.dumps(store.connection)
         remote, results = remote_of(Bucket.parse(store.url), "store"), Path(scratch, "results")
         for shape, (count, size) in SHAPES.items():
@@ -82,7 +85,7 @@ def main() -> None:
             (results / LOG).write_text("trained\n")
             compare(f"{shape}, to a folder", Rclone(RCLONE.path()), {}, results, f"{scratch}/storage")
             compare(
-                f"{shape}, to the GCS emulator",
+                f"{shape}, to Azurite",
                 Rclone(RCLONE.path(), remote),
                 dict(remote.options),
                 results,

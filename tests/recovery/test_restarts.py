@@ -50,7 +50,7 @@ step=$(($(ls | sed s/step-//)+1)); echo $step > tmp; mv tmp step-$step
     project.write_job("buggy", run=script, envs={"WORD": "file"}, max_restarts_on_errors=1)
 
     command = project.start("run", "buggy", "--set", "envs.WORD=flag")
-    record = project.assert_red(command, "buggy", "exited with code 1", "The 1 of `max_restarts_on_errors` are used up")
+    record = project.assert_red(command, "buggy", "exited with code 1", "left of `max_restarts_on_errors: 1`")
 
     assert (record["attempts"], reasons(project, "buggy")) == (2, ["error"])
     assert project.log("buggy", 0, attempt=2) == "found: step-1 with flag\n"

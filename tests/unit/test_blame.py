@@ -205,7 +205,7 @@ PREEMPTED, BUG = Ending("lost", "preemption"), Ending("boom", "error")
         ([], {}, BUG, ""),
         (["preemption", "error"], {"allowed": 2}, BUG, None),
         (["error", "error"], {"allowed": 2}, PREEMPTED, None),
-        (["error", "error"], {"allowed": 2}, BUG, "The 2 of `max_restarts_on_errors` are used up."),
+        (["error", "error"], {"allowed": 2}, BUG, "No restart is left of `max_restarts_on_errors: 2`."),
         ([], {"allowed": 2}, Ending("the cap"), ""),
         ([], {"cancelled": "by me"}, PREEMPTED, ""),
         ([], {"ending": True}, PREEMPTED, ""),

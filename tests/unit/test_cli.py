@@ -152,3 +152,13 @@ def test_the_reaper_says_when_its_state_is_unused_or_has_lost_its_identity(mayfl
     (home / "installation").write_text("")
 
     assert "installation is damaged" in mayfly("reap", code=1)
+
+
+def test_plan_says_how_the_job_recovers(mayfly, tmp_path):
+    (tmp_path / "job.yaml").write_text("run: train\nstall_timeout: off\nwait_for_capacity: 2h\n")
+
+    output = mayfly("plan", "job.yaml", "--set", "stall_timeout=48h")
+
+    assert "stopped after 48h without progress, which max_duration leaves no time for" in output
+    assert "waits for capacity for 2h" in output
+    assert "without progress" not in mayfly("plan", "job.yaml")

@@ -43,6 +43,7 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
     _row("secrets", ", ".join(job.secrets))
     _row("data", plan_data.sources_text(job, found))
     _row("storage", f"{job.storage}/{job.name}/<run>/")
+    _row("recovery", _recovery(job))
     _row("schedule", f"{job.schedule} ({job.timezone})" if job.schedule else "none: started by hand")
     _row("next runs", "\n".join(f"{time:%a %Y-%m-%d %H:%M %z}" for time in times))
     for number, (placement, shown) in enumerate(zip(job.placements, placements, strict=True), 1):
@@ -78,6 +79,16 @@ def _placement(job: Job, placement: Placement) -> dict[str, Any]:
         "hours_until_training_stops": round(allowed.until_stop.total_seconds() / 3600, 2),
         "notes": notes,
     }
+
+
+def _recovery(job: Job) -> str:
+    lines = [f"checkpoints kept: {job.keep_checkpoints}, restarts after an error: {job.max_restarts_on_errors}"]
+    if job.stall_timeout:
+        in_vain = ", which max_duration leaves no time for" if job.stall_timeout >= job.max_duration else ""
+        lines.append(f"stopped after {duration_text(job.stall_timeout)} without progress{in_vain}")
+    if waiting := job.wait_for_capacity:
+        lines.append(f"waits for capacity {'within its caps' if waiting is True else f'for {duration_text(waiting)}'}")
+    return "\n".join(lines)
 
 
 def _price(shown: dict[str, Any], job: Job) -> str:

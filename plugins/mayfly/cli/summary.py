@@ -31,7 +31,7 @@ def show_summary(lease: Lease, task_logs: Path) -> None:
     elif stored := sorted(path.relative_to(folder) for path in folder.rglob("*") if _is_worth_showing(path, folder)):
         say(f"\nFiles: {folder}")
         for path in stored[:_FILES_SHOWN]:
-            say(f"  {path}")
+            say(f"  {path}" if str(path).isprintable() else f"  {str(path)!r}")
         if len(stored) > _FILES_SHOWN:
             say(f"  and {len(stored) - _FILES_SHOWN} more")
     say(f"Task logs: `mayfly ui`{'' if green else f', or {task_logs}'}")

@@ -113,8 +113,15 @@ def _parse_own_accelerators(value: Any) -> Any:
     return _parse_accelerators(value) or "none"
 
 
+_OFF = ("false", "no", "off", "none")
+
+
+def _unless_off(value: Any) -> Any:
+    return None if str(value).strip().lower() in _OFF else value
+
+
 def _parse_waiting(value: Any) -> Any:
-    answers = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off", "none"])
+    answers = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(_OFF)
     if (word := str(value).strip().lower()) in answers:
         return answers[word]
     try:
@@ -244,7 +251,7 @@ class Job(Strict):
     wait_for_capacity: Annotated[Duration | Literal[True] | None, BeforeValidator(_parse_waiting)] = None
     keep_checkpoints: int = Field(default=3, ge=1, le=1000)
     max_restarts_on_errors: int = Field(default=0, ge=0, le=1000)
-    stall_timeout: Duration | None = None
+    stall_timeout: Annotated[Duration | None, BeforeValidator(_unless_off)] = None
 
     def at(self, placement: Placement) -> "Job":
         """The job as this placement runs it."""

@@ -44,7 +44,7 @@ def why_no_restart(lease: Lease, ending: Ending) -> str | None:
     if not ending.blame or lease.ending or lease.cancelled:
         return ""
     if ending.blame == "error" and _errors(lease) >= (allowed := lease.job.max_restarts_on_errors):
-        return f"The {allowed} of `max_restarts_on_errors` are used up." if allowed else ""
+        return f"No restart is left of `max_restarts_on_errors: {allowed}`." if allowed else ""
     recent = [each.had_started for each in lease.attempts.values() if each.ended][1 - _FALSE_STARTS :]
     if not ending.had_started and len(recent) == _FALSE_STARTS - 1 and not any(recent):
         return f"{_FALSE_STARTS} attempts in a row ended before all their ranks had started."

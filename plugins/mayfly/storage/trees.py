@@ -50,16 +50,23 @@ def store(rclone: Rclone, folder: Path, paths: Sequence[str], remote: str, *, is
     """Copies and checks. Where other ranks write too, a difference is left for `collect` to explain."""
     storable = [path for path in paths if printable(path) == path]
     files: list[File] = []
+
+    def copy_and_read_back() -> dict[str, str | None]:
+        rclone.copy_files(folder, storable, remote)
+        return {path: _sha256_in(remote, path) for path in storable} if rclone.is_a_folder and not is_shared else {}
+
     if storable:
         with ThreadPoolExecutor(1) as beside:
-            copying = beside.submit(rclone.copy_files, folder, storable, remote)
+            copying = beside.submit(copy_and_read_back)
             files = [_measure(folder, path) for path in storable]
-            copying.result()
+            checksums = copying.result()
         if is_shared:
             arrived = rclone.inspect(remote, storable, md5=False)
             fault = next((f"{remote}/{path} did not arrive" for path in storable if path not in arrived), None)
         else:
-            fault = first_fault(rclone, remote, files)
+            fault = first_fault(
+                rclone, remote, [each for each in files if checksums.get(each["path"]) != each["sha256"]]
+            )
         if fault:
             raise StorageError(fault)
     if len(storable) < len(paths):
@@ -81,18 +88,22 @@ def first_fault(rclone: Rclone, remote: str, files: Sequence[File]) -> str | Non
 
 def first_fault_in(folder: Path, files: Sequence[File]) -> str | None:
     for file in files:
-        try:
-            with open(f"{folder}/{file['path']}", "rb", buffering=0) as content:  # noqa: PTH123
-                checksum = hashlib.sha256()
-                while chunk := content.read(1 << 18):
-                    checksum.update(chunk)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return _fault(folder, file, exists=False)
-        except OSError as error:
-            raise StorageError(f"could not read {folder}/{file['path']}: {error.strerror}") from error
-        if checksum.hexdigest() != file["sha256"]:
-            return _fault(folder, file, exists=True)
+        if (checksum := _sha256_in(folder, file["path"])) != file["sha256"]:
+            return _fault(folder, file, exists=checksum is not None)
     return None
+
+
+def _sha256_in(folder: Path | str, path: str) -> str | None:
+    try:
+        with open(f"{folder}/{path}", "rb", buffering=0) as content:  # noqa: PTH123
+            checksum = hashlib.sha256()
+            while chunk := content.read(1 << 18):
+                checksum.update(chunk)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except OSError as error:
+        raise StorageError(f"could not read {folder}/{path}: {error.strerror}") from error
+    return checksum.hexdigest()
 
 
 def conflict(ranks: tuple[int, int], path: str) -> ConflictError:
