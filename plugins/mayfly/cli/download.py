@@ -92,7 +92,7 @@ def _download(lease: Lease, folder: Path, is_ours: bool) -> None:
         say(f"{lease.run} has no artifacts: its script left nothing in $MAYFLY_OUTPUT_DIR.")
         return
     folder.mkdir(parents=True, exist_ok=True)
-    download = Download(storage.rclone, storage.layout.tree("artifacts"), folder.absolute(), f".mayfly-{checksum[:12]}")
+    download = Download(storage.rclone, storage.layout.tree("artifacts"), folder.resolve(), f".mayfly-{checksum[:12]}")
     if lacking := download.lacking(entries):
         log.info("Fetching %s.", _amount([entry.size for entry in lacking]))
     download.fetch(lacking)
@@ -106,7 +106,9 @@ def _report(download: Download, total: int) -> str:
     lines += [f"  {path if path.isprintable() else repr(path)} {fault}." for path, fault in download.faults.items()]
     if download.failure:
         lines.append(f"Storage failed: {download.failure}")
-    lines.append(f"Their source is {download.remote}. Once that is put right, the same command fetches the rest.")
+    lines.append(
+        f"Their source is {download.remote}. Once each is put right, here or there, the same command fetches the rest."
+    )
     return "\n".join(lines)
 
 

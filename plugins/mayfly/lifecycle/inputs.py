@@ -131,7 +131,8 @@ def _check_copies(job: Job, placement: Placement, inputs: Inputs) -> None:
             lines.append(f"With `mode: mount`, {path} would take no room.")
         elif job.file_mounts[path].mode == "mount":
             lines.append(f"{path} is copied there because {reason}.")
-    raise BadInputError(" ".join([*lines, "Make more room, or name less data."]))
+    lacking = size_text(sum(sizes.values()) - room)
+    raise BadInputError(" ".join([*lines, f"Make room for {lacking} more, or name less data."]))
 
 
 @contextmanager
