@@ -48,7 +48,7 @@ bench: setup
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/sweep.py
 
-bench-recovery: setup emulators
+bench-recovery: setup
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.recovery
 

@@ -1,30 +1,29 @@
 """`make bench-recovery`: a rank's uploads beside a bare `rclone copy` of the same files to the same store."""
 
-import json
 import os
-import re
 import shutil
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from mayfly.job.bucket import Bucket
+from mayfly import processes
 from mayfly.storage import trees
 from mayfly.storage.checkpoints.pins import Pin
 from mayfly.storage.checkpoints.shelf import Shelf
 from mayfly.storage.layout import RunLayout
-from mayfly.storage.rclone import Rclone
-from mayfly.storage.remotes import remote_of
+from mayfly.storage.outages import through_an_outage
+from mayfly.storage.rclone import Rclone, Remote
 from mayfly.storage.upload import LOG, save_rank
 from mayfly.toolchain import RCLONE
-from tests.standins.emulators import emulator
 
 SHAPES = {"1 GB in one file": (1, 10**9), "10,000 files of 4 kB": (10_000, 4096)}
-REPEATS_TO_A_FOLDER = 5  # the emulator is too slow for more than one
+REPEATS = 3
+BUCKET = "s3://models"
 
 
 def fill(folder: Path, count: int, size: int) -> None:
@@ -38,9 +37,7 @@ def fill(folder: Path, count: int, size: int) -> None:
 
 def bare(source: Path, options: dict[str, str], root: str) -> None:
     env = {f"RCLONE_CONFIG_STORE_{name.upper()}": value for name, value in options.items()}
-    subprocess.run(
-        [RCLONE.path(), "--config=", "copy", source, re.sub(r"^az://\w+/", "store:", root)], env=env, check=True
-    )
+    subprocess.run([RCLONE.path(), "--config=", "copy", source, root.replace("s3://", "store:")], env=env, check=True)
 
 
 def as_artifacts(rclone: Rclone, results: Path, root: str) -> None:
@@ -61,7 +58,7 @@ def compare(label: str, rclone: Rclone, options: dict[str, str], results: Path, 
         "checkpoint": partial(as_a_checkpoint, rclone, results),
     }
     times: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(REPEATS_TO_A_FOLDER if rclone.is_a_folder else 1):
+    for _ in range(REPEATS):
         for name, way in ways.items():
             os.sync()
             start = time.perf_counter()
@@ -75,22 +72,30 @@ def compare(label: str, rclone: Rclone, options: dict[str, str], results: Path, 
     print(f"{label:<42} bare {floor:5.1f} s{speeds}", flush=True)
 
 
+@contextmanager
+def s3_server() -> Iterator[Remote]:
+    """rclone's own, in memory. The tests' emulators are so slow with many files that they would hide any difference."""
+    address = f"127.0.0.1:{processes.free_port()}"
+    options = {"type": "s3", "provider": "Rclone", "endpoint": f"http://{address}"}
+    remote = Remote("s3://", options | {"access_key_id": "key", "secret_access_key": "secret"})
+    serve = ["serve", "s3", "--quiet", f"--addr={address}", "--auth-key=key,secret", ":memory:"]
+    with subprocess.Popen([RCLONE.path(), "--config=", *serve]) as server:
+        try:
+            through_an_outage(partial(Rclone(RCLONE.path(), remote).run, "make a bucket", ["mkdir", BUCKET]), 30)
+            yield remote
+        finally:
+            server.kill()
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch, emulator("az", Path(scratch)) as store:
-        os.environ["AIRFLOW_CONN_STORE"] = json.dumps(store.connection)
-        remote, results = remote_of(Bucket.parse(store.url), "store"), Path(scratch, "results")
+    with tempfile.TemporaryDirectory() as scratch, s3_server() as remote:
+        results, options = Path(scratch, "results"), dict(remote.options)
         for shape, (count, size) in SHAPES.items():
             fill(results / "artifacts", count, size)
             shutil.copytree(results / "artifacts", results / "checkpoints/step-1", copy_function=os.link)
             (results / LOG).write_text("trained\n")
             compare(f"{shape}, to a folder", Rclone(RCLONE.path()), {}, results, f"{scratch}/storage")
-            compare(
-                f"{shape}, to Azurite",
-                Rclone(RCLONE.path(), remote),
-                dict(remote.options),
-                results,
-                f"{store.url}/run",
-            )
+            compare(f"{shape}, to S3", Rclone(RCLONE.path(), remote), options, results, f"{BUCKET}/run")
             shutil.rmtree(results)
 
 
