@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo ui test test-unit test-targets test-recovery test-faults test-cloud test-install lint setup emulators bench bench-recovery requirements check-python check-machine
+.PHONY: demo ui test test-unit test-e2e test-targets test-recovery test-faults test-cloud test-install lint setup emulators bench bench-recovery requirements check-python check-machine
 
 demo: check-machine $(INSTALLED)
 	$(BIN)/mayfly run demo
@@ -17,10 +17,13 @@ emulators: $(INSTALLED)
 	$(BIN)/python -m tests.standins.emulators
 
 test: setup emulators
-	$(BIN)/pytest tests/unit tests/integration tests/e2e tests/targets/test_gke_program.py tests/targets/test_aks_program.py
+	$(BIN)/pytest -m "not thorough" tests/unit tests/integration tests/e2e tests/targets/test_*_program.py
 
 test-unit: $(INSTALLED)
 	$(BIN)/pytest tests/unit
+
+test-e2e: setup emulators
+	$(BIN)/pytest tests/e2e
 
 test-targets: setup emulators
 	$(BIN)/pytest tests/targets

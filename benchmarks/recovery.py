@@ -35,7 +35,7 @@ runpy.run_path("train.py", run_name="__main__")
 # Saves in turn where Mayfly uploads and where it does not, and counts the steps of the seconds that follow.
 STEPS = """
 import os, statistics, time, torch
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+os.sched_setaffinity(0, [int(os.environ["CORE"])])
 torch.set_num_threads(1)
 model, batch, state = torch.nn.Linear(1024, 1024), torch.randn(64, 1024), torch.randn(125_000_000)
 rates = {os.environ["MAYFLY_CHECKPOINT_DIR"]: [], ".": []}
@@ -106,19 +106,29 @@ def silent_loss(project: Project) -> None:
 
 
 def slowdown(project: Project) -> None:
-    project.write_job("steps", workdir="../../code", run=f"{WAIT_FOR_GATE}; python steps.py")
+    cores = os.sched_getaffinity(0)
+    project.write_job("steps", workdir="../../code", run=f"{WAIT_FOR_GATE}; CORE={min(cores)} python steps.py")
     command = project.start("run", "steps")
     wait_for(project.gates, "the script")
-    for process in filter(is_the_sidecar, cluster_of(project)):
-        for thread in process.threads():
-            os.sched_setaffinity(thread.id, [max(os.sched_getaffinity(0))])
+    # A real node runs neither Airflow nor a control plane, and here an upload would push them onto the script's core.
+    airflow = family(project.home / "airflow/supervisor.pid")
+    others = [*cluster_of(project), *airflow, psutil.Process(command.process.pid)]
+    confine(others, cores - {min(cores)})
     project.open_gate(0)
     output = command.finish(0)
+    confine(airflow, cores)
     during, without = map(float, re.findall(r"steps a second: (\S+) (\S+)", output)[0])
     uploads = output.count("Stored the checkpoint")
     print(
         f"steps a second: {without:.0f}, and {during:.0f} during {uploads} uploads of 500 MB  {during / without:.3f}x"
     )
+
+
+def confine(some: list[psutil.Process], cores: set[int]) -> None:
+    for process in some:
+        with suppress(psutil.Error, ProcessLookupError):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, cores)
 
 
 def is_the_sidecar(process: psutil.Process) -> bool:

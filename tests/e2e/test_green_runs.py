@@ -5,6 +5,7 @@ import zipfile
 
 import httpx
 import psutil
+import pytest
 
 from mayfly import processes
 from mayfly.toolchain import TRAINING_PYTHON
@@ -149,6 +150,7 @@ def test_every_rank_sees_the_promised_world(project):
     project.assert_nothing_is_left()
 
 
+@pytest.mark.thorough
 def test_a_failed_placement_is_destroyed_and_the_next_one_tried(project, tmp_path):
     broken = tmp_path / "python"
     broken.write_text("#!/bin/sh\nexit 1\n")

@@ -2,6 +2,8 @@ import json
 import signal
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from tests.support import processes_of, wait_for
 from tests.support.project import WAIT_FOR_GATE
 
@@ -14,6 +16,7 @@ def import_errors(project):
     return " ".join(each["stack_trace"] for each in project.api.get("importErrors")["import_errors"])
 
 
+@pytest.mark.thorough
 def test_a_live_run_survives_a_second_run_and_its_file_being_broken_and_then_deleted(project):
     path = project.write_job("fragile", run=f"echo training; {WAIT_FOR_GATE}")
     command = project.start("run", "fragile")
@@ -85,6 +88,7 @@ def test_an_unpaused_job_runs_on_its_schedule(project):
     path.unlink()
 
 
+@pytest.mark.thorough
 def test_a_closed_terminal_leaves_neither_a_cluster_nor_an_airflow(idle_project):
     project = idle_project
     project.write_job("orphan", schedule="@yearly", run=f"echo training; {WAIT_FOR_GATE}")

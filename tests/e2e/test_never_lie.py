@@ -12,6 +12,7 @@ def assert_red(project, command, job, *causes):
     return record
 
 
+@pytest.mark.thorough
 def test_run_exits_non_zero(project):
     project.write_job("обучение", run="echo partial > $MAYFLY_OUTPUT_DIR/so-far.txt; echo [red]giving up; exit 3")
 
@@ -28,7 +29,9 @@ def test_run_exits_non_zero(project):
 
 
 @pytest.mark.parametrize("has_bash", [True, False], ids=["bash", "no-bash"])
-@pytest.mark.parametrize("failure", ["(exit 7)", "(exit 7) | cat"], ids=["line", "pipe"])
+@pytest.mark.parametrize(
+    "failure", [pytest.param("(exit 7)", marks=pytest.mark.thorough), "(exit 7) | cat"], ids=["line", "pipe"]
+)
 def test_an_early_failure_in_run(project, failure, has_bash):
     job = f"early-{len(failure)}-{has_bash}"
     script = f'echo "shell: ${{BASH_VERSION:+bash}}"\n{failure}\necho went on'
