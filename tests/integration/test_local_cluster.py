@@ -14,7 +14,7 @@ from mayfly.errors import ProvisionError, StoppedError
 from mayfly.gang.api import KubernetesApi
 from mayfly.lifecycle import phases, provisioning, removal
 from mayfly.lifecycle.opening import open_run
-from mayfly.lifecycle.training import Training
+from mayfly.lifecycle.training import gang_of
 from mayfly.state.leases import LeaseStore
 from mayfly.state.stacks import new_engine
 from mayfly.targets.local.cluster import host
@@ -71,12 +71,12 @@ def destroy(run):
 
 def launch(run):
     phases.begin(run, "train")
-    training = Training(run)
-    core = client.CoreV1Api(config.new_client_from_config_dict(training.kubeconfig()))
-    training.api.create(training.manifests.prerequisites({}, None))
-    leader = core.create_namespaced_pod("default", training.manifests.leader())
-    training.api.create(training.manifests.owned_by_leader(leader.metadata.uid))
-    return training, core
+    gang = gang_of(run)
+    core = client.CoreV1Api(config.new_client_from_config_dict(gang.kubeconfig()))
+    gang.api.create(gang.manifests.prerequisites({}, None))
+    leader = core.create_namespaced_pod("default", gang.manifests.leader())
+    gang.api.create(gang.manifests.owned_by_leader(leader.metadata.uid))
+    return gang, core
 
 
 def state_of_the_host():
@@ -106,8 +106,8 @@ def test_two_clusters_at_once_keep_to_themselves(home):
         destroy(guarded)
 
         assert [node.status.allocatable["nvidia.com/gpu"] for node in core.list_node().items] == ["2", "2"]
-        wait_for(lambda: second.gang.status().started, "the gang")
-        core.delete_namespaced_pod(second.gang.status().ranks[1].pod["metadata"]["name"], "default")
+        wait_for(lambda: second.status().started, "the gang")
+        core.delete_namespaced_pod(second.status().ranks[1].pod["metadata"]["name"], "default")
         assert wait_for(second.watch().poll, "the gang's end").cause.startswith("rank 1 was ")
     finally:
         destroy(guarded)

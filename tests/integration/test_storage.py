@@ -6,13 +6,13 @@ import os
 import shutil
 import tarfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from mayfly.errors import StorageError, UnreachableError
 from mayfly.gang.pod.protocol import Report
-from mayfly.gang.status import GangStatus, Rank
+from mayfly.gang.pod_status import PodRank
+from mayfly.gang.status import GangStatus
 from mayfly.lifecycle import phases, rescue, verdict
 from mayfly.lifecycle.collecting import collect
 from mayfly.lifecycle.opening import open_run
@@ -201,23 +201,24 @@ class HoldingGang:
 
     def __init__(self, run, breaks):
         self.run, self.breaks, self.fetched, self.released = run, breaks, [], False
+        self.lease = run.lease
 
     def status(self):
         sidecar = {"initContainerStatuses": [{"name": "mayfly", "state": {"running": {}}}]}
         pods = [{"metadata": {"name": rank}, "status": sidecar} for rank in (0, 1)]
-        return GangStatus([Rank(rank, Report(1, 0, held=True), pods[rank]) for rank in (0, 1)])
+        return GangStatus([PodRank(rank, Report(1, 0, held=True), pod=pods[rank]) for rank in (0, 1)])
 
     def download_results(self, rank, archive):
-        if rank == 0 and self.breaks:
+        if rank.number == 0 and self.breaks:
             self.breaks -= 1
             raise ConnectionResetError("the laptop slept")
         with tarfile.open(archive, "w") as tar:
-            tar.add(self.run.ranks[rank], ".")
-        self.fetched.append(rank)
+            tar.add(self.run.ranks[rank.number], ".")
+        self.fetched.append(rank.number)
         return []
 
-    def node_answers(self, _):
-        return True
+    def observer(self):
+        return self.status
 
     def request_stop(self, _):
         pass
@@ -229,7 +230,7 @@ class HoldingGang:
 def test_files_that_only_the_pods_have_outlast_an_outage_of_the_clusters_api(tmp_path, monkeypatch):
     run = Run(tmp_path)
     gang = HoldingGang(run, breaks=8)
-    monkeypatch.setattr(rescue, "Training", lambda _: SimpleNamespace(lease=run.lease, gang=gang))
+    monkeypatch.setattr(rescue, "gang_of", lambda _: gang)
     monkeypatch.setattr(rescue._fetch.retry, "sleep", lambda _: None)
     phases.end(run.lease.run, "train")
 

@@ -15,7 +15,8 @@ from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Placement
 from mayfly.lease import Cluster
 from mayfly.storage.manifest import Receipt
-from mayfly.targets.base import Overhead, Sighting, Target
+from mayfly.targets.base import Overhead, Sighting
+from mayfly.targets.with_pods import PodTarget
 from tests.support.model_processes import current, effect
 
 MINUTE, HOUR = 60, 3600
@@ -174,7 +175,7 @@ class Storage:
             del self._files[path]
 
 
-class ModelTarget(Target):
+class ModelTarget(PodTarget):
     name = "model"
     pulls_images = False
     account_keys = ("account",)

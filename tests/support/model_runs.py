@@ -91,16 +91,16 @@ class Run:
         with heartbeats.beating(self.name):
             phases.begin(self.name, "train")
             self.note_attendance()
-            training = None
+            gang = None
             try:
-                while not training:
-                    training = recovery.running_gang(self.name, new_engine(), self._launch)
-                    watch = replace(training.watch(), clock=time.time)
+                while not gang:
+                    gang = recovery.running_gang(self.name, new_engine(), self._launch)
+                    watch = replace(gang.watch(), clock=time.time)
                     while (ending := watch.poll()) is None:
                         time.sleep(1)
                     if ending.cause:
                         attempts.end_or_raise(self.name, ending)
-                        training = None
+                        gang = None
             except StateError:
                 raise
             except (MayflyError, *API_ERRORS) as error:
@@ -108,14 +108,14 @@ class Run:
                 lease = phases.end(self.name, "train", error)
                 if lease.taken_over and lease.completed("train"):
                     return
-                if training:
-                    training.gang.request_stop(GRACE_WHEN_CANCELLED)
+                if gang:
+                    gang.request_stop(GRACE_WHEN_CANCELLED)
                 raise
             phases.end(self.name, "train")
 
-    def _launch(self, training):
-        lease = training.lease
-        cluster = training.kubeconfig()["resource"]
+    def _launch(self, gang):
+        lease = gang.lease
+        cluster = gang.kubeconfig()["resource"]
         if not cluster.gang:
             receipt = layout_of(lease).receipt(lease.attempt, 0)
             cluster.gang = self.gang = Gang(self._pods, receipt, lease.limits.stop.timestamp())

@@ -10,7 +10,8 @@ from mayfly.gang.api import ApiException
 from mayfly.gang.client import GangClient
 from mayfly.gang.liveness import Liveness
 from mayfly.gang.pod.protocol import Pulse, Report
-from mayfly.gang.status import GangStatus, Rank
+from mayfly.gang.pod_status import PodRank
+from mayfly.gang.status import GangStatus
 from mayfly.gang.watch import Ending
 from mayfly.lease import Attempt
 from mayfly.lifecycle import attempts
@@ -32,7 +33,7 @@ def ended_by_its_kubelet(rank, reason, message):
 def gang_at(second, size, pulse_stops):
     """`pulse_stops` says when, by rank."""
     pulses = [Pulse(min(second, pulse_stops.get(rank, second))) for rank in range(size)]
-    return GangStatus([Rank(rank, TRAINING, pod(rank), pulses[rank]) for rank in range(size)])
+    return GangStatus([PodRank(rank, TRAINING, pulses[rank], pod=pod(rank)) for rank in range(size)])
 
 
 def first_death(size=2, pulse_stops=(1,), mute=(1,), until=100, outage_at=None, lag=0, back_at=None, **options):

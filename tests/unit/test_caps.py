@@ -6,7 +6,7 @@ import pytest
 from mayfly.errors import BadInputError, ProvisionError
 from mayfly.gang.manifests import GangManifests
 from mayfly.gang.pod.protocol import Report
-from mayfly.gang.status import GangStatus
+from mayfly.gang.pod_status import status_of
 from mayfly.gang.support import PodSupport
 from mayfly.job import Placement
 from mayfly.lease import Cluster, Phase
@@ -122,7 +122,7 @@ def test_the_pods_and_the_labels_carry_the_deadline_of_the_nearer_cap():
 def test_a_cap_is_the_cause_even_if_a_rank_died_of_its_peers_stop_first():
     echo, stopped = Report(ended_at=1, exit_code=1), Report(ended_at=2, exit_code=143, stopped=True, limit="the cap")
 
-    assert GangStatus.of(2, echo.to_board(0) | stopped.to_board(1), []).cause() == "the cap"
+    assert status_of(2, echo.to_board(0) | stopped.to_board(1), []).cause() == "the cap"
 
 
 @pytest.mark.parametrize(

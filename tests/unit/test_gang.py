@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from mayfly.gang.manifests import GangManifests
 from mayfly.gang.pod.output import Masker
 from mayfly.gang.pod.protocol import Report, grace_if_stopping
-from mayfly.gang.status import GangStatus
+from mayfly.gang.pod_status import status_of
+from mayfly.gang.pod_watch import PodWatch
 from mayfly.gang.support import PodSupport
-from mayfly.gang.watch import GangWatch
 from mayfly.job import Job
 from mayfly.lease import Limits
 from mayfly.lifecycle.admission import admit
@@ -40,7 +40,7 @@ def board(*reports):
 
 
 def status(*reports, pods=None):
-    return GangStatus.of(
+    return status_of(
         len(reports), board(*reports), [pod(rank) for rank in range(len(reports))] if pods is None else pods
     )
 
@@ -147,7 +147,7 @@ class ScriptedGang:
     def watch(self):
         stop, destroy, deadline = (datetime.fromtimestamp(seconds, UTC) for seconds in (1000, 1100, 1200))
         limits = Limits(cap="max_cost ($5.00)", stop=stop, destroy=destroy, deadline=deadline)
-        return GangWatch(self, start_deadline=100, limits=limits, check_cluster=list, clock=lambda: self.time)
+        return PodWatch(self, start_deadline=100, limits=limits, check_cluster=list, clock=lambda: self.time)
 
 
 @pytest.mark.parametrize(

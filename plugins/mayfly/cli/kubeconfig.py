@@ -17,6 +17,7 @@ from mayfly.gang.pod import protocol
 from mayfly.job.pod_config import TRAIN_CONTAINER
 from mayfly.lease import Cluster, Lease
 from mayfly.targets.registry import target_of
+from mayfly.targets.with_pods import PodTarget
 from mayfly.toolchain import KUBECTL
 
 _EXEC_API = "client.authentication.k8s.io/v1"
@@ -38,7 +39,7 @@ def print_kubeconfig(run: str) -> None:
 
 def print_token(run: str) -> None:
     lease, cluster = cluster_named(run)
-    if not (credential := target_of(cluster.placement).exec_credential(cluster)):
+    if not (credential := _target_of(cluster).exec_credential(cluster)):
         raise BadInputError(f"The kubeconfig of {lease.run} needs no token. Use `mayfly kubeconfig`.")
     with connections_of(lease):
         print(json.dumps({"apiVersion": _EXEC_API, "kind": "ExecCredential", "status": credential()}))
@@ -62,14 +63,19 @@ def exec_in(run: str, rank: int, command: Sequence[str]) -> int:
         return subprocess.run([kubectl, *own, "exec", *flags, pod, "--", *launch]).returncode
 
 
+def _target_of(cluster: Cluster) -> PodTarget:
+    if not isinstance(target := target_of(cluster.placement), PodTarget):
+        raise BadInputError(f"A run on `{target.name}` has no Kubernetes to reach. `mayfly logs` shows its output.")
+    return target
+
+
 def _running_pod(lease: Lease, rank: int) -> str:
     from mayfly.gang.api import API_ERRORS, said_by
-    from mayfly.lifecycle.training import Training
 
-    if not lease.ready_cluster or "train" not in lease.phases:
+    if not (cluster := lease.ready_cluster) or "train" not in lease.phases:
         raise MayflyError(f"{lease.run} has no pods yet. `mayfly kubeconfig {lease.run}` reaches its cluster.")
     try:
-        found = Training(lease.run).gang.status().ranks[rank]
+        found = _target_of(cluster).gang(lease.at(cluster), cluster).status().ranks[rank]
     except API_ERRORS as error:
         raise UnreachableError(f"The cluster of {lease.run} does not answer: {said_by(error)}") from None
     phase = found.pod["status"].get("phase") if found.pod else None
@@ -81,7 +87,7 @@ def _running_pod(lease: Lease, rank: int) -> str:
 
 
 def _kubeconfig(lease: Lease, cluster: Cluster) -> str:
-    target = target_of(cluster.placement)
+    target = _target_of(cluster)
     kubeconfig = target.kubeconfig(cluster)
     kubeconfig["contexts"][0]["context"]["namespace"] = target.namespace(cluster)
     if target.exec_credential(cluster):

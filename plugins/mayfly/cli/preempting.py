@@ -13,8 +13,8 @@ from mayfly.lease import Lease
 from mayfly.targets.local.cluster import host
 
 if TYPE_CHECKING:
+    from mayfly.gang.base import Gang
     from mayfly.gang.status import Rank
-    from mayfly.lifecycle.training import Training
 
 
 class Preempter:
@@ -31,7 +31,7 @@ class Preempter:
                 "Add --target local."
             )
         self._next_look: dict[int, float] = {}
-        self._trainings: dict[tuple[int, str], Training] = {}
+        self._gangs: dict[tuple[int, str], Gang[Rank]] = {}
 
     @property
     def is_waiting(self) -> bool:
@@ -46,13 +46,13 @@ class Preempter:
         if time.time() < self._next_look.get(attempt, 0):
             return
         leader = self._leader(lease, cluster.name)
-        if not (leader and leader.pod and leader.report and leader.report.started_at) or leader.report.ended:
+        if not (leader and leader.node and leader.report and leader.report.started_at) or leader.report.ended:
             return
         self._next_look[attempt] = leader.report.started_at + self._to_come[attempt].total_seconds()
         if time.time() < self._next_look[attempt]:
             return
         del self._to_come[attempt]
-        node, seconds = leader.pod["spec"]["nodeName"], time.time() - leader.report.started_at
+        node, seconds = leader.node, time.time() - leader.report.started_at
         try:
             host.kill_node(settings.home() / "clusters" / cluster.name, node)
         except MayflyError as error:
@@ -72,14 +72,14 @@ class Preempter:
         """None while the attempt's gang cannot be seen."""
         # Imported here because the Kubernetes client takes seconds, which only this flag should cost.
         from mayfly.gang.api import API_ERRORS
-        from mayfly.lifecycle.training import Training
+        from mayfly.lifecycle.training import gang_of
 
         try:
-            if (key := (lease.attempt, cluster)) not in self._trainings:
-                training = Training(lease.run)
-                if training.lease.attempt != lease.attempt:
+            if (key := (lease.attempt, cluster)) not in self._gangs:
+                gang = gang_of(lease.run)
+                if gang.lease.attempt != lease.attempt:
                     return None
-                self._trainings = {key: training}
-            return self._trainings[key].gang.status().ranks[0]
+                self._gangs = {key: gang}
+            return self._gangs[key].status().ranks[0]
         except (MayflyError, *API_ERRORS):
             return None

@@ -12,6 +12,7 @@ from websocket import WebSocketException
 from mayfly.errors import StorageError
 from mayfly.gang.api import API_ERRORS, ApiException, KubernetesApi, patiently
 from mayfly.gang.pod.protocol import RELEASE, STOP
+from mayfly.gang.pod_status import PodRank, status_of
 from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS, SIDECAR_CONTAINER, gang_name
 from mayfly.gang.status import GangStatus
 from mayfly.gang.support import PodSupport
@@ -28,11 +29,11 @@ class GangClient:
         self._support = support
         self._here = f"/api/v1/namespaces/{support.namespace}"
 
-    def status(self) -> GangStatus:
+    def status(self) -> GangStatus[PodRank]:
         # Pods first: a rank reports before it ends, so an ended pod is never paired with an older report.
         pods = self._api.items(f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={self._name}")
         board = self._api.unless_missing("GET", f"{self._here}/configmaps/{self._name}")
-        return GangStatus.of(self._size, board and board.get("data", {}), pods)
+        return status_of(self._size, board and board.get("data", {}), pods)
 
     def mount_failure(self, pod: str) -> str | None:
         """A pod's status does not show it."""
@@ -54,7 +55,7 @@ class GangClient:
         return True
 
     @patiently
-    def remove(self, status: GangStatus) -> None:
+    def remove(self, status: GangStatus[PodRank]) -> None:
         """No kubelet will ever confirm the end of a silent pod, so that one is not waited for."""
         job = f"/apis/batch/v1/namespaces/{self._support.namespace}/jobs/{self._name}-workers"
         self._api.unless_missing("DELETE", job, {"propagationPolicy": "Background"})

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from mayfly.gang.pod.protocol import pulse_seconds
-from mayfly.gang.status import GangStatus, Rank
+from mayfly.gang.pod_status import PodRank
+from mayfly.gang.status import GangStatus
 
 _PULSES_UNTIL_A_DOUBT = 2.5
 _SECONDS_TO_ANSWER = 4
@@ -57,7 +58,7 @@ class Liveness:
         """How long the API took to answer. It passes on pulses and the kubelets' answers no faster."""
         self._lag = max(seconds, 0.9 * self._lag)
 
-    def judge(self, status: GangStatus) -> GangStatus:
+    def judge(self, status: GangStatus[PodRank]) -> GangStatus[PodRank]:
         self._pulse_seconds = pulse_seconds(len(status.ranks))
         self._had_a_pod |= {rank.number for rank in status.ranks if rank.pod}
         expected = [rank for rank in status.ranks if _should_be_heard(rank)]
@@ -72,14 +73,14 @@ class Liveness:
         ]
         return replace(status, ranks=ranks)
 
-    def is_in_doubt(self, rank: Rank) -> bool:
+    def is_in_doubt(self, rank: PodRank) -> bool:
         """Its pulse is overdue, and its node has yet to answer for it."""
         return _should_be_heard(rank) and self._signs.get(rank.number, _Signs()).asked_at is not None
 
-    def _beats(self, rank: Rank) -> bool:
+    def _beats(self, rank: PodRank) -> bool:
         return self._signs[rank.number].answered_at > -math.inf
 
-    def _is_unanswered(self, rank: Rank) -> bool:
+    def _is_unanswered(self, rank: PodRank) -> bool:
         now, pulse = self.clock(), rank.pulse.at if rank.pulse else None
         signs = self._signs.get(rank.number)
         if not signs or signs.pulse != pulse:
@@ -89,14 +90,14 @@ class Liveness:
             self._ask(rank, signs)
         return signs.asked_at is not None
 
-    def _call_a_witness(self, ranks: Sequence[Rank], suspects: Sequence[Rank]) -> None:
+    def _call_a_witness(self, ranks: Sequence[PodRank], suspects: Sequence[PodRank]) -> None:
         doubted = {None, *self.known_dead, *(rank.node for rank in suspects)}
         if suspects and (witness := next((rank for rank in ranks if rank.node not in doubted), None)):
             self._ask(witness, self._witness)
         else:
             self._witness = _Signs()
 
-    def _is_silent(self, suspect: Rank) -> bool:
+    def _is_silent(self, suspect: PodRank) -> bool:
         if (asked_at := self._signs[suspect.number].asked_at) is None:  # it has answered just now
             return False
         way_is_open_since = -math.inf if self.nodes_are_local else self._witness.answers_since
@@ -104,12 +105,12 @@ class Liveness:
         without = asked_at + _SECONDS_WITHOUT_A_WITNESS * math.sqrt(self._pulse_seconds)
         return self.clock() >= max(min(with_a_witness, without) + 3 * self._lag, self._not_before)
 
-    def _has_outlived_its_delete(self, rank: Rank) -> bool:
+    def _has_outlived_its_delete(self, rank: PodRank) -> bool:
         """Kubernetes' own word, for a node that cannot be asked and for a sidecar from before pulses."""
         due = rank.pod["metadata"].get("deletionTimestamp") if rank.pod else None
         return bool(due and self.clock() > datetime.fromisoformat(due).timestamp() + _SECONDS_TO_CONFIRM_A_DELETE)
 
-    def _ask(self, rank: Rank, signs: _Signs) -> None:
+    def _ask(self, rank: PodRank, signs: _Signs) -> None:
         def ask() -> None:
             assert rank.pod is not None
             try:
@@ -126,7 +127,7 @@ class Liveness:
             self.in_the_background(ask)
 
 
-def _should_be_heard(rank: Rank) -> bool:
+def _should_be_heard(rank: PodRank) -> bool:
     """A sidecar from before pulses reports, and has none."""
     if not (rank.pod and rank.node) or rank.pod["status"].get("phase") in {"Succeeded", "Failed"}:
         return False

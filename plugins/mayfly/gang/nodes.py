@@ -10,8 +10,8 @@ from typing import Any
 
 from mayfly.errors import BadImageError, NoPermissionError, ProvisionError, QuotaError, StockOutError
 from mayfly.gang.api import API_ERRORS, KubernetesApi, may_pass, said_by
+from mayfly.gang.pod_status import containers_of
 from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS
-from mayfly.gang.status import containers_of
 from mayfly.gang.symptoms import Patience, Symptom, diagnose
 from mayfly.job.pod_config import TRAIN_CONTAINER
 

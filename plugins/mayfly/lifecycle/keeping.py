@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from mayfly.errors import MayflyError, ProvisionError, StateError, UnreachableError
+from mayfly.errors import MayflyError, StateError
 from mayfly.gang.api import API_ERRORS
-from mayfly.lifecycle.training import Training
+from mayfly.lifecycle.training import gang_of
 from mayfly.state import heartbeats, store
 from mayfly.state.leases import LeaseStore
 from mayfly.targets.registry import target_of
@@ -20,10 +20,7 @@ def wait(run: str, raise_if_stopped: Callable[[], None]) -> None:
     lease = leases.get(run)
     if not (until := lease.kept_until) or not (cluster := lease.latest_cluster):
         return
-    try:
-        with suppress(UnreachableError):
-            target_of(cluster.placement).kubeconfig(cluster)
-    except ProvisionError:
+    if not target_of(cluster.placement).can_be_looked_into(cluster):
         log.info("The cluster does not run, so it is not kept.")
         return
     log.warning(
@@ -42,4 +39,4 @@ def wait(run: str, raise_if_stopped: Callable[[], None]) -> None:
             with suppress(StateError):
                 lease = leases.get(run)
     with suppress(MayflyError, *API_ERRORS):  # it only speeds up the destroy
-        Training(run).gang.release()
+        gang_of(run).release()

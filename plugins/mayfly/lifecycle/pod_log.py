@@ -1,12 +1,12 @@
 """The log in the pod that a rank has in the lease's current attempt."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property
+from typing import Any
 
 from mayfly.errors import MayflyError, PodsUnreachableError
-from mayfly.gang.api import API_ERRORS, KubernetesApi, said_by
-from mayfly.gang.client import GangClient
-from mayfly.gang.live_log import read_log
+from mayfly.gang.api import API_ERRORS, said_by
+from mayfly.gang.base import Gang
 from mayfly.lease import Cluster, Lease
 from mayfly.targets.registry import target_of
 
@@ -19,20 +19,19 @@ class PodLog:
         self.answered = False  # the last read found a pod
         self.is_whole = False  # and that will write no more
         self._lease, self._rank = lease.at(cluster), rank
-        self._target = target_of(cluster.placement)
-        self._api = KubernetesApi(partial(self._target.kubeconfig, cluster))
+
+    @cached_property
+    def _gang(self) -> Gang[Any]:
+        return target_of(self.cluster.placement).gang(self._lease, self.cluster)
 
     def read(self, offset: int, seconds: float) -> Iterator[bytes]:
         """Yields nothing if the pod has not started or has ended."""
         self.answered = False
         try:
-            support = self._target.pod_support(self._lease, self.cluster)
-            rank = GangClient(self._api, self._lease, support).status().ranks[self._rank]
-            if not (rank.pod and rank.report and rank.has_a_live_sidecar):
+            if not (log := self._gang.live_log(self._rank)):
                 return
-            is_done = rank.report.done_saving
-            yield from read_log(self._api, support, rank.pod["metadata"]["name"], offset, 0 if is_done else seconds)
+            yield from log.read(offset, 0 if log.is_whole else seconds)
         except (*API_ERRORS, MayflyError) as error:
             reason = said_by(error).rstrip(".")
             raise PodsUnreachableError(f"The pod of rank {self._rank} cannot be read: {reason}.") from error
-        self.answered, self.is_whole = True, is_done
+        self.answered, self.is_whole = True, log.is_whole

@@ -5,8 +5,6 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 from typing import Literal
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
@@ -14,11 +12,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_rand
 from mayfly import background
 from mayfly.durations import duration_text
 from mayfly.errors import MachineError, ProvisionError, StackError, StateError, StoppedError
-from mayfly.gang import nodes
-from mayfly.gang.api import API_ERRORS, KubernetesApi, may_pass, said_by
-from mayfly.gang.client import GangClient
-from mayfly.gang.credentials import docker_config
-from mayfly.gang.manifests import GangManifests
+from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.symptoms import diagnose
 from mayfly.job import Job
 from mayfly.lease import Cluster, Lease
@@ -36,7 +30,6 @@ from mayfly.targets.registry import target_of
 
 log = logging.getLogger(__name__)
 
-_SECONDS_FOR_THE_GANG_TO_COME = 3600
 _FAILURES = (StackError, MachineError, ProvisionError, *API_ERRORS)
 _ENDING = "the run is ending, so nothing more is created. To run it again, clear the lease task."
 
@@ -183,37 +176,8 @@ def _create(lease: Lease, cluster: Cluster, engine: Engine) -> Lease:
 
 
 def _wait_for_nodes(lease: Lease, cluster: Cluster, engine: Engine, *, outlast_a_stock_out: bool = False) -> None:
-    """A pool at zero grows only for pending pods, and a stock-out shows only then."""
-    target, job = target_of(cluster.placement), lease.job
-    api = KubernetesApi(partial(target.kubeconfig, cluster))
-    manifests = GangManifests(lease, target.pod_support(lease, cluster))
-    if is_new := cluster.state != "ready":
-        api.create(manifests.groundwork(docker_config(job) if target.pulls_images else None))
-    if not (patience := target.patience(job, cluster.placement)):
-        return
-    if outlast_a_stock_out:
-        patience = replace(patience, outlasts_a_stock_out=True)
-    left = (lease.limits.stop - now()).total_seconds()
-    seconds = min((job.provision_timeout or patience.usual_timeout).total_seconds(), left)
-    watch = nodes.NodeWatch(api, manifests.support.namespace, job.num_nodes, time.time() + seconds, patience, time.time)
-    if lease.attempts:
-        watch.pass_over_old_events()
-    asked_without = None
-    while True:
-        try:
-            if asked_without != (shunned := lease.shunned_nodes):
-                if lease.attempts:
-                    GangClient(api, lease, manifests.support).evict_placeholders()
-                api.create([manifests.placeholders(int(min(seconds + _SECONDS_FOR_THE_GANG_TO_COME, left + 60)))])
-                asked_without = shunned
-        except API_ERRORS as error:  # a cluster that has worked gets time to come back
-            if is_new or not may_pass(error) or time.time() > watch.deadline:
-                raise
-        else:
-            if watch.all_ready():
-                return
-        engine.raise_if_stopped()
-        time.sleep(nodes.POLL_SECONDS)
+    gang = target_of(cluster.placement).gang(lease, cluster)
+    gang.await_nodes(engine.raise_if_stopped, is_new=cluster.state != "ready", outlast_a_stock_out=outlast_a_stock_out)
 
 
 @despite_a_blip

@@ -8,17 +8,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tenacity import Retrying, retry_if_exception, wait_fixed
 
 from mayfly.errors import StateError, StoppedError
 from mayfly.gang.api import may_pass, said_by
+from mayfly.gang.base import Gang
 from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE
 from mayfly.gang.watch import API_OUTAGE_SECONDS
 from mayfly.lease import Attempt, Lease
 from mayfly.lifecycle import attempts, provisioning, rescue
-from mayfly.lifecycle.training import Training
+from mayfly.lifecycle.training import gang_of
 from mayfly.records import now
 from mayfly.stacks import Engine
 from mayfly.state import claims
@@ -37,13 +38,13 @@ _SECONDS_OF_AN_OUTAGE = 3600  # of the store
 _complain = partial(log.warning, "%s")
 
 
-def running_gang(run: str, engine: Engine, launch: Callable[[Training], None]) -> Training:
+def running_gang(run: str, engine: Engine, launch: Callable[[Gang[Any]], None]) -> Gang[Any]:
     """One that has been launched is only found again, with no call to a cluster that may be down just now."""
     leases = LeaseStore()
     lease = leases.get(run)
     attempt = lease.attempts.get(lease.attempt)
     if attempt and attempt.launched and not attempt.ended:
-        return Training(run)
+        return gang_of(run)
 
     def raise_if_over() -> None:
         engine.raise_if_stopped()
@@ -58,16 +59,16 @@ def running_gang(run: str, engine: Engine, launch: Callable[[Training], None]) -
             stored_ids = _through_a_stores_outage(_settle, lease, raise_if_over)
         attempts.raise_if_going_nowhere(lease, stored_ids)
         _through_an_api_outage(partial(provisioning.regain_nodes, run, engine), raise_if_over)
-    Training(run)  # which says so if there is no cluster
+    gang_of(run)  # which says so if there is no cluster
     with claims.held(f"{run}.files", raise_if_over):  # so that no gang starts behind the back of `collect`
         raise_if_over()
         _prepare(run, raise_if_over)
-        training = Training(run)
-        log.info("Starting attempt %d (ranks: %d)", training.lease.attempt, lease.job.num_nodes)
-        _through_an_api_outage(partial(launch, training), raise_if_over)
+        gang = gang_of(run)
+        log.info("Starting attempt %d (ranks: %d)", gang.lease.attempt, lease.job.num_nodes)
+        _through_an_api_outage(partial(launch, gang), raise_if_over)
     with leases.edit(run) as stored:
         stored.attempts[stored.attempt].launched, stored.attempts[stored.attempt].started = True, now()
-    return Training(run)
+    return gang_of(run)
 
 
 def _clear_away(lease: Lease, raise_if_over: Callable[[], None]) -> None:
@@ -76,7 +77,7 @@ def _clear_away(lease: Lease, raise_if_over: Callable[[], None]) -> None:
     if lease.ready_cluster and not lease.ready_cluster.failure:
         empty = partial(rescue.empty_the_pods, lease, (), raise_if_over, GRACE_AFTER_A_FAILURE, for_good=False)
         if status := _through_an_api_outage(empty, raise_if_over):
-            _through_an_api_outage(partial(Training(lease.run).gang.remove, status), raise_if_over)
+            _through_an_api_outage(partial(gang_of(lease.run).remove, status), raise_if_over)
     rescue.store_what_was_fetched(lease, _SECONDS_OF_AN_OUTAGE, raise_if_over)
 
 
@@ -111,8 +112,8 @@ def _hand_over(lease: Lease, storage: RunFiles) -> list[str]:
     shelf, layout, last = Shelf(storage.rclone, storage.layout), storage.layout, lease.attempt - 1
     ids = [each.id for each in shelf.checkpoints(_complain)]
     storage.rclone.move(layout.tree("artifacts"), layout.earlier_artifacts(last))
-    if ids and (training := Training(lease.run)).manifests.pods.relays_files:
-        _pack_checkpoint(shelf, ids, training.checkpoint_archive)
+    if ids and (archive := gang_of(lease.run).checkpoint_archive):
+        _pack_checkpoint(shelf, ids, archive)
     return ids
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
@@ -24,12 +25,11 @@ from mayfly.errors import (
     UnreachableError,
 )
 from mayfly.gang.api import API_ERRORS, said_by
-from mayfly.gang.client import GangClient
-from mayfly.gang.liveness import Liveness
+from mayfly.gang.base import Gang
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.status import GangStatus, Rank
 from mayfly.lease import Lease
-from mayfly.lifecycle.training import Training
+from mayfly.lifecycle.training import gang_of
 from mayfly.records import now
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.run_files import RunFiles
@@ -49,12 +49,12 @@ def empty_the_pods(
     grace: int = GRACE_WHEN_CANCELLED,
     *,
     for_good: bool = True,
-) -> GangStatus | None:
+) -> GangStatus[Rank] | None:
     """None if the cluster is gone. Unless it is `for_good`, a pod that goes while it is read is one more lost node."""
     try:
-        training = Training(lease.run)
-        training.gang.request_stop(grace)
-        status = _wait_for_uploads(training, raise_if_stopped)
+        gang = gang_of(lease.run)
+        gang.request_stop(grace)
+        status = _wait_for_uploads(gang, raise_if_stopped)
     except (TrainingError, ProvisionError):
         log.warning("The cluster is gone, so only what the ranks had stored by then is kept.")
         return None
@@ -68,7 +68,7 @@ def empty_the_pods(
             failures.append(StorageError(f"rank {rank.number} had not stored everything within {lease.limits.cap}."))
         elif rank.report and not rank.report.saved and rank.has_a_live_sidecar and rank.number not in done:
             try:
-                _fetch_rank(training, rank)
+                _fetch_rank(gang, rank)
             except UnreachableError as error:
                 failures.append(error)
     if failures and for_good:
@@ -81,7 +81,7 @@ def empty_the_pods(
         log.warning("%s", failure)
     if not lease.kept_until:
         with suppress(*API_ERRORS):  # it only speeds up the destroy
-            training.gang.release()
+            gang.release()
     return status
 
 
@@ -130,24 +130,22 @@ def _rank_of(folder: Path) -> str:
     return folder.name.replace("-", " ")
 
 
-def _wait_for_uploads(training: Training, raise_if_stopped: Callable[[], None]) -> GangStatus:
-    lease = training.lease
+def _wait_for_uploads(gang: Gang[Any], raise_if_stopped: Callable[[], None]) -> GangStatus[Rank]:
+    lease = gang.lease
     within_the_cap = (lease.limits.destroy - now()).total_seconds()
     deadline = time.monotonic() + min(max(within_the_cap, GRACE_WHEN_CANCELLED), _SECONDS_FOR_UPLOADS)
-    attempt = lease.attempts.get(lease.attempt)
-    liveness = Liveness(training.gang.node_answers, time.time, attempt.silent_nodes if attempt else ())
+    look = gang.observer()
     while True:
-        status = liveness.judge(training.gang.status())
+        status = look()
         if not any(rank.is_saving_or_yet_to for rank in status.ranks) or time.monotonic() > deadline:
             return status
         raise_if_stopped()
         time.sleep(0.25)
 
 
-def _fetch_rank(training: Training, rank: Rank) -> None:
-    assert rank.pod is not None
+def _fetch_rank(gang: Gang[Any], rank: Rank) -> None:
     assert rank.report is not None
-    folder = settings.home() / "rescue" / training.lease.run / f"rank-{rank.number}"
+    folder = settings.home() / "rescue" / gang.lease.run / f"rank-{rank.number}"
     if (folder / _FETCHED).exists():
         return
     files.remove_tree(folder)
@@ -157,7 +155,7 @@ def _fetch_rank(training: Training, rank: Rank) -> None:
     else:
         log.warning("Rank %d could not store its files. Fetching them from its pod to %s", rank.number, folder)
     try:
-        warn_of_skipped(rank.number, _fetch(training.gang, rank.pod["metadata"]["name"], folder))
+        warn_of_skipped(rank.number, _fetch(gang, rank, folder))
     except _FETCH_ERRORS as error:
         # The task's retries are worth the wait: `destroy` takes the only copy.
         raise UnreachableError(f"The files of rank {rank.number} could not be fetched: {said_by(error)}") from error
@@ -165,9 +163,9 @@ def _fetch_rank(training: Training, rank: Rank) -> None:
 
 
 @retry(retry=retry_if_exception_type(_FETCH_ERRORS), stop=stop_after_attempt(6), wait=wait_exponential(), reraise=True)
-def _fetch(gang: GangClient, pod: str, folder: Path) -> list[str]:
+def _fetch(gang: Gang[Any], rank: Rank, folder: Path) -> list[str]:
     archive = folder.with_suffix(".tar")
-    skipped = gang.download_results(pod, archive)
+    skipped = gang.download_results(rank, archive)
     _unpack(archive, folder)
     return skipped
 

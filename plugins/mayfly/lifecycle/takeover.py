@@ -13,7 +13,7 @@ from mayfly.lease import Lease
 from mayfly.lifecycle import attempts, phases, removal, verdict
 from mayfly.lifecycle.collecting import collect_patiently
 from mayfly.lifecycle.handoff import Handoff
-from mayfly.lifecycle.training import Training
+from mayfly.lifecycle.training import gang_of
 from mayfly.records import now
 from mayfly.stacks import Engine
 from mayfly.state.leases import LeaseStore
@@ -89,7 +89,7 @@ def _how_training_ended(lease: Lease) -> Ending | None:
         and not (lease.has_ended("train") or attempts.is_restarting(lease))
     ):
         try:
-            status = Training(lease.run).gang.status()
+            status = gang_of(lease.run).status()
         except StateError:
             raise
         except (MayflyError, *API_ERRORS):

@@ -9,7 +9,7 @@ from mayfly.errors import BusyError, ProvisionError
 from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.lease import Lease
 from mayfly.lifecycle import removal, takeover
-from mayfly.lifecycle.training import Training
+from mayfly.lifecycle.training import gang_of
 from mayfly.reaper.findings import Finding
 from mayfly.records import now
 from mayfly.state import claims, heartbeats
@@ -110,8 +110,8 @@ def _sign_of_life(lease: Lease) -> str | None:
     if (attempt := lease.attempts.get(lease.attempt)) and attempt.ended:  # only Airflow starts the next
         return None
     try:
-        training = Training(lease.run)
-        status = training.gang.status()
+        gang = gang_of(lease.run)
+        status = gang.status()
     except ProvisionError:
         return None
     except API_ERRORS as error:
@@ -124,7 +124,5 @@ def _sign_of_life(lease: Lease) -> str | None:
     if status.cause():
         return None
     if not status.started:
-        is_starting = any(rank.pod for rank in status.ranks) and time.time() < training.start_deadline
-        is_starting |= all(rank.is_up and rank.has_a_live_sidecar for rank in status.ranks)
-        return "its pods are starting." if is_starting else None
+        return "its pods are starting." if gang.is_starting(status) else None
     return "its pods are training." if any(rank.is_saving_or_yet_to for rank in status.ranks) else None

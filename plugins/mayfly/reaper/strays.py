@@ -1,12 +1,10 @@
 """The reaper and what no open lease accounts for: a create that landed late, or a cluster whose lease was lost."""
 
 from datetime import timedelta
-from functools import partial
 
 from mayfly import names
 from mayfly.errors import BusyError, ProvisionError, UnreachableError
-from mayfly.gang.api import API_ERRORS, KubernetesApi, said_by
-from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS
+from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.job import Placement
 from mayfly.lease import DEADLINE_LABEL, INSTALLATION_LABEL, RUN_LABEL, Cluster
 from mayfly.lifecycle import removal
@@ -85,16 +83,9 @@ def _remove(cluster: Cluster, reason: str, dry_run: bool) -> Finding | None:
 
 
 def _has_live_ranks(cluster: Cluster) -> bool:
-    target = target_of(cluster.placement)
     try:
-        pods = KubernetesApi(partial(target.kubeconfig, cluster)).items(
-            f"/api/v1/namespaces/{target.namespace(cluster)}/pods",
-            labelSelector=f"{GANG_LABEL},{GANG_LABEL}!={PLACEHOLDERS}",
-        )
-    except ProvisionError:
-        return False
+        return target_of(cluster.placement).has_live_ranks(cluster)
     except API_ERRORS as error:
         raise ProvisionError(
             f"it has no lease, and its pods cannot be asked, so it is left until its deadline: {said_by(error)}"
         ) from None
-    return any(pod["status"].get("phase") not in {"Succeeded", "Failed"} for pod in pods)

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from mayfly.catalog import Machine
 from mayfly.errors import BadInputError
-from mayfly.gang.support import PodSupport
-from mayfly.gang.symptoms import Patience, Symptom
+from mayfly.gang.base import Gang
+from mayfly.gang.symptoms import Symptom
 from mayfly.job import Job, Placement
 from mayfly.job.model import PlacementOptions
 from mayfly.job.units import megabytes
@@ -178,10 +178,6 @@ class Target(ABC):
         """Looks up what belongs in `Cluster.found` after the create. Never a credential."""
         return {}
 
-    def patience(self, job: Job, placement: Placement) -> Patience | None:
-        """How to wait for the nodes after `up`. None if they are ready by then."""
-        return None
-
     def elsewhere(self, found: Mapping[str, str]) -> str | None:
         """The machine that alone can see this cluster or account, if that is another than this one."""
         return None
@@ -199,20 +195,16 @@ class Target(ABC):
         """Deletes what Pulumi's state forgot, and waits for that. Removing something already gone succeeds."""
 
     @abstractmethod
-    def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
-        """Built afresh by whoever needs it, and never stored. Raises ProvisionError if the cluster has ended."""
-
-    def exec_credential(self, cluster: Cluster) -> Callable[[], dict[str, str]] | None:
-        """If the kubeconfig's token expires before the cluster does: makes the `status` of an ExecCredential."""
-        return None
+    def gang(self, lease: Lease, cluster: Cluster) -> Gang[Any]:
+        """That of the lease's current attempt."""
 
     @abstractmethod
-    def namespace(self, cluster: Cluster) -> str:
-        """That of the gang."""
+    def has_live_ranks(self, cluster: Cluster) -> bool:
+        """For a cluster whose lease is lost. Raises one of API_ERRORS when it cannot tell."""
 
-    @abstractmethod
-    def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
-        """What the gang's pods need in order to run on this cluster."""
+    def can_be_looked_into(self, cluster: Cluster) -> bool:
+        """Whether `run --keep` has a reason to keep it."""
+        return False
 
     # The account.
 

@@ -14,16 +14,17 @@ from mayfly.job import Job, Placement
 from mayfly.job.bucket import FORMS
 from mayfly.job.units import size_text
 from mayfly.lease import Cluster, Input
-from mayfly.targets.base import Finding, ObjectionError, Overhead, Target
+from mayfly.targets.base import Finding, ObjectionError, Overhead
 from mayfly.targets.pools import Pool, canonical
 from mayfly.targets.remote import image_notes
+from mayfly.targets.with_pods import PodTarget
 
 NAMESPACE = "mayfly"
 _USABLE_SHARE_OF_A_DISK = 0.85  # beyond it, the kubelet evicts pods
 _GB_FOR_THE_SYSTEM = 10
 
 
-class CloudTarget(Target):
+class CloudTarget(PodTarget):
     overhead = Overhead(start=timedelta(minutes=10), save=timedelta(minutes=3), destroy=timedelta(minutes=10))
     cluster_fee: ClassVar[float] = 0.0
     price_region: ClassVar[str]

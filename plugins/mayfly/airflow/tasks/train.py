@@ -21,14 +21,15 @@ from mayfly.airflow.connections import in_airflow
 from mayfly.airflow.tasks.common import current_run, resolve_secrets, with_connections
 from mayfly.errors import MayflyError, StateError, StoppedError
 from mayfly.gang.api import API_ERRORS, tolerating_old_authorities
-from mayfly.gang.credentials import remote_for_pods
+from mayfly.gang.base import Gang, Kubeconfig
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.pods import GANG_LABEL
+from mayfly.gang.support import Manifest
 from mayfly.gang.watch import POLL_SECONDS, Ending
 from mayfly.job.pod_config import TRAIN_CONTAINER
 from mayfly.lifecycle import attempts, phases
 from mayfly.lifecycle.handoff import Handoff
-from mayfly.lifecycle.training import Training
+from mayfly.lifecycle.training import gang_of
 from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
 
@@ -58,10 +59,10 @@ class GangTrigger(BaseTrigger):
         # scheduler takes that report for the end of the resumed task, and fails it.
         not_before = time.monotonic() + conf.getint("workers", "min_heartbeat_interval") + _SCHEDULER_LAG_SECONDS
         try:
-            training = await asyncio.to_thread(_once_the_state_answers(Training), self.run_name)
-            watch = training.watch()
+            gang = await asyncio.to_thread(_once_the_state_answers(gang_of), self.run_name)
+            watch = gang.watch()
             ending: Ending | None
-            with in_airflow(Handoff.of(training.lease)), heartbeats.beating(self.run_name, at_once=False):
+            with in_airflow(Handoff.of(gang.lease)), heartbeats.beating(self.run_name, at_once=False):
                 while (ending := await asyncio.to_thread(watch.poll)) is None:
                     await asyncio.sleep(POLL_SECONDS)
         except Exception as error:
@@ -83,14 +84,15 @@ class TrainOperator(KubernetesPodOperator):
             durable=False,  # a retry finds its pod by labels, and no state may outlive a cleared run
             **kwargs,
         )
-        self._training: Training | None = None
+        self._gang: Gang[Any] | None = None
+        self._kubeconfig: Kubeconfig | None = None
         self._engine: Engine | None = None
 
     @cached_property
     def hook(self) -> KubernetesHook:
         # Without a config the hook would fall back on whatever cluster ~/.kube/config names.
-        assert self._training is not None
-        hook = KubernetesHook(conn_id=None, config_dict=self._training.kubeconfig())
+        assert self._kubeconfig is not None
+        hook = KubernetesHook(conn_id=None, config_dict=self._kubeconfig())
         tolerating_old_authorities(hook.api_client)
         return hook
 
@@ -127,34 +129,34 @@ class TrainOperator(KubernetesPodOperator):
         self._engine = new_engine()
         while True:
             self._raise_if_killed()
-            self._training = None  # its cluster may be given up
-            self._training = training = recovery.running_gang(run, self._engine, partial(self._launch, context))
+            self._gang = None  # its cluster may be given up
+            self._gang = gang = recovery.running_gang(run, self._engine, partial(self._launch, context))
             if self.deferrable:
                 self._raise_if_killed()
                 self.defer(trigger=GangTrigger(run), method_name="trigger_reentry")
-            watch = training.watch()
+            watch = gang.watch()
             while (ending := watch.poll()) is None:
                 self._raise_if_killed()
                 time.sleep(POLL_SECONDS)
             if self._has_succeeded(run, ending):
                 return
 
-    def _launch(self, context: Context, training: Training) -> None:
-        lease, manifests = training.lease, training.manifests
-        self._training = training
+    def _launch(self, context: Context, gang: Gang[Any]) -> None:
+        self._gang = gang
+        gang.launch(resolve_secrets(gang.lease.job.secrets, context), partial(self._create_pod, context))
+
+    def _create_pod(self, context: Context, kubeconfig: Kubeconfig, pod: Manifest) -> str:
+        self._kubeconfig = kubeconfig
         for of_an_earlier_cluster in ("hook", "client", "pod_manager"):
             vars(self).pop(of_an_earlier_cluster, None)
-        secrets, remote = resolve_secrets(lease.job.secrets, context), remote_for_pods(lease, manifests.support)
-        training.api.create(manifests.prerequisites(secrets, remote))
         # Set only now, after Airflow has rendered templates: a {{ in the user's text must stay as it is.
-        self.full_pod_spec = PodGenerator.deserialize_model_dict(manifests.leader())
-        self.labels = {GANG_LABEL: manifests.name}  # or `find_pod` would take an earlier attempt's
+        self.full_pod_spec = PodGenerator.deserialize_model_dict(pod)
+        self.labels = {GANG_LABEL: pod["metadata"]["labels"][GANG_LABEL]}  # or `find_pod` takes an earlier attempt's
         self.pod_request_obj = self.build_pod_request_obj(context)
-        namespace = manifests.support.namespace
+        namespace = pod["metadata"]["namespace"]
         self.pod = self.find_pod(namespace, context) or self.pod_manager.create_pod(self.pod_request_obj)
         assert self.pod.metadata is not None
-        training.api.create(manifests.owned_by_leader(str(self.pod.metadata.uid)))
-        training.gang.evict_placeholders()  # only now, so that the gang is first in line for their nodes
+        return str(self.pod.metadata.uid)
 
     def _has_succeeded(self, run: str, ending: Ending) -> bool:
         """False if another attempt is to follow. Raises if none is."""
@@ -189,9 +191,9 @@ class TrainOperator(KubernetesPodOperator):
             if lease.taken_over and lease.completed("train") and not self._killed:
                 log.info("Every rank had succeeded, and the run was finished without this task: %s", lease.taken_over)
                 return
-            if self._training:
+            if self._gang:
                 with suppress(MayflyError, *API_ERRORS):  # `collect` asks again
-                    self._training.gang.request_stop(GRACE_WHEN_CANCELLED)
+                    self._gang.request_stop(GRACE_WHEN_CANCELLED)
             cause = lease.taken_over or phases.describe(error)
             raise AirflowFailException(cause) from (None if isinstance(error, MayflyError) else error)
         phases.end(run, "train")

@@ -18,10 +18,11 @@ from mayfly.job import Job, Placement
 from mayfly.job.model import ConnectionId, JobPath, PlacementOptions, Text
 from mayfly.lease import INSTALLATION_LABEL, Cluster, Lease
 from mayfly.storage.remotes import USUAL_CONNECTIONS
-from mayfly.targets.base import Finding, ObjectionError, Overhead, Sighting, Target
+from mayfly.targets.base import Finding, ObjectionError, Overhead, Sighting
 from mayfly.targets.kubernetes.kubeconfigs import Kubeconfigs, usual_files
 from mayfly.targets.pools import OLDEST_KUBERNETES
 from mayfly.targets.remote import connection_of, image_notes, kubeconfig_for
+from mayfly.targets.with_pods import PodTarget
 
 if TYPE_CHECKING:
     from mayfly.targets.kubernetes.namespaces import Namespaces
@@ -44,7 +45,7 @@ class KubernetesOptions(PlacementOptions):
     service_account_annotations: dict[Text, Text] = {}
 
 
-class KubernetesTarget(Target):
+class KubernetesTarget(PodTarget):
     name = "kubernetes"
     options = KubernetesOptions
     usual_conn_id = "kubernetes_default"

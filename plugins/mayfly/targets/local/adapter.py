@@ -21,11 +21,12 @@ from mayfly.job.model import JobPath, PlacementOptions
 from mayfly.job.mounts import overlap
 from mayfly.job.units import size_text
 from mayfly.lease import Cluster, Input, Lease
-from mayfly.targets.base import ObjectionError, Overhead, Sighting, Target
+from mayfly.targets.base import ObjectionError, Overhead, Sighting
 from mayfly.targets.local import machine
 from mayfly.targets.local.cluster import host
 from mayfly.targets.local.cluster.spec import HOST_LOOPBACK, IMAGE, MAX_NODES, ClusterSpec, layer_on_node
 from mayfly.targets.local.interpreter import Interpreter
+from mayfly.targets.with_pods import PodTarget
 from mayfly.toolchain import BUSYBOX, CLUSTER_TOOLS, RCLONE, TRAINING_PYTHON, Tool
 
 _SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
@@ -43,7 +44,7 @@ class LocalOptions(PlacementOptions):
     host_tools: bool = True
 
 
-class LocalTarget(Target):
+class LocalTarget(PodTarget):
     name = "local"
     options = LocalOptions
     pulls_images = False

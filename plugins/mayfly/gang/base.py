@@ -1,0 +1,84 @@
+"""What the rest of Mayfly asks of a gang, whatever runs its ranks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from mayfly.gang.status import GangStatus, Rank
+from mayfly.gang.support import Manifest
+from mayfly.lease import Lease
+
+if TYPE_CHECKING:  # the Kubernetes client takes seconds to import
+    from mayfly.gang.watch import GangWatch
+
+OwnRank = TypeVar("OwnRank", bound=Rank)
+
+Kubeconfig = Callable[[], dict[str, Any]]
+CreatePod = Callable[[Kubeconfig, Manifest], str]
+"""KubernetesPodOperator's share of a launch. It finds the pod if that exists, and returns its uid."""
+
+
+@dataclass(frozen=True)
+class LiveLog:
+    is_whole: bool  # its rank will write no more
+    read: Callable[[int, float], Iterator[bytes]]  # from this offset, and what is added for that many seconds
+
+
+@dataclass
+class Gang(ABC, Generic[OwnRank]):
+    """
+    That of the lease's current attempt, which need not have been launched. Making one asks nobody anything.
+    A call raises ProvisionError if the cluster has ended, and one of API_ERRORS if it cannot be asked.
+    """
+
+    lease: Lease  # at its cluster
+
+    @abstractmethod
+    def await_nodes(self, raise_if_stopped: Callable[[], None], *, is_new: bool, outlast_a_stock_out: bool) -> None:
+        """After a create, or after an attempt. Raises ProvisionError if they do not come."""
+
+    @abstractmethod
+    def launch(self, secrets: Mapping[str, str], create_pod: CreatePod) -> None:
+        """Can be repeated, and starts no second gang."""
+
+    @abstractmethod
+    def watch(self) -> "GangWatch[OwnRank]": ...
+
+    @abstractmethod
+    def status(self) -> GangStatus[OwnRank]:
+        """One look, which cannot tell a dead node."""
+
+    @abstractmethod
+    def observer(self) -> Callable[[], GangStatus[OwnRank]]:
+        """A `status` that, called again and again, comes to tell one."""
+
+    @abstractmethod
+    def is_starting(self, status: GangStatus[OwnRank]) -> bool:
+        """Whether ranks that have not reported may yet do so without Airflow."""
+
+    @abstractmethod
+    def request_stop(self, grace_seconds: int) -> None:
+        """The scripts get SIGTERM and that long, and the ranks then store what they have."""
+
+    @abstractmethod
+    def download_results(self, rank: OwnRank, archive: Path) -> list[str]:
+        """A tar of all that a rank with a live sidecar has left. Returns the names of what cannot be stored."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Lets the ranks end that stayed for their files."""
+
+    @abstractmethod
+    def remove(self, status: GangStatus[OwnRank]) -> None:
+        """Makes way for the next attempt."""
+
+    def live_log(self, rank: int) -> LiveLog | None:
+        """None while the stored log is all that can be read."""
+        return None
+
+    @property
+    def checkpoint_archive(self) -> Path | None:
+        """Where the checkpoint to resume from must be packed, if the ranks cannot reach the storage."""
+        return None

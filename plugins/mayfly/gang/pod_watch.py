@@ -1,0 +1,99 @@
+"""Follows a gang of pods."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mayfly.errors import StorageError
+from mayfly.gang.api import API_ERRORS, said_by
+from mayfly.gang.client import GangClient
+from mayfly.gang.liveness import Liveness
+from mayfly.gang.pod_status import PodRank
+from mayfly.gang.status import GangStatus
+from mayfly.gang.watch import Ending, GangWatch, output_log
+from mayfly.lease import Limits
+
+log = logging.getLogger(__name__)
+
+_SECONDS_FOR_A_KUBELETS_REASON = 10
+_LINES_A_POLL = 1000
+_FIRST_LOOK_BACK_SECONDS = 600  # a trigger may start well after its gang
+
+
+@dataclass
+class PodWatch(GangWatch[PodRank]):
+    gang: GangClient
+    start_deadline: float
+    limits: Limits
+    check_cluster: Callable[[], object]  # raises if the target knows that the cluster has ended
+    archives_to_send: Sequence[Path] = ()  # to pods that cannot fetch them
+    can_wait_for_nodes: bool = False  # which only those of this machine need not
+    clock: Callable[[], float] = time.time
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._followed_at = self.clock() - _FIRST_LOOK_BACK_SECONDS
+        self._last_line = 0
+        self._sent_to: set[int] = set()
+        self._liveness = Liveness(self.gang.node_answers, self.clock, nodes_are_local=not self.can_wait_for_nodes)
+
+    def _look(self) -> GangStatus[PodRank]:
+        asked_at, status = self.clock(), self.gang.status()
+        self._liveness.note_a_lag(self.clock() - asked_at)
+        status = self._liveness.judge(status)
+        self._send_archives(status)
+        return status
+
+    def _note_an_outage(self) -> None:
+        self._liveness.note_an_outage()
+        self.check_cluster()
+
+    def _request_stop(self, grace_seconds: int) -> None:
+        self.gang.request_stop(grace_seconds)
+
+    def _send_archives(self, status: GangStatus[PodRank]) -> None:
+        for rank in status.ranks if self.archives_to_send else ():
+            if rank.pod and rank.has_a_live_sidecar and not rank.report and rank.number not in self._sent_to:
+                started = self.clock()
+                try:
+                    for archive in self.archives_to_send:
+                        self.gang.send(rank.pod["metadata"]["name"], archive)
+                except (StorageError, *API_ERRORS) as error:
+                    log.warning("What rank %d needs to start did not reach it: %s", rank.number, said_by(error))
+                else:
+                    self._sent_to.add(rank.number)
+                    self.start_deadline += self.clock() - started  # a slow uplink is no late pod
+
+    def _seconds_to_place_the_blame(self, status: GangStatus[PodRank]) -> float:
+        if preempted := [rank for rank in status.ranks if rank.was_preempted]:
+            return _SECONDS_FOR_A_KUBELETS_REASON * all(rank.may_be_over_its_share for rank in preempted)
+        return super()._seconds_to_place_the_blame(status)
+
+    def _ending_if_late(self, status: GangStatus[PodRank]) -> Ending | None:
+        late = next((rank for rank in status.ranks if not rank.is_up), None)
+        if not late or self.clock() <= self.start_deadline:
+            return None
+        unmounted = late.pod and late.node and self.gang.mount_failure(late.pod["metadata"]["name"])
+        lacks_a_node = self.can_wait_for_nodes and any(not rank.node for rank in status.ranks)
+        cause = f"rank {late.number} did not start in time: {unmounted or late.why_pending}"
+        return Ending(cause, "preemption" if lacks_a_node else None, had_started=False)
+
+    def _follow(self, status: GangStatus[PodRank]) -> None:
+        leader = status.ranks[0]
+        if not (leader.pod and leader.report) or self._liveness.is_in_doubt(leader):  # asking a dead node hangs
+            return
+        asked_at = self.clock()
+        seconds = int(asked_at - self._followed_at) + 5
+        echoed = self.gang.echoed_output(leader.pod["metadata"]["name"], seconds, _LINES_A_POLL)
+        self._followed_at = asked_at
+        numbered = (line.partition(" ") for line in echoed)
+        new = [
+            (int(number), text) for number, _, text in numbered if number.isdecimal() and int(number) > self._last_line
+        ]
+        if len(new) == _LINES_A_POLL:
+            log.info("Rank 0 writes faster than this log follows. Its stored log has every line.")
+        for number, text in new:
+            output_log.info("%s", text)
+            self._last_line = number

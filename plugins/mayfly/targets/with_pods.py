@@ -1,0 +1,68 @@
+"""What the targets share whose cluster is a Kubernetes."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from mayfly.errors import ProvisionError, UnreachableError
+from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS
+from mayfly.gang.support import PodSupport
+from mayfly.gang.symptoms import Patience
+from mayfly.job import Job, Placement
+from mayfly.lease import Cluster, Lease
+from mayfly.targets.base import Target
+
+if TYPE_CHECKING:
+    from mayfly.gang.pod_gang import PodGang
+
+
+class PodTarget(Target):
+    """The Kubernetes client is imported inside the methods, since `plan` must not wait for it."""
+
+    @abstractmethod
+    def kubeconfig(self, cluster: Cluster) -> dict[str, Any]:
+        """Built afresh by whoever needs it, and never stored. Raises ProvisionError if the cluster has ended."""
+
+    def exec_credential(self, cluster: Cluster) -> Callable[[], dict[str, str]] | None:
+        """If the kubeconfig's token expires before the cluster does: makes the `status` of an ExecCredential."""
+        return None
+
+    @abstractmethod
+    def namespace(self, cluster: Cluster) -> str:
+        """That of the gang."""
+
+    @abstractmethod
+    def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
+        """What the gang's pods need in order to run on this cluster."""
+
+    def patience(self, job: Job, placement: Placement) -> Patience | None:
+        """How to wait for the nodes after `up`. None if they are ready by then."""
+        return None
+
+    def gang(self, lease: Lease, cluster: Cluster) -> "PodGang":
+        from mayfly.gang.pod_gang import PodGang
+
+        support, patience = self.pod_support(lease, cluster), self.patience(lease.job, cluster.placement)
+        return PodGang(lease, partial(self.kubeconfig, cluster), support, patience, self.pulls_images)
+
+    def has_live_ranks(self, cluster: Cluster) -> bool:
+        from mayfly.gang.api import KubernetesApi
+
+        try:
+            pods = KubernetesApi(partial(self.kubeconfig, cluster)).items(
+                f"/api/v1/namespaces/{self.namespace(cluster)}/pods",
+                labelSelector=f"{GANG_LABEL},{GANG_LABEL}!={PLACEHOLDERS}",
+            )
+        except ProvisionError:
+            return False
+        return any(pod["status"].get("phase") not in {"Succeeded", "Failed"} for pod in pods)
+
+    def can_be_looked_into(self, cluster: Cluster) -> bool:
+        try:
+            with suppress(UnreachableError):
+                self.kubeconfig(cluster)
+        except ProvisionError:
+            return False
+        return True
