@@ -14,7 +14,8 @@ settings.load_profile("repeatable")
 
 # Importing Airflow writes to its home, so this comes before any test module is imported.
 _airflow_home = tempfile.TemporaryDirectory(prefix="mayfly-tests-airflow-")
-for _name in [name for name in os.environ if name.startswith(("AIRFLOW", "PULUMI_", "MAYFLY_STATE", "MAYFLY_SILENCE"))]:
+_OF_THE_DEVELOPER = ("AIRFLOW", "PULUMI_", "MAYFLY_STATE", "MAYFLY_SILENCE", "MAYFLY_ALERT", "MAYFLY_AIRFLOW")
+for _name in [name for name in os.environ if name.startswith(_OF_THE_DEVELOPER)]:
     del os.environ[_name]
 os.environ["AIRFLOW_HOME"] = _airflow_home.name
 

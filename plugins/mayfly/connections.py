@@ -21,6 +21,7 @@ class Connection:
     login: str | None = None
     password: str | None = field(default=None, repr=False)
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    schema: str | None = None
 
     @classmethod
     def parse(cls, conn_id: str, text: str) -> "Connection":
@@ -31,8 +32,11 @@ class Connection:
             extra = dict(json.loads(extra) if isinstance(extra, str) else extra)
         except (ValueError, TypeError):  # whose text may show a key
             raise BadInputError(f"The connection {conn_id} is neither valid JSON nor a URI. Write it again.") from None
-        plain = {name: values.get(name) or None for name in ("host", "port", "login", "password")}
+        plain = {name: values.get(name) or None for name in ("host", "port", "login", "password", "schema")}
         return cls(conn_id, values.get("conn_type") or "", **plain, extra=extra)
+
+    def to_json(self) -> str:
+        return json.dumps({name: value for name, value in vars(self).items() if name != "conn_id"})
 
     def setting(self, *names: str) -> Any:
         """The first of these extras that is filled in. Older Airflows stored them as extra__TYPE__NAME."""
@@ -105,6 +109,7 @@ def _parse_uri(uri: str) -> dict[str, Any]:
         "conn_type": conn_type.replace("-", "_"),
         "host": f"{protocol}://{host}" if has_protocol else host,
         "port": parts.port,
+        "schema": unquote(parts.path.removeprefix("/")),
         "login": unquote(parts.username or ""),
         "password": unquote(parts.password or ""),
         "extra": query.get("__extra__", query),

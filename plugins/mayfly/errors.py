@@ -90,4 +90,4 @@ class StoppedError(MayflyError):
 
 
 class AirflowUnavailableError(MayflyError):
-    """The Airflow that the command line runs did not start, or stopped answering."""
+    """Airflow did not start, or stopped answering."""

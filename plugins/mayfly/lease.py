@@ -1,6 +1,7 @@
 """The lease: a run's record, written before anything exists. Every later step works from it alone."""
 
-from datetime import datetime, timedelta
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from pydantic import BaseModel
@@ -10,7 +11,7 @@ from mayfly.catalog import Machine
 from mayfly.job import Job, Placement
 from mayfly.job.bucket import Bucket
 from mayfly.job.units import Duration
-from mayfly.records import Record, now
+from mayfly.records import Reading, Record, now
 
 INSTALLATION_LABEL, RUN_LABEL, DEADLINE_LABEL = "mayfly-installation", "mayfly-run", "mayfly-deadline"
 _UNTIL_A_DEAD_NODE_IS_TAINTED = timedelta(seconds=90)
@@ -22,6 +23,7 @@ class Owner(BaseModel):
     dag_id: str
     dag_run_id: str
     installation: str = ""
+    airflow_url: str | None = None  # for the links in alerts
 
 
 class Limits(BaseModel):
@@ -66,6 +68,16 @@ class Cluster(BaseModel):
             return 0.0
         until = self.until or now()
         return max(0.0, (min(until, end or until) - max(self.since, start or self.since)).total_seconds() / 3600)
+
+    def months(self) -> Iterator[tuple[datetime, datetime]]:
+        """The start and end of those in which it lived, in UTC."""
+        if not self.since:
+            return
+        start = self.since.astimezone(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+        while start < (self.until or now()):
+            end = (start + timedelta(days=32)).replace(day=1)
+            yield start, end
+            start = end
 
 
 class Phase(BaseModel):
@@ -135,8 +147,14 @@ class Input(BaseModel):
         return Bucket(scheme, tuple(path.split("/"))) if is_a_url else None
 
 
+class GateCheck(BaseModel):
+    metric: str
+    passed: bool
+    finding: str
+
+
 class Lease(Record):
-    version: int = 5  # each only added fields with defaults
+    version: int = 6  # each only added fields with defaults
     run: str
     job: Job
     owner: Owner
@@ -152,6 +170,8 @@ class Lease(Record):
     workdir_sha256: str | None = None
     inputs: dict[str, Input] = {}  # by the keys of `file_mounts`
     manifest_sha256: str | None = None
+    metrics: dict[str, Reading] = {}  # the last value of each
+    gate: list[GateCheck] = []
     cancelled: str | None = None  # why, when somebody asked the run to stop
     keep: Duration | None = None  # how long its cluster stays after a failure
     taken_over: str | None = None  # why the reaper or a command ended it, in place of its DAG

@@ -3,9 +3,13 @@
 import hashlib
 import re
 from datetime import UTC, datetime
+from urllib.parse import quote
 
 REAPER_DAG = "mayfly_reaper"
 MOST_CLUSTERS_OF_A_RUN = 1000
+RUN_TAB = "mayfly-run"
+# For readers of Airflow's API. No task works from them.
+RECORD_XCOM, REFUSAL_XCOM = "mayfly_record", "mayfly_refusal"
 
 
 def digest(*parts: object, length: int) -> str:
@@ -18,6 +22,15 @@ def slug(text: str, length: int) -> str:
 
 def run_name(dag_id: str, dag_run_id: str, due: datetime) -> str:
     return f"{slug(dag_id, 30)}-{due.astimezone(UTC):%Y%m%d-%H%M%S}-{digest(dag_id, dag_run_id, length=6)}"
+
+
+def run_page(airflow_url: str, dag_id: str, dag_run_id: str) -> str:
+    run = f"dags/{quote(dag_id, safe='')}/runs/{quote(dag_run_id, safe='')}"
+    return f"{airflow_url.rstrip('/')}/{run}/plugin/{RUN_TAB}"
+
+
+def asset_uri(dag_id: str) -> str:
+    return f"mayfly://{quote(dag_id, safe='')}"
 
 
 def cluster_name(installation: str, job: str, run: str, placement: int) -> str:

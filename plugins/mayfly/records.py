@@ -1,12 +1,16 @@
 """The base of everything that Mayfly stores as JSON: it carries a format version."""
 
 import json
+import math
 from datetime import UTC, datetime
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer
 
 from mayfly.errors import RecordError
+
+# JSON has no NaN and no infinity, so those are stored as text.
+Reading = Annotated[float, PlainSerializer(lambda value: value if math.isfinite(value) else json.dumps(value))]
 
 
 def now() -> datetime:

@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from mayfly import processes
-from mayfly.airflow.standalone.api import AirflowApi
+from mayfly.airflow.api import AirflowApi
 from mayfly.targets.local.cluster import host
 from mayfly.toolchain import KUBECTL
 from tests.support import processes_of, stacks_in, wait_for

@@ -14,7 +14,9 @@ from tests.support import CHECKOUT
 PACKAGE = CHECKOUT / "plugins/mayfly"
 LAYERS = [
     "cli",
+    "ui",
     "airflow",
+    "alerts",
     "reaper",
     "lifecycle",
     "targets",
@@ -41,7 +43,7 @@ def test_imports_point_down_the_list_in_the_architecture_page():
     for path in PACKAGE.rglob("*.py"):
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         forbidden = [f"mayfly.{above}" for above in LAYERS[: LAYERS.index(part) if part in LAYERS else None]]
-        forbidden += ["airflow"] * (part != "airflow") + ["pulumi.automation"] * (part != "stacks")
+        forbidden += ["airflow"] * (part not in ("airflow", "ui")) + ["pulumi.automation"] * (part != "stacks")
         assert [
             name for name in imports_of(path) if f"{name}.".startswith(tuple(f"{each}." for each in forbidden))
         ] == [], path

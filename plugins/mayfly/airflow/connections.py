@@ -57,7 +57,9 @@ def for_a_command() -> Callable[[Handoff | None], AbstractContextManager[None]]:
 
 def _airflows() -> Iterator[dict[str, str]]:
     """The environments of the user's own Airflow, and of the one behind `run` and `ui`."""
-    if (home := os.environ.get("AIRFLOW_HOME")) and any(Path(home).glob("*")):  # importing Airflow would fill it
+    home = os.environ.get("AIRFLOW_HOME")
+    names_a_database = any(name.startswith("AIRFLOW__DATABASE__SQL_ALCHEMY_CONN") for name in os.environ)
+    if home and (names_a_database or any(Path(home).glob("*"))):  # importing Airflow would fill an empty one
         yield dict(os.environ)
     if instance.database().exists():
         plain = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
@@ -68,7 +70,12 @@ def _airflows() -> Iterator[dict[str, str]]:
 def _stored(conn_id: str, environment: dict[str, str]) -> Connection | None:
     """In a process of its own, since importing Airflow takes over the logging and fixes which Airflow it is."""
     command = [sys.executable, "-P", "-m", __name__, conn_id]
-    answer = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    try:
+        answer = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60
+        )
+    except subprocess.TimeoutExpired:  # a database that hangs must not hold the reaper
+        return None
     return Connection.parse(conn_id, answer.stdout.splitlines()[-1]) if answer.returncode == 0 else None
 
 

@@ -5,8 +5,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import DAG, TriggerRule, conf, get_parsing_context
+from airflow.sdk import DAG, Asset, TriggerRule, conf, get_parsing_context
 
+from mayfly import names
 from mayfly.airflow.params import params_of
 from mayfly.airflow.tasks.cluster import DestroyOperator, ProvisionOperator
 from mayfly.airflow.tasks.results import CollectOperator, VerdictOperator
@@ -74,14 +75,15 @@ def _configured(folder: Path) -> Path:
 def _build(dag_id: str, path: Path | None, job: Job | None) -> DAG:
     """Without a job, because its file is broken or gone, the DAG keeps its tasks so that live runs can end."""
     with DAG(dag_id, auto_register=False, catchup=False, tags={"mayfly"}, **_settings(job)) as dag:
-        lease = LeaseOperator(task_id="lease", job_file=str(path) if path else None, retries=0)
+        job_file, asset = str(path) if path else None, Asset(names.asset_uri(dag_id))
+        lease = LeaseOperator(task_id="lease", job_file=job_file, retries=0)
         provision = ProvisionOperator(task_id="provision", retries=0)
         deferrable = conf.getboolean("mayfly", "deferrable", fallback=True)
         linked = any(target_of(each).has_a_console for each in (job.placements if job else ()))
         train = TrainOperator(task_id="train", deferrable=deferrable, has_a_console=linked, retries=3, **_BACKING_OFF)
         collect = CollectOperator(task_id="collect", retries=3, **_BACKING_OFF)
         destroy = DestroyOperator(task_id="destroy", retries=8, **_BACKING_OFF)
-        verdict = VerdictOperator(task_id="verdict", retries=8, **_BACKING_OFF)
+        verdict = VerdictOperator(task_id="verdict", job_file=job_file, asset=asset, retries=8, **_BACKING_OFF)
 
         lease >> provision >> train >> collect >> destroy >> verdict
         # Marking a run as failed skips every pending task that is no teardown.

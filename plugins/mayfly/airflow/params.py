@@ -1,4 +1,4 @@
-"""A job's size and variables as Params, and a run's conf as overrides."""
+"""The trigger form, and a run's conf as a request."""
 
 import json
 from collections.abc import Mapping
@@ -6,38 +6,81 @@ from typing import Any
 
 from airflow.sdk import Param
 
+from mayfly.durations import duration_text, parse_duration
 from mayfly.errors import BadInputError
 from mayfly.job import Job, nearest
+from mayfly.lifecycle import choosing
+from mayfly.lifecycle.handoff import Request
 
 
 def params_of(job: Job) -> dict[str, Param]:
     size = {
-        "num_nodes": Param(job.num_nodes, type="integer", minimum=1, title="Nodes", section="Size"),
-        "accelerators": Param(
-            str(job.accelerators) if job.accelerators else None,
-            type=["string", "null"],
-            title="Accelerators",
-            description="On each node, as in A100:8. Empty for CPU only.",
-            section="Size",
+        "num_nodes": Param(job.num_nodes, type="integer", minimum=1, maximum=256, title="Nodes", section="Size"),
+        "accelerators": _text(
+            job.accelerators, "Accelerators", "Size", "On each node, as in A100:8. Empty for CPU only."
         ),
     }
-    # With null allowed, the form lets a field be empty.
-    variables = {
-        f"envs.{name}": Param(str(value), type=["string", "null"], title=name, section="Variables")
-        for name, value in job.envs.items()
+    caps = {
+        "max_duration": _text(
+            duration_text(job.max_duration), "Longest duration", "Caps", "With the clean-up, as in 90m or 6h."
+        ),
+        "max_cost": Param(
+            job.max_cost,
+            type=["number", "null"],
+            exclusiveMinimum=0,
+            title="Highest cost",
+            description="In US dollars, as estimated from list prices. Empty for no cap.",
+            section="Caps",
+        ),
     }
-    return size | variables
+    variables = {f"envs.{name}": _text(value, name, "Variables") for name, value in job.envs.items()}
+    failures = {
+        "resume": _text(None, "Resume from", "Failures", "An earlier run of this job, to start from its checkpoint."),
+        "keep": _text(None, "Keep a failed cluster", "Failures", "For how long, as in 30m. It bills meanwhile."),
+    }
+    return size | _where(job) | caps | variables | failures
 
 
-def overrides_from(conf: Mapping[str, Any], job: Job) -> dict[str, str]:
+def request_from(conf: Mapping[str, Any], job: Job) -> Request:
     """Airflow accepts any key in a conf, so a typo would train for hours with the wrong value."""
     params = params_of(job)
-    for key in conf.keys() - params.keys():
+    for key in sorted(conf.keys() - params.keys() - {"use_spot"}):
         meant = f"envs.{key}" if f"envs.{key}" in params else nearest(key, params, cutoff=0)
         raise BadInputError(
             f"The run's conf has the unknown key `{key}`. Did you mean `{meant}`? It takes: {', '.join(params)}."
         )
-    return {
+    texts = {
         key: "" if value is None else value if isinstance(value, str) else json.dumps(value)
         for key, value in conf.items()
     }
+    keep, resume = texts.pop("keep", "").strip(), texts.pop("resume", "").strip()
+    try:
+        return Request(overrides=texts, keep=parse_duration(keep) if keep else None, resume=resume or None)
+    except ValueError as error:
+        raise BadInputError(f"keep: {error}") from None
+
+
+def _text(value: object, title: str, section: str, description: str | None = None) -> Param:
+    # With null allowed, the form lets a field be empty.
+    default = None if value is None else str(value)
+    return Param(default, description, type=["string", "null"], title=title, section=section)
+
+
+def _where(job: Job) -> dict[str, Param]:
+    labels = {
+        name: f"{name}: {job.placements[indexes[0]].details}".removesuffix(": ")
+        if len(indexes) == 1
+        else f"{name}: each of the {len(indexes)} in turn"
+        for name, indexes in choosing.choices(job).items()
+    }
+    labels[choosing.ANY] = "any: in the order of the job file"
+    placement = Param(
+        choosing.ANY, type="string", enum=list(labels), values_display=labels, title="Placement", section="Where"
+    )
+    if not any(map(choosing.has_spot, job.placements)):
+        return {"placement": placement}
+    uses_spot = choosing.uses_spot(job)
+    when_on = "where the job file asks for them" if uses_spot else "wherever the target has them"
+    description = f"On: {when_on}. Off: the training nodes are all on demand."
+    spot = Param(uses_spot, description, type="boolean", title="Spot machines", section="Where")
+    return {"placement": placement, "use_spot": spot}

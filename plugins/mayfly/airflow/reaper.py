@@ -37,9 +37,9 @@ def reaper_dag(schedule: str | timedelta = "*/5 * * * *") -> DAG:
 
 class _SweepOperator(StoppableOperator):
     def operate(self, context: Context) -> None:
-        from mayfly.reaper.sweep import sweep  # which imports Pulumi, as parsing a DAG must not
+        from mayfly.alerts.watching import sweep_and_alert  # which imports Pulumi, as parsing a DAG must not
 
-        findings = sweep(in_airflow, tell=_log, raise_if_stopped=self.raise_if_stopped)
+        findings = sweep_and_alert(in_airflow, _log, self.raise_if_stopped)
         if problems := [str(each) for each in findings if each.action == "problem"]:
             raise AirflowFailException("\n".join(problems))
 

@@ -3,16 +3,13 @@
 import csv
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
 
 from mayfly.cli.terminal import print_json, print_table, say
 from mayfly.errors import BadInputError
 from mayfly.job import nearest
 from mayfly.job.units import dollars
-from mayfly.lease import Cluster
-from mayfly.records import now
 from mayfly.state.leases import LeaseStore
 
 _LABEL = "label:"
@@ -50,7 +47,7 @@ def show_costs(by: Sequence[str], as_csv: bool, as_json: bool) -> None:
     overall = _Total()
     for lease in leases:
         for cluster in lease.clusters:
-            for start, end in _months_of(cluster):
+            for start, end in cluster.months():
                 values = {"job": lease.job.name, "month": f"{start:%Y-%m}", "target": cluster.placement.target}
                 values |= {_LABEL + name: value for name, value in lease.job.labels.items()}
                 for total in (totals[tuple(values.get(column, "") for column in columns)], overall):
@@ -77,17 +74,6 @@ def _columns(by: Sequence[str], labels: set[str]) -> list[str]:
             )
             raise BadInputError(f"--by {column}: {problem}. {hint}")
     return columns
-
-
-def _months_of(cluster: Cluster) -> Iterator[tuple[datetime, datetime]]:
-    """Those in which it lived, in UTC."""
-    if not cluster.since:
-        return
-    start = cluster.since.astimezone(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
-    while start < (cluster.until or now()):
-        end = (start + timedelta(days=32)).replace(day=1)
-        yield start, end
-        start = end
 
 
 def _as_text(cell: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from mayfly import settings
 from mayfly.airflow.connections import in_a_command
+from mayfly.alerts import channels, messages
 from mayfly.cli.machine import every_target, tools_of
 from mayfly.cli.project import JOBS, LOADER, REAPER, current_project, find_job_file
 from mayfly.cli.terminal import say
@@ -22,17 +23,17 @@ _ENOUGH_DISK = 2 * 10**9
 _MARKS = {True: ("ok", ""), False: ("FAIL", "red"), None: ("--", "dim")}
 
 
-def examine(job: str | None) -> bool:
+def examine(job: str | None, send_alert: bool) -> bool:
     healthy = True
     with in_a_command():
-        for is_fine, finding in _findings(admit(find_job_file(job)) if job else None):
+        for is_fine, finding in _findings(admit(find_job_file(job)) if job else None, send_alert):
             mark, style = _MARKS[is_fine]
             say(f"{mark:<6}" + finding.replace("\n", "\n      "), style)
             healthy &= is_fine is not False
     return healthy
 
 
-def _findings(only: Job | None) -> Iterator[Finding]:
+def _findings(only: Job | None, send_alert: bool) -> Iterator[Finding]:
     project = None if only else current_project()
     index = JobIndex.of(project / JOBS) if project else JobIndex()
     jobs = [only] if only else list(index.jobs.values())
@@ -40,6 +41,7 @@ def _findings(only: Job | None) -> Iterator[Finding]:
     placements = [placement for job in jobs for placement in job.placements] or every_target()
     yield from _machine(placements)
     yield from _state()
+    yield from _alerts(jobs, send_alert)
     if project and (project / LOADER).exists() and not (project / REAPER).exists():
         yield None, f"the project lacks {REAPER}. `mayfly init` adds it; without it, run `mayfly reap` on a timer."
     yield from ((False, problem) for problem in index.problems)
@@ -83,6 +85,22 @@ def _state() -> Iterator[Finding]:
     except MayflyError as error:
         problems.append(error)
     yield from ((False, str(problem)) for problem in problems)
+
+
+def _alerts(jobs: Iterable[Job], send: bool) -> Iterator[Finding]:
+    settings_of_jobs = [None, *(job.alerts for job in jobs)]
+    obstacles = dict.fromkeys(obstacle for each in settings_of_jobs for obstacle in channels.obstacles(each))
+    yield from ((False, obstacle) for obstacle in obstacles)
+    used = dict.fromkeys(channel for each in settings_of_jobs for channel in channels.channels_of(each))
+    if not used:
+        yield False if send else None, "no alerts are set up. Give a job `alerts`, or set MAYFLY_ALERT_EMAIL."
+    for channel in (each for each in used if not any(f"as {each}. " in obstacle for obstacle in obstacles)):
+        try:
+            if send:
+                channels.send(messages.trial(), channel)
+            yield True, f"a trial went out as {channel}" if send else f"alerts go out as {channel}"
+        except MayflyError as error:
+            yield False, f"The trial did not go out as {channel}. {error}"
 
 
 def _account(job: Job, placement: Placement, *, insist: bool) -> Iterator[Finding]:

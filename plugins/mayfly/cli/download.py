@@ -5,7 +5,6 @@ import logging
 from pathlib import Path
 
 from mayfly import settings
-from mayfly.cli.listing import headline
 from mayfly.cli.live import connections_of, runs_of
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import BadInputError, MayflyError, RecordError, StorageError
@@ -16,6 +15,7 @@ from mayfly.state.leases import LeaseStore
 from mayfly.storage.download import Download
 from mayfly.storage.manifest import Manifest
 from mayfly.storage.run_files import RunFiles, layout_of
+from mayfly.text import headline
 
 log = logging.getLogger(__name__)
 

@@ -2,13 +2,14 @@
 
 from datetime import datetime
 
-from mayfly.cli.terminal import duration, print_json, print_table, say
+from mayfly.cli.terminal import print_json, print_table, say
 from mayfly.errors import RecordError
 from mayfly.job.units import dollars
 from mayfly.lease import Cluster, Lease
 from mayfly.records import now
 from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
+from mayfly.text import duration, headline
 
 
 def show_alive(as_json: bool) -> None:
@@ -93,7 +94,3 @@ def _since(start: datetime, end: datetime | None = None) -> str:
 
 def _local(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M}"
-
-
-def headline(cause: str | None) -> str:
-    return (cause or "").partition("\n")[0].removesuffix(" Its last lines:")

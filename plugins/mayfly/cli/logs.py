@@ -8,13 +8,13 @@ import select
 import sys
 from collections.abc import Iterator
 
-from mayfly.cli.listing import headline
 from mayfly.cli.live import check_rank, connections_of, run_named
 from mayfly.cli.terminal import err, on_interrupt, plain
 from mayfly.errors import BadInputError, MayflyError
 from mayfly.lease import Lease
 from mayfly.lifecycle.rank_log import RankLog
 from mayfly.storage.run_files import layout_of
+from mayfly.text import headline
 
 _UNFINISHED_SEQUENCE = re.compile(r"\x1b(\[[ -?]{0,64})?\Z")
 

@@ -56,8 +56,21 @@ def run(
             help="On `local`, kill a node this long after training starts, as in 20s. Repeat it for later attempts.",
         ),
     ] = None,
+    airflow: Annotated[
+        str | None,
+        typer.Option(metavar="URL", envvar="MAYFLY_AIRFLOW_URL", help="Run it on this Airflow, which has the job."),
+    ] = None,
 ) -> None:
     """Run a job in Airflow and show its progress. Ctrl-C cancels the run and cleans up."""
+    if airflow:
+        from mayfly.cli.project import request_from
+        from mayfly.cli.remote import run_remotely
+
+        if job is None or preempt_after:
+            raise BadInputError("With --airflow, name the JOB, and leave out --preempt-after.")
+        flags = {"placement": target, "keep": keep, "resume": resume}
+        wishes = request_from(assignments or [], None).overrides | {key: text for key, text in flags.items() if text}
+        raise typer.Exit(run_remotely(airflow, job, wishes))
     from mayfly.cli.run import run_job
 
     raise typer.Exit(run_job(job, assignments or [], target, keep, resume, preempt_after or []))
@@ -142,11 +155,14 @@ def down(run: RunArgument) -> None:
 @app.command()
 def reap(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be ended.")] = False,
+    every: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Go on sweeping with this pause, as in 5m, until stopped.")
+    ] = None,
 ) -> None:
     """Destroy what is abandoned or overdue. Needs neither Airflow nor the job files."""
-    from mayfly.cli.stopping import reap
+    from mayfly.cli.reaping import reap
 
-    raise typer.Exit(reap(dry_run))
+    raise typer.Exit(reap(dry_run, every))
 
 
 @app.command("exec")
@@ -203,11 +219,14 @@ def setup() -> None:
 
 
 @app.command()
-def doctor(job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job.")] = None) -> None:
+def doctor(
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job.")] = None,
+    send_alert: Annotated[bool, typer.Option("--send-alert", help="Also send a trial to each alert channel.")] = False,
+) -> None:
     """Check this machine, the project's job files, and their credentials and quota."""
     from mayfly.cli.doctor import examine
 
-    raise typer.Exit(0 if examine(job) else 1)
+    raise typer.Exit(0 if examine(job, send_alert) else 1)
 
 
 @app.command()

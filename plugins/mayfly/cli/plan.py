@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from mayfly.alerts.channels import channels_of
 from mayfly.cli import plan_data
 from mayfly.cli.project import find_job_file, request_from
 from mayfly.cli.terminal import print_json, say
@@ -43,6 +44,8 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
     _row("secrets", ", ".join(job.secrets))
     _row("data", plan_data.sources_text(job, found))
     _row("storage", f"{job.storage}/{job.name}/<run>/")
+    _row("gate", "\n".join(map(str, job.gate)))
+    _row("alerts", "\n".join(map(str, channels_of(job.alerts))))
     _row("recovery", _recovery(job))
     _row("schedule", f"{job.schedule} ({job.timezone})" if job.schedule else "none: started by hand")
     _row("next runs", "\n".join(f"{time:%a %Y-%m-%d %H:%M %z}" for time in times))

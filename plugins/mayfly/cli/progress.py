@@ -1,28 +1,52 @@
 """Shows a run's progress from its task logs, as Airflow writes them."""
 
 import json
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
+from mayfly.airflow.api import AirflowApi
 from mayfly.cli.terminal import out, plain
+
+Entry = dict[str, Any]
+News = Iterator[tuple[str, Entry]]  # with their tasks
 
 
 class Progress:
-    def __init__(self, task_logs: Path) -> None:
+    def __init__(self, news: Callable[[], News]) -> None:
         self.refusal: str | None = None
-        self._folder = task_logs
+        self._news = news
+
+    def show_news(self) -> None:
+        for task, entry in sorted(self._news(), key=lambda each: str(each[1].get("timestamp"))):
+            self._show(task, entry)
+
+    def _show(self, task: str, entry: dict[str, Any]) -> None:
+        logger, message = str(entry.get("logger")), str(entry.get("event"))
+        if logger == "mayfly.refusal":
+            self.refusal = message
+        elif logger == "mayfly.output":
+            out.print(Text.assemble((f"{'rank 0':<10}| ", "dim"), plain(message)))
+        # An error is left to the summary, which gives it once and whole.
+        elif logger.startswith("mayfly.") and entry.get("level") in {"info", "warning"}:
+            style = "yellow" if entry["level"] == "warning" else ""
+            out.print(Text.assemble((f"{task:<10}", "cyan"), plain(message, style)))
+
+
+class LogFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._offsets: dict[Path, int] = {}
         self._first_lines: dict[Path, bytes] = {}
 
-    def show_news(self) -> None:
-        news = [(entry, file) for file in self._folder.glob("task_id=*/*.log") for entry in self._read(file)]
-        for entry, file in sorted(news, key=lambda each: str(each[0].get("timestamp"))):
-            self._show(file.parent.name.removeprefix("task_id="), entry)
+    def __call__(self) -> News:
+        for file in self._folder.glob("task_id=*/*.log"):
+            yield from ((file.parent.name.removeprefix("task_id="), entry) for entry in self._read(file))
 
-    def _read(self, file: Path) -> list[dict[str, Any]]:
+    def _read(self, file: Path) -> list[Entry]:
         with file.open("rb") as log:
             # Airflow starts a trigger's log afresh each time that its task defers, as it does for every attempt.
             if self._first_lines.get(file) != (first := log.readline()):
@@ -36,13 +60,28 @@ class Progress:
                 entries.append(json.loads(line))
         return [entry for entry in entries if isinstance(entry, dict)]
 
-    def _show(self, task: str, entry: dict[str, Any]) -> None:
-        logger, message = str(entry.get("logger")), str(entry.get("event"))
-        if logger == "mayfly.refusal":
-            self.refusal = message
-        elif logger == "mayfly.output":
-            out.print(Text.assemble((f"{'rank 0':<10}| ", "dim"), plain(message)))
-        # An error is left to the summary, which gives it once and whole.
-        elif logger.startswith("mayfly.") and entry.get("level") in {"info", "warning"}:
-            style = "yellow" if entry["level"] == "warning" else ""
-            out.print(Text.assemble((f"{task:<10}", "cyan"), plain(message, style)))
+
+class LogsByApi:
+    def __init__(self, api: AirflowApi, dag_id: str, run_id: str) -> None:
+        self._api, self._tasks = api, ("dags", dag_id, "dagRuns", run_id, "taskInstances")
+        # A token counts lines, and is void once the task has moved on: its trigger's log is started afresh.
+        self._tokens: dict[tuple[object, ...], str] = {}
+        self._ended: set[tuple[object, ...]] = set()
+        self._seen: set[int] = set()
+
+    def __call__(self) -> News:
+        for task in (self._api.get(*self._tasks) or {}).get("task_instances", []):
+            name, state, number = task["task_id"], task["state"], task["try_number"]
+            stage = (name, number, state, (task["trigger"] or {}).get("id"))
+            if stage in self._ended or state not in {"running", "deferred", "success", "failed", "up_for_retry"}:
+                continue
+            query = {"token": self._tokens[stage]} if stage in self._tokens else {}
+            page = self._api.get(*self._tasks, name, "logs", str(number), **query) or {}
+            if token := page.get("continuation_token"):
+                self._tokens[stage] = token
+            elif page:
+                self._ended.add(stage)
+            for entry in (each for each in page.get("content", []) if isinstance(each, dict)):
+                if (mark := hash((name, entry.get("timestamp"), str(entry.get("event"))))) not in self._seen:
+                    self._seen.add(mark)
+                    yield name, entry

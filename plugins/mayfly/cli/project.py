@@ -18,6 +18,7 @@ _STARTER_FILES = (
     LOADER,
     REAPER,
     "dags/mayfly_bad_job_files.py",
+    "dags/mayfly_promote.py",
     JOBS / "demo.yaml",
     "include/training/digits/train.py",
 )

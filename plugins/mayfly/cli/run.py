@@ -11,13 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from mayfly import connections, processes, settings
+from mayfly import alerts, connections, processes, settings
 from mayfly.airflow.standalone import instance, pauses
 from mayfly.airflow.standalone.session import Session, airflow_session
 from mayfly.cli.live import connections_of, run_named
 from mayfly.cli.machine import set_up
 from mayfly.cli.preempting import Preempter
-from mayfly.cli.progress import Progress
+from mayfly.cli.progress import LogFiles, Progress
 from mayfly.cli.project import JOBS, current_project, find_job_file, request_from
 from mayfly.cli.summary import show_summary
 from mayfly.cli.terminal import complain, on_interrupt, say
@@ -26,10 +26,11 @@ from mayfly.durations import parse_duration
 from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
 from mayfly.job import Job
 from mayfly.lease import Lease
-from mayfly.lifecycle import access, resuming
+from mayfly.lifecycle import access, cancelling, resuming
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.handoff import Handoff, Request
 from mayfly.lifecycle.job_index import dag_id_for
+from mayfly.lifecycle.run_record import RunRecord
 from mayfly.names import REAPER_DAG
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore
@@ -137,12 +138,13 @@ class _Run:
     def __init__(self, session: Session, dag_id: str, preempter: Preempter) -> None:
         self._session, self._api, self._dag_id, self._preempter = session, session.api, dag_id, preempter
         self._id = f"mayfly__{now():%Y-%m-%dT%H-%M-%S}_{secrets.token_hex(2)}"
-        self._progress = Progress(instance.task_logs(dag_id, self._id))
+        self._progress = Progress(LogFiles(instance.task_logs(dag_id, self._id)))
         self._signals: list[int] = []
 
     def see_through(self, job: Job, request: Request) -> int:
         on_interrupt(lambda received, _: self._signals.append(received))
-        wanted = [*job.secrets, *map(connections.variable_of, access.connection_ids(job))]
+        conn_ids = access.connection_ids(job) | alerts.connection_ids(job.alerts)
+        wanted = [*job.secrets, *map(connections.variable_of, conn_ids)]
         from_shell = {name: os.environ[name] for name in wanted if name in os.environ}
         handoff = Handoff(self._dag_id, self._id)
         handoff.leave(request, from_shell)
@@ -166,7 +168,8 @@ class _Run:
             )
             raise MayflyError(f"The run {what}. Its task logs are in {instance.task_logs(self._dag_id, self._id)}.")
         self._preempter.finish()
-        show_summary(lease, instance.task_logs(self._dag_id, self._id))
+        folder = "" if lease.outcome == "success" else f", or {instance.task_logs(self._dag_id, self._id)}"
+        show_summary(RunRecord.of(lease), f"Task logs: `mayfly ui`{folder}", files_are_here=not lease.job.bucket)
         if lease.outcome == "success" and state != "success":
             raise MayflyError("Yet Airflow has the run as failed. `mayfly ui` shows why.")
         return 0 if lease.outcome == "success" else 1
@@ -197,15 +200,10 @@ class _Run:
         lease_task = self._api.get("dags", self._dag_id, "dagRuns", self._id, "taskInstances", "lease")
         if only_if_clean and lease_task and lease_task["state"] in {"queued", "running"}:
             return False
-        if lease := self._lease():
-            with LeaseStore().edit(lease.run) as stored:
-                was_kept, stored.keep = stored.kept_until, None
-                if was_kept or stored.completed("train") or stored.ending:
-                    say(f"Only the clean-up is left. {_LEAVING}", "yellow")
-                    return True
-                stored.cancelled = (
-                    f"cancelled with {'Ctrl-C' if self._signals[0] == signal.SIGINT else 'SIGTERM'} in `mayfly run`."
-                )
+        why = f"cancelled with {'Ctrl-C' if self._signals[0] == signal.SIGINT else 'SIGTERM'} in `mayfly run`."
+        if (lease := self._lease()) and not cancelling.note(lease.run, why):
+            say(f"Only the clean-up is left. {_LEAVING}", "yellow")
+            return True
         steps = ": the work is saved, and then the cluster is destroyed" if lease else ""
         say(f"Cancelling{steps}. {_LEAVING}", "yellow")
         self._api.mark_failed(self._dag_id, self._id)

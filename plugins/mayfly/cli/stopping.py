@@ -1,23 +1,17 @@
-"""`cancel`, `down` and `reap`. None needs Airflow."""
+"""`cancel` and `down`. Neither needs Airflow."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from mayfly import settings
-from mayfly.airflow.connections import for_a_command
 from mayfly.cli.live import connections_of, lease_named
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import MayflyError, StoppedError
 from mayfly.lifecycle import removal, takeover
-from mayfly.reaper.findings import Finding
-from mayfly.reaper.sweep import sweep
-from mayfly.state import claims, identity
+from mayfly.state import claims
 from mayfly.state.leases import LeaseStore
 from mayfly.state.stacks import new_engine
 from mayfly.storage.run_files import layout_of
-
-_STYLES = {"spared": "", "due": "yellow", "ended": "yellow", "problem": "red"}
 
 
 def stop_run(name: str, *, saving: bool) -> None:
@@ -29,7 +23,7 @@ def stop_run(name: str, *, saving: bool) -> None:
             f"The storage of {run} is a folder on {lease.owner.host}. Cancel it there, or give up its work with "
             f"`mayfly down {run}`."
         )
-    with _interruptible(), connections_of(lease):
+    with interruptible(), connections_of(lease):
         if not takeover.begin(run, why, saving=saving):
             say(f"{run} has ended already ({LeaseStore().get(run).outcome}).")
             return
@@ -49,21 +43,8 @@ def stop_run(name: str, *, saving: bool) -> None:
         say(f"Files: {layout_of(lease).root}")
 
 
-def reap(dry_run: bool) -> int:
-    def tell(finding: Finding) -> None:
-        say(str(finding).replace("\n", "\n        "), _STYLES[finding.action])
-
-    with _interruptible():
-        counts = Counter(each.action for each in sweep(for_a_command(), dry_run=dry_run, tell=tell))
-    ended = f"Would end: {counts['due']}" if dry_run else f"Ended: {counts['ended']}"
-    say(f"{ended}. Spared: {counts['spared']}. Problems: {counts['problem']}. The state is in {settings.state()}.")
-    if not counts and not identity.installation_if_any():
-        say("No run has ever used this state. If one should have, check MAYFLY_HOME and MAYFLY_STATE.", "yellow")
-    return 1 if counts["problem"] else 0
-
-
 @contextmanager
-def _interruptible() -> Iterator[None]:
+def interruptible() -> Iterator[None]:
     on_interrupt()
     try:
         yield

@@ -2,19 +2,17 @@
 
 from pathlib import Path
 
-from mayfly.cli.listing import headline
-from mayfly.cli.terminal import complain, duration, say
+from mayfly.cli.terminal import complain, say
 from mayfly.job.units import dollars
-from mayfly.lease import Lease
 from mayfly.lifecycle.run_record import RunRecord
 from mayfly.storage.checkpoints.shelf import UPLOADS
 from mayfly.storage.layout import RunLayout
+from mayfly.text import duration, headline
 
-_FILES_SHOWN = 12
+_FILES_SHOWN, _METRICS_SHOWN = 12, 8
 
 
-def show_summary(lease: Lease, task_logs: Path) -> None:
-    record = RunRecord.of(lease)
+def show_summary(record: RunRecord, where_else: str, *, files_are_here: bool) -> None:
     assert record.ended is not None
     took = duration((record.ended - record.started).total_seconds())
     green = record.outcome == "success"
@@ -25,8 +23,10 @@ def show_summary(lease: Lease, task_logs: Path) -> None:
         say(f"  attempt {restart.attempt} ended early: {headline(restart.cause)}")
     if record.estimated_cost_usd:
         say(f"  estimated cost: {dollars(record.estimated_cost_usd)}")
+    if shown := [f"{name} {value:.6g}" for name, value in record.metrics.items()]:
+        say(f"  metrics: {', '.join(shown[:_METRICS_SHOWN])}{', ...' * (len(shown) > _METRICS_SHOWN)}")
     folder = Path(record.location)
-    if lease.job.bucket:
+    if not files_are_here:
         say(f"\nFiles: {record.location}/")
     elif stored := sorted(path.relative_to(folder) for path in folder.rglob("*") if _is_worth_showing(path, folder)):
         say(f"\nFiles: {folder}")
@@ -34,7 +34,7 @@ def show_summary(lease: Lease, task_logs: Path) -> None:
             say(f"  {path}" if str(path).isprintable() else f"  {str(path)!r}")
         if len(stored) > _FILES_SHOWN:
             say(f"  and {len(stored) - _FILES_SHOWN} more")
-    say(f"Task logs: `mayfly ui`{'' if green else f', or {task_logs}'}")
+    say(where_else)
     if record.cause:
         complain(f"\n{record.cause}")
 

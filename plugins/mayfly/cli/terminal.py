@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import signal
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
@@ -11,14 +10,14 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from mayfly.text import without_controls
+
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
-_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(_CONTROL.sub("", text), style=style)
+    return Text(without_controls(text), style=style)
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -42,13 +41,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
             "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip(),
             "" if number else "bold",
         )
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    hours, minutes = divmod(int(seconds) // 60, 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min {int(seconds) % 60} s"
 
 
 def on_interrupt(handler: Callable[[int, FrameType | None], object] = signal.default_int_handler) -> None:

@@ -61,6 +61,8 @@ class Document:
 
     def line_of(self, location: Location) -> int:
         """The line of the value, or of the closest thing around it."""
+        if location[:2] not in self.lines and location[1:2] == (0,):  # one value in place of a list
+            location = (location[0], *location[2:])
         while location and location not in self.lines:
             location = location[:-1]
         return self.lines.get(location, 1)

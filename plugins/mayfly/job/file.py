@@ -16,7 +16,7 @@ from mayfly.job.model import Job
 Model = TypeVar("Model", bound=BaseModel)
 
 _KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs"}
-_STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config", "file_mounts"}
+_STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config", "file_mounts", "gate", "alerts"}
 _EXAMPLES = {
     "envs": "envs: {LR: 3e-4}",
     "secrets": "secrets: [HF_TOKEN]",
@@ -24,6 +24,8 @@ _EXAMPLES = {
     "file_mounts": "file_mounts: {/data: {source: gs://bucket/path}}",
     "run": "run: torchrun train.py",
     "target": "target: local",
+    "gate": "gate: {metric: accuracy, min: 0.95}",
+    "alerts": "alerts: {email: [ml@example.com], slack: slack_default}",
     "labels": "labels: {team: vision}",
     "pools": "pools: [{name: eval, accelerators: T4, max_nodes: 2}]",
     "zones": "zones: [one, another]",

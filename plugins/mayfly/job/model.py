@@ -10,7 +10,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from mayfly import settings
 from mayfly.durations import parse_duration
+from mayfly.job.alerts import Alerts
 from mayfly.job.bucket import FORMS, Bucket
+from mayfly.job.fields import ConnectionId, Strict, Text
+from mayfly.job.gate import Gate
 from mayfly.job.mounts import SOURCES, RunSource, check_mount_path, overlap
 from mayfly.job.pod_config import PodConfig, overlay
 from mayfly.job.schedule import check_cron, check_timezone
@@ -37,12 +40,6 @@ def _check_variable(name: str) -> str:
     if name.startswith("MAYFLY_") or name in _VARIABLES_OF_THE_GANG:
         raise ValueError(f"Mayfly sets {name} itself. Choose another name.")
     return name
-
-
-def _check_text(text: str) -> str:
-    if re.search("[\0\ud800-\udfff]", text):
-        raise ValueError("it holds a NUL or a broken character, which no program can be given.")
-    return text
 
 
 def _check_script(script: str) -> str:
@@ -130,26 +127,18 @@ def _parse_waiting(value: Any) -> Any:
         raise ValueError("write true, false, or how long to keep trying, as in 2h.") from None
 
 
+def _one_or_more(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
 def _check_label(name: str) -> str:
     if name.lower().startswith(("mayfly-", "mayfly/")):
         raise ValueError(f"labels that start with `{name[:7]}` are Mayfly's own. Choose another name.")
     return name
 
 
-def _check_conn_id(conn_id: str) -> str:
-    if not re.fullmatch(r"[\w.!#()/-]{1,250}", conn_id):  # what was pasted instead may be a secret
-        raise ValueError("give the id of an Airflow connection. Credentials never stand in the file.")
-    return conn_id
-
-
-Text = Annotated[str, AfterValidator(_check_text)]
 Variable = Annotated[str, AfterValidator(_check_variable)]
-ConnectionId = Annotated[str, AfterValidator(_check_conn_id)]
 JobPath = Annotated[Path, AfterValidator(_from_job_folder)]
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Accelerators(Strict):
@@ -220,6 +209,13 @@ class Placement(BaseModel):
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
+    @property
+    def details(self) -> str:
+        """What tells it from another of its target, for people."""
+        values = (self.options.get(key) for key in ("zone", "zones", "region", "context", "workspace", "instance_type"))
+        words = [" ".join(each) if isinstance(each, list) else str(each) for each in values if each]
+        return ", ".join(words + ["spot"] * bool(self.options.get("use_spot")))
+
 
 class Job(Strict):
     name: Annotated[str, AfterValidator(_check_name)]
@@ -252,6 +248,8 @@ class Job(Strict):
     keep_checkpoints: int = Field(default=3, ge=1, le=1000)
     max_restarts_on_errors: int = Field(default=0, ge=0, le=1000)
     stall_timeout: Annotated[Duration | None, BeforeValidator(_unless_off)] = None
+    gate: Annotated[list[Gate], BeforeValidator(_one_or_more)] = []
+    alerts: Alerts | None = None
 
     def at(self, placement: Placement) -> "Job":
         """The job as this placement runs it."""

@@ -10,7 +10,7 @@ from mayfly.job import Job, JobFile, Placement, nearest
 from mayfly.job.model import FileMount
 from mayfly.job.mounts import overlap
 from mayfly.job.pod_config import mount_paths
-from mayfly.lifecycle import caps
+from mayfly.lifecycle import caps, choosing
 from mayfly.names import REAPER_DAG
 from mayfly.targets.base import ObjectionError
 from mayfly.targets.registry import target_names, target_of
@@ -18,7 +18,8 @@ from mayfly.targets.registry import target_names, target_of
 
 def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: str | None = None) -> Job:
     """The job as it will run. Reads no more than the file, the catalog and a few paths: DAG parsing calls this."""
-    file = JobFile(path, overrides)
+    overrides = overrides or {}
+    file = JobFile(path, {key: value for key, value in overrides.items() if key not in choosing.KEYS})
     job = file.job()
     if job.name == REAPER_DAG:
         raise file.refusal(("name",), f"name: `{REAPER_DAG}` is the reaper's DAG. Give the job another.")
@@ -26,7 +27,7 @@ def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: s
         raise file.refusal(("workdir",), f"workdir: {job.workdir} is no folder. The path starts at the job file's.")
     if not job.bucket and (problem := _storage_problem(Path(job.storage))):
         raise file.refusal(("storage",), f"storage: {problem}")
-    if job.storage_conn_id and not job.bucket and "storage" not in (overrides or {}):
+    if job.storage_conn_id and not job.bucket and "storage" not in overrides:
         raise file.refusal(
             ("storage_conn_id",), "storage_conn_id: the storage is a folder. Name a bucket as `storage`."
         )
@@ -35,7 +36,10 @@ def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: s
             raise file.refusal(("file_mounts", mount_path), f"file_mounts: {mount_path}: {problem}")
     if only_target and only_target not in target_names():
         raise BadInputError(f"--target: {_unknown_target(only_target)}")
-    chosen = {index: each for index, each in enumerate(job.placements) if only_target in (None, each.target)}
+    narrowed = choosing.chosen(job, overrides)
+    chosen = {index: each for index, each in narrowed.items() if only_target in (None, each.target)}
+    if not chosen and len(narrowed) < len(job.placements):
+        raise BadInputError(f"--target {only_target} and placement={overrides['placement']} disagree. Drop one.")
     if only_target and not chosen:
         chosen = {len(job.placements): Placement(target=only_target)}
     placements = [_admit_placement(file, job, index, placement) for index, placement in chosen.items()]

@@ -6,9 +6,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mayfly.job import Placement
-from mayfly.lease import Lease
+from mayfly.lease import GateCheck, Lease
 from mayfly.lifecycle.phases import PHASES
-from mayfly.records import Record
+from mayfly.records import Reading, Record
 from mayfly.storage.run_files import layout_of
 
 
@@ -41,6 +41,8 @@ class RunRecord(Record):
     dag_run_id: str
     restarts: list[Restart] = []
     resumed_from: str | None = None
+    metrics: dict[str, Reading] = {}
+    gate: list[GateCheck] = []
 
     @classmethod
     def of(cls, lease: Lease) -> "RunRecord":
@@ -66,9 +68,12 @@ class RunRecord(Record):
                 if each.ended and each.ended_by
             ],
             resumed_from=lease.origin.resumes,
+            metrics=lease.metrics,
+            gate=lease.gate,
         )
 
 
 class Latest(Record):
     run: str
     ended: datetime
+    metrics: dict[str, Reading] = {}

@@ -68,7 +68,8 @@ def finish(run: str, engine: Engine, *, saving: bool = True) -> Lease:
 
 def forget_secrets(lease: Lease) -> None:
     """Those that `mayfly run` left for the run, unless it was cleared and a later round needs them."""
-    if not any(each.owner == lease.owner for each in LeaseStore().open(lambda _: None)):
+    rounds = {(each.owner.dag_id, each.owner.dag_run_id) for each in LeaseStore().open(lambda _: None)}
+    if (lease.owner.dag_id, lease.owner.dag_run_id) not in rounds:
         Handoff.of(lease).forget_secrets()
 
 

@@ -1,12 +1,15 @@
-"""The last step. Green takes evidence: every rank succeeded, the artifacts are verified and the cluster is gone."""
+"""The last step. Green takes evidence: every rank succeeded, verified artifacts, no cluster and a passed gate."""
 
 import hashlib
 import logging
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
+from mayfly import names
 from mayfly.errors import MayflyError, StorageError, UnreachableError
 from mayfly.lease import Lease
+from mayfly.lifecycle import gate
 from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.run_record import Latest, RunRecord
 from mayfly.records import now
@@ -14,7 +17,7 @@ from mayfly.state import claims, heartbeats
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.checkpoints import settling
 from mayfly.storage.checkpoints.shelf import UPLOADS, Shelf
-from mayfly.storage.run_files import RunFiles
+from mayfly.storage.run_files import RunFiles, layout_of
 from mayfly.targets.registry import target_of
 
 log = logging.getLogger(__name__)
@@ -45,7 +48,11 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
         storage = RunFiles(lease)
         causes = causes or _missing_evidence(lease, storage)
         _name_the_checkpoints(lease, storage)
-        _publish(_with_outcome(lease, causes), storage)
+        with suppress(MayflyError) if causes else nullcontext():
+            lease.metrics = gate.last_metrics(lease, storage)
+        with _one_at_a_time(lease):
+            causes = causes or _missed_gates(lease, storage)
+            _publish(_with_outcome(lease, causes), storage)
     except MayflyError as error:
         if isinstance(error, UnreachableError | StorageError) and not causes and may_retry:
             raise UnreachableError(str(error)) from error
@@ -56,6 +63,7 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
             _retract(_with_outcome(lease, causes))
     with LeaseStore().edit(lease.run) as stored:
         stored.ended, stored.ending, stored.closed = lease.ended, True, not stored.holds_a_cluster
+        stored.metrics, stored.gate = lease.metrics, lease.gate
         return _with_outcome(stored, causes)
 
 
@@ -87,6 +95,21 @@ def _missing_evidence(lease: Lease, storage: RunFiles) -> list[str]:
     return missing
 
 
+def _one_at_a_time(lease: Lease) -> AbstractContextManager[object]:
+    """Two runs that end together could both beat the latest, and the worse of them replace it last."""
+    if not any(each.needs_the_latest for each in lease.job.gate):
+        return nullcontext()
+    return claims.held(f"{names.slug(lease.job.name, 30)}.{names.digest(layout_of(lease).latest, length=8)}")
+
+
+def _missed_gates(lease: Lease, storage: RunFiles) -> list[str]:
+    lease.gate = gate.checks(lease, storage)
+    for check in (each for each in lease.gate if each.passed):
+        log.info("The gate is passed: %s", check.finding)
+    missed = [f"gate: {check.finding}" for check in lease.gate if not check.passed]
+    return missed and [*missed, "The artifacts are kept, and the run does not become the job's latest."]
+
+
 def _name_the_checkpoints(lease: Lease, storage: RunFiles) -> None:
     if lease.holds_a_cluster or not ("train" in lease.phases or lease.origin.resumes):
         return
@@ -112,7 +135,8 @@ def _publish(lease: Lease, storage: RunFiles) -> None:
         except StorageError as error:
             log.warning("The workdir's archive stays in storage: %s", error)
     if lease.outcome == "success":
-        storage.rclone.write(storage.layout.latest, Latest(run=lease.run, ended=lease.ended).to_json().encode())
+        latest = Latest(run=lease.run, ended=lease.ended, metrics=lease.metrics)
+        storage.rclone.write(storage.layout.latest, latest.to_json().encode())
 
 
 def _retract(lease: Lease) -> None:

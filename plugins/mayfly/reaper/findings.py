@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+BY_THE_REAPER = "ended by the reaper"
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -10,7 +10,7 @@ from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.lease import Lease
 from mayfly.lifecycle import removal, takeover
 from mayfly.lifecycle.training import gang_of
-from mayfly.reaper.findings import Finding
+from mayfly.reaper.findings import BY_THE_REAPER, Finding
 from mayfly.records import now
 from mayfly.state import claims, heartbeats
 from mayfly.state.heartbeats import Heartbeat
@@ -61,7 +61,7 @@ def reap(run: str, *, dry_run: bool) -> Finding | None:
 
     try:
         with claims.held(f"{run}.reaping", wait=False):
-            if not takeover.begin(run, f"ended by the reaper: {reason}", unless=has_come_back):
+            if not takeover.begin(run, f"{BY_THE_REAPER}: {reason}", unless=has_come_back):
                 return Finding("spared", run, "its DAG has taken it up again.")
             outcome = takeover.finish(run, new_engine()).outcome
             takeover.forget_secrets(lease)

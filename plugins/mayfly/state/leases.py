@@ -1,7 +1,7 @@
 """Where leases are kept. Open and closed ones lie apart, so that finding what is alive never reads the history."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 
@@ -84,6 +84,13 @@ class LeaseStore:
         by_run = {lease.run: lease for lease in (*self.open(), *self._read_all("closed", _warn))}
         return sorted(by_run.values(), key=lambda lease: lease.created)
 
+    def closed_runs(self) -> set[str]:
+        files = self._store.names("leases/closed", may_be_many=True)
+        return {name.removesuffix(".json") for name in files if name.endswith(".json")}
+
+    def closed(self, runs: Sequence[str], complain: Complaint) -> list[Lease]:
+        return self._read_all("closed", complain, [f"{run}.json" for run in runs]) if runs else []
+
     def _write(self, lease: Lease) -> None:
         # Always through `open`, which readers try first: a crash in between leaves the newest text in front.
         text = lease.to_json()
@@ -103,9 +110,10 @@ class LeaseStore:
             raise RecordError(f"{self._store}/{path} is a copy of the lease of {lease.run}, and was left alone.")
         return lease
 
-    def _read_all(self, shelf: str, complain: Complaint) -> list[Lease]:
+    def _read_all(self, shelf: str, complain: Complaint, only: Sequence[str] = ()) -> list[Lease]:
         leases = []
-        for name, content in self._store.read_all(f"leases/{shelf}", may_be_many=shelf == "closed").items():
+        contents = self._store.read_all(f"leases/{shelf}", may_be_many=shelf == "closed", only=only)
+        for name, content in contents.items():
             try:
                 leases.append(self._parse(f"leases/{shelf}/{name}", content))
             except RecordError as error:

@@ -3,7 +3,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -37,14 +37,14 @@ class FolderStore:
             return (self.root / path).read_bytes()
         return None
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str, *, may_be_many: bool = False) -> list[str]:
         with self._reaching(), suppress(FileNotFoundError):
             return sorted(name for name in os.listdir(self.root / folder) if not name.startswith("."))  # noqa: PTH208
         return []
 
-    def read_all(self, folder: str, *, may_be_many: bool = False) -> dict[str, bytes]:
+    def read_all(self, folder: str, *, may_be_many: bool = False, only: Sequence[str] = ()) -> dict[str, bytes]:
         found = {}
-        for name in (each for each in self.names(folder) if each.endswith(".json")):
+        for name in (each for each in only or self.names(folder) if each.endswith(".json")):
             with self._reaching(), suppress(FileNotFoundError):
                 try:
                     found[name] = (self.root / folder / name).read_bytes()
@@ -89,14 +89,14 @@ class BucketStore:
             rclone.names(f"{self}/")  # only a listing tells a missing bucket from a missing file
             return None
 
-    def names(self, folder: str) -> list[str]:
-        with self._reaching() as rclone:
+    def names(self, folder: str, *, may_be_many: bool = False) -> list[str]:
+        with self._reaching(_SECONDS_FOR_THE_HISTORY if may_be_many else _SECONDS_FOR_A_CALL) as rclone:
             return sorted(rclone.names(f"{self}/{folder}/"))
 
-    def read_all(self, folder: str, *, may_be_many: bool = False) -> dict[str, bytes]:
+    def read_all(self, folder: str, *, may_be_many: bool = False, only: Sequence[str] = ()) -> dict[str, bytes]:
         seconds = _SECONDS_FOR_THE_HISTORY if may_be_many else _SECONDS_FOR_A_CALL
         with self._reaching(seconds) as rclone, tempfile.TemporaryDirectory() as scratch:
-            rclone.download(f"{self}/{folder}/", Path(scratch))
+            rclone.download(f"{self}/{folder}/", Path(scratch), only)
             return {path.name: path.read_bytes() for path in sorted(Path(scratch).glob("[!.]*.json"))}
 
     def write(self, path: str, text: str) -> None:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+METRICS = "metrics.jsonl"  # among the artifacts
+
 
 @dataclass(frozen=True)
 class RunLayout:
@@ -58,6 +60,9 @@ class RunLayout:
 
     def log(self, attempt: int, rank: int) -> str:
         return f"{self.root}/logs/attempt-{attempt}/rank-{rank}.log"
+
+    def metrics_so_far(self, attempt: int) -> str:
+        return f"{self.root}/logs/attempt-{attempt}/{METRICS}"
 
     def receipt(self, attempt: int, rank: int) -> str:
         return f"{self.attempts_transit(attempt)}/rank-{rank}.json"

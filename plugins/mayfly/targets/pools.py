@@ -12,7 +12,8 @@ from pydantic import AfterValidator, Field
 from mayfly import catalog
 from mayfly.catalog import Machine
 from mayfly.job import Accelerators, Job
-from mayfly.job.model import ConnectionId, OwnAccelerators, PlacementOptions, Strict
+from mayfly.job.fields import ConnectionId, Strict
+from mayfly.job.model import OwnAccelerators, PlacementOptions
 from mayfly.job.units import Size, megabytes
 from mayfly.targets.base import ObjectionError
 

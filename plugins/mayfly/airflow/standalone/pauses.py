@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from mayfly import files
+from mayfly.airflow.api import AirflowApi
 from mayfly.airflow.standalone import instance
-from mayfly.airflow.standalone.api import AirflowApi
 
 # Never under a live run: pausing would hold back its clean-up.
 _PAUSE_IF_IDLE = (

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mayfly import files, processes, settings
+from mayfly.airflow.api import AirflowApi
 from mayfly.airflow.standalone import instance
-from mayfly.airflow.standalone.api import AirflowApi
 from mayfly.airflow.standalone.instance import Instance
 from mayfly.errors import AirflowUnavailableError, BadInputError
 
@@ -76,7 +76,7 @@ def _start(wanted: Instance) -> None:
 
 def _wait_until_up(session: Session) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    while not session.api.is_up():
+    while session.api.why_not_up():
         session.raise_if_gone()
         if time.monotonic() > deadline:
             raise AirflowUnavailableError(f"Airflow did not start. See {instance.service_log('api-server')}.")

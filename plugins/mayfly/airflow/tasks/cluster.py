@@ -1,12 +1,16 @@
 """provision and destroy: Pulumi operators whose stack comes from the lease."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from airflow.sdk import Context
 
+from mayfly import alerts
+from mayfly.airflow.links import RunLink
 from mayfly.airflow.stoppable import EngineOperator
 from mayfly.airflow.tasks.common import current_run, final_when_explained, warn_of_a_failed_try, with_connections
-from mayfly.errors import MayflyError
+from mayfly.errors import MayflyError, StoppedError
 from mayfly.lifecycle import keeping, phases
 from mayfly.lifecycle.collecting import collect_if_nobody_has
 
@@ -16,6 +20,8 @@ if TYPE_CHECKING:
 
 class ClusterOperator(EngineOperator):
     """Pulumi is imported inside the methods, since parsing a DAG must not import it."""
+
+    operator_extra_links = (RunLink(),)
 
     def create_engine(self) -> "Engine":
         from mayfly.state.stacks import new_engine
@@ -28,6 +34,7 @@ class ProvisionOperator(ClusterOperator):
         from mayfly.lifecycle import provisioning
 
         run = current_run(context)
+        RunLink().show_now(context)
         with with_connections(context), final_when_explained(), phases.recorded(run, "provision"):
             provisioning.provision(run, self.engine)
             self.raise_if_stopped()
@@ -42,8 +49,19 @@ class DestroyOperator(ClusterOperator):
                 run = current_run(context)
                 collect_if_nobody_has(run, self.raise_if_stopped)
                 keeping.wait(run, self.raise_if_stopped)
-                with phases.recorded(run, "destroy"):
+                with _alerting(run, context), phases.recorded(run, "destroy"):
                     removal.destroy(run, self.engine)
         except MayflyError as error:
             warn_of_a_failed_try(context, self.retries, error)
             raise
+
+
+@contextmanager
+def _alerting(run: str, context: Context) -> Iterator[None]:
+    """The last try may be hours away, and the cluster bills meanwhile. A first failure is often a blip."""
+    try:
+        yield
+    except Exception as error:
+        if context["ti"].try_number > 1 and not isinstance(error, StoppedError):
+            alerts.of_a_failed_destroy(run, phases.describe(error))
+        raise

@@ -1,18 +1,27 @@
 """lease: checks the input, and records the run before anything exists."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from airflow.sdk import Context
 
-from mayfly.airflow.params import overrides_from
+from mayfly import alerts, names
+from mayfly.airflow.links import airflow_url
+from mayfly.airflow.params import request_from
 from mayfly.airflow.tasks.cluster import ClusterOperator
 from mayfly.airflow.tasks.common import final_when_explained, handoff, resolve_secrets, rounds, with_connections
-from mayfly.errors import BadInputError
-from mayfly.job import Job
+from mayfly.errors import BadInputError, MayflyError
+from mayfly.job.model import is_valid_name
 from mayfly.lease import Origin
 from mayfly.lifecycle import opening, resuming
 from mayfly.lifecycle.admission import admit
+from mayfly.lifecycle.handoff import Request
+from mayfly.state.leases import LeaseStore
+
+log = logging.getLogger(__name__)
 
 
 class LeaseOperator(ClusterOperator):
@@ -21,26 +30,25 @@ class LeaseOperator(ClusterOperator):
         self.job_file = job_file
 
     def operate(self, context: Context) -> str:
-        earlier, run = rounds(context)
-        with with_connections(context), final_when_explained():
+        with with_connections(context), final_when_explained(), _telling_why(context):
+            earlier, run = rounds(context)
             if earlier and not earlier.closed:
                 self._end_earlier_round(earlier.run)
-            job, origin = self._job(context)
+            if self.job_file is None:
+                raise BadInputError("The job's file is gone. Put it back, and start the job again.")
+            asked, dag_run = _request(Path(self.job_file), context), context["dag_run"]
+            job = admit(Path(self.job_file), asked.overrides, asked.target)
             resolve_secrets(job.secrets, context)
-            dag_run, keep = context["dag_run"], handoff(context).request().keep
-            lease = opening.new_lease(job, run, dag_run.dag_id, dag_run.run_id, keep, origin)
+            origin = Origin(
+                job_file=self.job_file, overrides=asked.overrides, target=asked.target, resumes=asked.resume
+            )
+            lease = opening.new_lease(job, run, dag_run.dag_id, dag_run.run_id, asked.keep, origin)
+            lease.owner.airflow_url = airflow_url()
             resuming.check(lease.job, origin.resumes)
             opening.open_run(lease)
+            for obstacle in alerts.obstacles(job.alerts):
+                log.warning("%s", obstacle)
         return run
-
-    def _job(self, context: Context) -> tuple[Job, Origin]:
-        if self.job_file is None:
-            raise BadInputError("The job's file is gone. Put it back, and start the job again.")
-        path, request = Path(self.job_file), handoff(context).request()
-        from_conf = overrides_from(context["dag_run"].conf or {}, admit(path, request.overrides, request.target))
-        overrides = request.overrides | from_conf
-        origin = Origin(job_file=self.job_file, overrides=overrides, target=request.target, resumes=request.resume)
-        return admit(path, overrides, request.target), origin
 
     def _end_earlier_round(self, run: str) -> None:
         """The run was cleared while it was live. From now on, its tasks see only the new round."""
@@ -48,3 +56,30 @@ class LeaseOperator(ClusterOperator):
 
         if takeover.begin(run, "cleared in Airflow while it was running."):
             takeover.finish(run, self.engine)
+
+
+def _request(path: Path, context: Context) -> Request:
+    """What `mayfly run` has handed over, and on top of that the run's conf."""
+    handed, dag_run = handoff(context).request(), context["dag_run"]
+    asked = request_from(dag_run.conf or {}, admit(path, handed.overrides, handed.target))
+    if asked.resume:
+        # Whoever may trigger one DAG must not get at the checkpoints of another.
+        earlier = LeaseStore().find(asked.resume) if is_valid_name(asked.resume) else None
+        if earlier is None or earlier.owner.dag_id != dag_run.dag_id:
+            raise BadInputError(f"resume: {dag_run.dag_id} has no run {asked.resume}. Mayfly's page has their names.")
+    return Request(
+        overrides=handed.overrides | asked.overrides,
+        target=handed.target,
+        keep=asked.keep or handed.keep,
+        resume=asked.resume or handed.resume,
+    )
+
+
+@contextmanager
+def _telling_why(context: Context) -> Iterator[None]:
+    """A run that is refused has no lease to hold its cause."""
+    try:
+        yield
+    except MayflyError as error:
+        context["ti"].xcom_push(names.REFUSAL_XCOM, str(error))
+        raise

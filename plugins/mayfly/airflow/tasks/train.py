@@ -19,6 +19,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from mayfly.airflow.connections import in_airflow
+from mayfly.airflow.links import RunLink
 from mayfly.airflow.tasks.common import current_run, resolve_secrets, with_connections
 from mayfly.errors import MayflyError, ProvisionError, StateError, StockOutError, StoppedError
 from mayfly.gang.api import API_ERRORS, tolerating_old_authorities
@@ -97,7 +98,7 @@ class TrainOperator(KubernetesPodOperator):
             durable=False,  # a retry finds its pod by labels, and no state may outlive a cleared run
             **kwargs,
         )
-        self.operator_extra_links = (ConsoleLink(),) if has_a_console else ()
+        self.operator_extra_links = (RunLink(), ConsoleLink()) if has_a_console else (RunLink(),)
         self.page: str | None = None
         self._gang: Gang[Any] | None = None
         self._kubeconfig: Kubeconfig | None = None
@@ -119,6 +120,7 @@ class TrainOperator(KubernetesPodOperator):
 
     def execute(self, context: Context) -> None:
         run = current_run(context)
+        RunLink().show_now(context)
         with heartbeats.beating(run):
             phases.begin(run, "train")
             with with_connections(context), self._recording_the_end(run):

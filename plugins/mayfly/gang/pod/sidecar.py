@@ -35,7 +35,7 @@ from mayfly.gang.pod.protocol import (
 )
 from mayfly.storage.checkpoints.restoring import restored_and_damaged
 from mayfly.storage.checkpoints.shelf import Shelf
-from mayfly.storage.layout import RunLayout
+from mayfly.storage.layout import METRICS, RunLayout
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.rclone import Rclone, Remote
 from mayfly.storage.upload import KINDS, LOG, save_rank
@@ -240,12 +240,16 @@ class Sidecar:
 
     def _upload_log_until(self, ended: threading.Event) -> None:
         """If the node is lost, most of its log is not. Each upload is the whole log, so a long one goes less often."""
-        uploaded = 0
-        while self.reaches_storage and not ended.wait(min(5 + uploaded / 100_000, 60)):
-            if (size := (RESULTS / LOG).stat().st_size) > uploaded:
-                with suppress(StorageError):
-                    self.rclone.copy_file(RESULTS / LOG, self._log, still_growing=True)
-                    uploaded = size
+        places = {RESULTS / LOG: self._log}
+        if self.rank == 0:
+            places[RESULTS / "artifacts" / METRICS] = self.layout.metrics_so_far(self.attempt)
+        uploaded = dict.fromkeys(places, 0)
+        while self.reaches_storage and not ended.wait(min(5 + sum(uploaded.values()) / 100_000, 60)):
+            for file, place in places.items():
+                with suppress(StorageError, OSError):
+                    if file.is_file() and (size := file.stat().st_size) != uploaded[file]:
+                        self.rclone.copy_file(file, place, still_growing=True)
+                        uploaded[file] = size
 
     def _save(self) -> None:
         trouble_with_links = self._await_linked_files()

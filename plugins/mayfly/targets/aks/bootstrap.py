@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from mayfly import names
-from mayfly.job.model import ConnectionId, Strict
+from mayfly.job.fields import ConnectionId, Strict
 from mayfly.targets.aks.options import BOOTSTRAP_GROUP, BOOTSTRAP_IDENTITY
 from mayfly.targets.azure_terms import BLOB_DATA_CONTRIBUTOR, NewAccount, Region, Subscription, role_id
 from mayfly.targets.base import LastingStack

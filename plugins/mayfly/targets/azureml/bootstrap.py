@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from mayfly import names
 from mayfly.errors import BadInputError
-from mayfly.job.model import ConnectionId, Strict
+from mayfly.job.fields import ConnectionId, Strict
 from mayfly.targets.azure_terms import BLOB_DATA_CONTRIBUTOR, NewAccount, Region, Subscription, role_id
 from mayfly.targets.azureml.options import (
     USUAL_GROUP,

@@ -9,7 +9,7 @@ from mayfly import names
 from mayfly.errors import BadInputError
 from mayfly.gang.support import ACCOUNT
 from mayfly.job import Placement
-from mayfly.job.model import ConnectionId, Strict
+from mayfly.job.fields import ConnectionId, Strict
 from mayfly.targets.base import LastingStack
 from mayfly.targets.cloud import NAMESPACE
 from mayfly.targets.gke.options import Project, Region

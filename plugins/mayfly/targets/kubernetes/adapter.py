@@ -15,7 +15,8 @@ from mayfly.errors import BadInputError, NoPermissionError, ProvisionError, Unre
 from mayfly.gang.support import PodSupport, image_of
 from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
-from mayfly.job.model import ConnectionId, JobPath, PlacementOptions, Text
+from mayfly.job.fields import ConnectionId, Text
+from mayfly.job.model import JobPath, PlacementOptions
 from mayfly.lease import INSTALLATION_LABEL, Cluster, Lease
 from mayfly.storage.remotes import USUAL_CONNECTIONS
 from mayfly.targets.base import Finding, ObjectionError, Overhead, Sighting

@@ -1,0 +1,101 @@
+"""The calls that the command line makes to Airflow's REST API."""
+
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+
+from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
+
+
+class AirflowApi:
+    def __init__(
+        self, url: str, user: str = "", password: str = "", *, token: str = "", is_remote: bool = False
+    ) -> None:
+        self.url, self._is_remote = url, is_remote
+        self._login = None if token else {"username": user, "password": password}
+        # A proxy from the environment has no business with loopback, nor with the password.
+        is_loopback = httpx.URL(url).host in {"127.0.0.1", "localhost", "::1"}
+        self._http = httpx.Client(base_url=url, timeout=60, trust_env=not is_loopback)
+        self._http.headers.update({"Authorization": f"Bearer {token}"} if token else {})
+
+    def why_not_up(self) -> str | None:
+        try:
+            reply = self._http.get("/api/v2/version")
+        except httpx.TransportError as error:
+            return str(error) or type(error).__name__
+        is_airflow = reply.is_success and "json" in reply.headers.get("content-type", "")
+        return None if is_airflow else f"/api/v2/version gives no version, with status {reply.status_code}"
+
+    def get(self, *path: str, **query: Any) -> Any:
+        """None if there is no such thing."""
+        return self.call("GET", *path, query=query)
+
+    def trigger(self, dag_id: str, run_id: str, conf: Mapping[str, Any]) -> Any:
+        body = {"dag_run_id": run_id, "logical_date": None, "conf": conf}
+        return self.call("POST", "dags", dag_id, "dagRuns", body=body) or self.get("dags", dag_id, "dagRuns", run_id)
+
+    def set_paused(self, dag_id: str, paused: bool) -> None:
+        self.call("PATCH", "dags", dag_id, body={"is_paused": paused})
+
+    def mark_failed(self, dag_id: str, run_id: str) -> None:
+        self.call("PATCH", "dags", dag_id, "dagRuns", run_id, body={"state": "failed"})
+
+    def delete_run(self, dag_id: str, run_id: str) -> None:
+        """Does nothing to a run that has started."""
+        self.call("DELETE", "dags", dag_id, "dagRuns", run_id)
+
+    def parse_jobs_soon(self) -> None:
+        """Any job's DAG leads to the loader's file. With none yet, the next regular parse has to do."""
+        for dag in self.get("dags", tags="mayfly", exclude_stale=False, limit=1)["dags"]:
+            self.call("PUT", "parseDagFile", dag["file_token"])
+
+    def call(self, method: str, *path: str, body: Any = None, query: Mapping[str, Any] | None = None) -> Any:
+        """A conflict also gives None: it means that an earlier try had got through."""
+        return self._request(method, "/api/v2/" + "/".join(quote(part, safe="~") for part in path), body, query)
+
+    def cancel(self, run: str) -> str | None:
+        """As the button on Mayfly's page. Returns what happens next, or None if the run has no lease."""
+        answer = self._request("POST", "/mayfly/cancel", {"run": run}, None)
+        return str(answer["message"]) if answer else None
+
+    @retry(
+        retry=retry_if_exception_type(AirflowUnavailableError),
+        stop=stop_after_delay(90),
+        wait=wait_fixed(1),
+        reraise=True,
+    )
+    def _request(self, method: str, route: str, body: Any, query: Mapping[str, Any] | None) -> Any:
+        may_have_expired = self._login is not None and "Authorization" in self._http.headers
+        try:
+            if "Authorization" not in self._http.headers:
+                self._log_in()
+            reply = self._http.request(method, route, json=body, params=query, headers={"X-Mayfly": "1"})
+        except httpx.HTTPError as error:
+            raise AirflowUnavailableError(f"Airflow at {self.url} does not answer ({error}).") from error
+        if reply.status_code in {401, 403} and self._is_remote and not may_have_expired:
+            raise BadInputError(
+                f"Airflow at {self.url} answers {reply.status_code} to {method} {route}. Check that the login or "
+                "token is valid, and that its role may read and trigger this DAG."
+            )
+        if reply.status_code in {401, 403} and self._login:
+            del self._http.headers["Authorization"]
+        if reply.status_code in {401, 403, 429} or reply.is_server_error:
+            raise AirflowUnavailableError(f"Airflow at {self.url} answers {reply.status_code} to {method} {route}.")
+        if reply.status_code in {404, 405, 409}:
+            return None
+        if reply.is_error:
+            kind = BadInputError if reply.status_code in {400, 422} else MayflyError
+            raise kind(f"Airflow refused {method} {route}: {reply.text[:500]}")
+        return reply.json() if reply.content else None
+
+    def _log_in(self) -> None:
+        reply = self._http.post("/auth/token", json=self._login)
+        if self._is_remote and reply.is_client_error and reply.status_code != 429:
+            raise BadInputError(
+                f"Airflow at {self.url} refuses the login ({reply.status_code}). Check MAYFLY_AIRFLOW_USER and "
+                "MAYFLY_AIRFLOW_PASSWORD, or set MAYFLY_AIRFLOW_TOKEN."
+            )
+        self._http.headers["Authorization"] = f"Bearer {reply.raise_for_status().json()['access_token']}"

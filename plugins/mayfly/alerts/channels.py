@@ -1,0 +1,116 @@
+"""Where alerts go, and sending one there."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from mayfly import connections
+from mayfly.alerts.messages import Alert
+from mayfly.connections import Connection
+from mayfly.errors import BadInputError, MayflyError, UnreachableError
+from mayfly.job.alerts import Alerts
+
+_VARIABLES = {"email": "MAYFLY_ALERT_EMAIL", "slack": "MAYFLY_ALERT_SLACK"}
+_SECONDS_TO_SEND = 120
+
+
+class Channel(BaseModel, frozen=True):
+    kind: Literal["mail", "slack"]
+    conn_id: str
+    to: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"mail to {', '.join(self.to)}" if self.kind == "mail" else f"Slack by {self.conn_id}"
+
+
+def channels_of(own: Alerts | None, *, and_the_teams: bool = False) -> list[Channel]:
+    """A job's own `alerts` replace the team's."""
+    chosen = [own] if own else []
+    if own is None or and_the_teams:
+        chosen.append(_teams()[0])
+    addresses: dict[str, list[str]] = {}
+    for each in (each for each in chosen if each.email):
+        addresses.setdefault(each.smtp_conn_id, []).extend(each.email)
+    webhooks = dict.fromkeys(conn_id for each in chosen for conn_id in each.slack)
+    return [Channel(kind="mail", conn_id=conn_id, to=tuple(dict.fromkeys(to))) for conn_id, to in addresses.items()] + [
+        Channel(kind="slack", conn_id=conn_id) for conn_id in webhooks
+    ]
+
+
+def connection_ids(own: Alerts | None) -> set[str]:
+    return {channel.conn_id for channel in channels_of(own, and_the_teams=True)}
+
+
+def obstacles(own: Alerts | None) -> Iterator[str]:
+    """What would keep an alert from arriving, as far as that shows without sending one."""
+    yield from _teams()[1]
+    for channel in channels_of(own, and_the_teams=True):
+        try:
+            _connection_of(channel)
+        except MayflyError as error:
+            yield f"Alerts cannot go out as {channel}. {error}"
+
+
+def send(alert: Alert, channel: Channel) -> None:
+    """
+    By Airflow's notifiers, in a process of its own: the reaper has no Airflow around it, and a server that hangs must
+    not hold a teardown.
+    """
+    connection = _connection_of(channel)
+    order = {"alert": alert.model_dump(), "kind": channel.kind, "to": channel.to, "connection": connection.to_json()}
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "_AIRFLOW"))}
+    with tempfile.TemporaryDirectory() as airflow_home:
+        try:
+            answer = subprocess.run(
+                [sys.executable, "-P", "-m", "mayfly.airflow.notifying"],
+                input=json.dumps(order),
+                env=plain | {"AIRFLOW_HOME": airflow_home},
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_SECONDS_TO_SEND,
+            )
+        except subprocess.TimeoutExpired:
+            raise UnreachableError(f"The server of {channel.conn_id} gave no answer in {_SECONDS_TO_SEND} s.") from None
+    if answer.returncode:
+        said = "".join(answer.stderr.strip().splitlines()[-1:])
+        raise UnreachableError(f"{_masked(said, connection)[:500]} Check the connection {channel.conn_id}.")
+
+
+def _teams() -> tuple[Alerts, list[str]]:
+    """With the mistakes in its variables. One in the first does not silence the second."""
+    valid, mistakes = {}, []
+    for key, variable in _VARIABLES.items():
+        try:
+            valid[key] = getattr(Alerts.model_validate({key: os.environ.get(variable, "")}), key)
+        except ValidationError as error:
+            mistakes.append(f"{variable} is ignored: {error.errors()[0]['msg'].removeprefix('Value error, ')}")
+    return Alerts(**valid), mistakes
+
+
+def _connection_of(channel: Channel) -> Connection:
+    if channel.kind == "slack" and not importlib.util.find_spec("slack_sdk"):
+        raise BadInputError("Install apache-airflow-providers-slack, which Mayfly's extra `team` brings.")
+    connection = connections.get(channel.conn_id)
+    if channel.kind == "mail" and not (connection.setting("from_email") or "@" in (connection.login or "")):
+        raise BadInputError(f"The connection {channel.conn_id} names no sender. Give it the extra `from_email`.")
+    if channel.kind == "slack" and not connection.password:
+        raise BadInputError(f"The connection {channel.conn_id} has no webhook. Put its URL in the password.")
+    return connection
+
+
+def _masked(text: str, connection: Connection) -> str:
+    """A webhook's URL is its secret, and an error may quote any part of it."""
+    password = connection.password or ""
+    secrets = [password, *password.split("/")[-1:]]
+    secrets += [value for name, value in connection.extra.items() if "token" in name or "secret" in name]
+    for secret in filter(None, secrets):
+        text = text.replace(str(secret), "***")
+    return text

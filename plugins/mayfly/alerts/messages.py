@@ -1,0 +1,119 @@
+"""What each alert says: the cause, the cost and the next step."""
+
+import re
+
+from pydantic import BaseModel
+
+from mayfly import names
+from mayfly.job.units import dollars
+from mayfly.lease import Lease
+from mayfly.storage.run_files import layout_of
+
+_NOTHING = "Nothing: no cluster was created."
+
+
+class Alert(BaseModel):
+    title: str
+    cause: str
+    cost: str
+    next_step: str
+    link: str | None = None
+
+
+def failure(lease: Lease, *, after_a_leak: bool) -> Alert:
+    run, cause = lease.run, lease.cause or ""
+    if missed := [check.finding for check in lease.gate if not check.passed]:
+        what = "missed its gate"
+        cause = "\n".join(missed)
+        step = f"The job's latest model is unchanged. To look at this one: `mayfly download {run}`."
+    elif cap := re.search(r"\b(max_cost|max_duration) \(", cause.partition("\n")[0]):
+        what = f"reached its {cap[1]}"
+        step = f"Raise {cap[1]}. If it saved a checkpoint, `mayfly run --resume {run}` goes on from there."
+    elif "train" in lease.phases:
+        what = "failed"
+        step = f"Read `mayfly logs {run}`, and mend the cause. `mayfly run --resume {run}` starts from its checkpoint."
+    else:
+        what = "failed before it trained"
+        step = f"Mend the cause, which `mayfly doctor {lease.job.name}` may help with, and start the job again."
+    files = f" Its files are in {layout_of(lease).root}." * ("train" in lease.phases)
+    title = f"{lease.job.name} {what}" + ", and its cluster is gone now" * after_a_leak
+    return Alert(title=title, cause=cause, cost=_cost(lease), next_step=step + files, link=_link(lease))
+
+
+def leak(lease: Lease, cause: str) -> Alert:
+    alive = [each for each in lease.clusters if each.may_exist]
+    where = "; ".join(f"{each.name} on {each.placement.target}" for each in alive)
+    return Alert(
+        title=f"{lease.job.name}: a cluster could not be destroyed, and may still be billing",
+        cause=cause,
+        cost=_cost(lease),
+        next_step=f"Mayfly keeps trying. Mend the cause and run `mayfly down {lease.run}`, or delete {where} yourself.",
+        link=_link(lease),
+    )
+
+
+def all_clear(lease: Lease) -> Alert:
+    return Alert(
+        title=f"{lease.job.name}: the cluster is gone now",
+        cause=f"A later try has destroyed the cluster of {lease.run}, and the target has confirmed that.",
+        cost=_cost(lease),
+        next_step="None.",
+        link=_link(lease),
+    )
+
+
+def refusal(dag_id: str, cause: str, link: str | None) -> Alert:
+    step = "Mend the cause, and start the job again."
+    return Alert(title=f"{dag_id} could not start", cause=cause, cost=_NOTHING, next_step=step, link=link)
+
+
+def no_verdict(dag_id: str, cause: str, link: str | None) -> Alert:
+    return Alert(
+        title=f"{dag_id} ended without a verdict",
+        cause=cause,
+        cost="Unknown. It may still have a cluster.",
+        next_step="Mend the cause, and then run `mayfly ls` and `mayfly reap`.",
+        link=link,
+    )
+
+
+def reapers_problem(subject: str, cause: str, lease: Lease | None) -> Alert:
+    return Alert(
+        title=f"The reaper has a problem with {subject}",
+        cause=cause,
+        cost=_cost(lease) if lease else "Unknown. While this lasts, a cluster can bill unnoticed.",
+        next_step="Mend the cause. `mayfly reap` then shows whether anything is left.",
+        link=lease and _link(lease),
+    )
+
+
+def stray(cluster: str, reason: str) -> Alert:
+    return Alert(
+        title=f"The reaper has destroyed {cluster}, which no run accounted for",
+        cause=reason,
+        cost="Unknown, and in none of Mayfly's reports. It has stopped.",
+        next_step="Look for that name on the cloud's bill.",
+    )
+
+
+def trial() -> Alert:
+    cause = "Somebody ran `mayfly doctor --send-alert`."
+    return Alert(title="Alerts arrive here", cause=cause, cost=_NOTHING, next_step="None.")
+
+
+def _cost(lease: Lease) -> str:
+    if lease.latest_cluster is None:
+        return _NOTHING
+    if (cost := lease.cost) is None:
+        return "Unknown: the catalog has no price for its machines."
+    rate = sum(each.usd_per_hour or 0 for each in lease.clusters if each.may_exist)
+    if rate:
+        return f"About {dollars(cost)} so far, and up to {dollars(rate)} more every hour."
+    if not cost:
+        return f"Mayfly counts no cost on {lease.latest_cluster.placement.target}."
+    return f"About {dollars(cost)}" + (f", of a cap of {dollars(lease.job.max_cost)}." if lease.job.max_cost else ".")
+
+
+def _link(lease: Lease) -> str | None:
+    owner = lease.owner
+    return owner.airflow_url and names.run_page(owner.airflow_url, owner.dag_id, owner.dag_run_id)

@@ -1,0 +1,63 @@
+"""`reap`, once or as a service."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+
+from mayfly import settings
+from mayfly.airflow.connections import for_a_command
+from mayfly.alerts.watching import sweep_and_alert
+from mayfly.cli.stopping import interruptible
+from mayfly.cli.terminal import complain, on_interrupt, say
+from mayfly.durations import parse_duration
+from mayfly.errors import BadInputError, StateError
+from mayfly.reaper.findings import Finding
+from mayfly.reaper.sweep import sweep
+from mayfly.records import now
+from mayfly.state import identity
+
+_STYLES = {"spared": "", "due": "yellow", "ended": "yellow", "problem": "red"}
+
+
+def reap(dry_run: bool, every: str | None) -> int:
+    if every is None:
+        with interruptible():
+            return _sweep_once(dry_run)
+    try:
+        seconds = parse_duration(every).total_seconds()
+    except ValueError as error:
+        raise BadInputError(f"--every: {error}") from None
+    on_interrupt()
+    with suppress(KeyboardInterrupt):
+        while True:
+            say(f"Sweeping at {now():%Y-%m-%d %H:%M:%S} UTC", "dim")
+            try:
+                _sweep_once(dry_run)
+                _show_a_sign_of_life()
+            except StateError as error:
+                complain(str(error))
+            time.sleep(seconds)
+    return 0
+
+
+def _sweep_once(dry_run: bool) -> int:
+    if dry_run:
+        findings = sweep(for_a_command(), dry_run=True, tell=_tell)
+    else:
+        findings = sweep_and_alert(for_a_command(), _tell, _show_a_sign_of_life)
+    counts = Counter(each.action for each in findings)
+    ended = f"Would end: {counts['due']}" if dry_run else f"Ended: {counts['ended']}"
+    say(f"{ended}. Spared: {counts['spared']}. Problems: {counts['problem']}. The state is in {settings.state()}.")
+    if not counts and not identity.installation_if_any():
+        say("No run has ever used this state. If one should have, check MAYFLY_HOME and MAYFLY_STATE.", "yellow")
+    return 1 if counts["problem"] else 0
+
+
+def _tell(finding: Finding) -> None:
+    say(str(finding).replace("\n", "\n        "), _STYLES[finding.action])
+
+
+def _show_a_sign_of_life() -> None:
+    """For a health check: the file is fresh while sweeps can read the state, also during a long one."""
+    with suppress(OSError):
+        (settings.home() / "reaper-alive").touch()

@@ -1,0 +1,130 @@
+"""metrics.jsonl: one JSON object a line, as a training script appends them."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+STEP_NAMES = ("step", "global_step", "iteration", "epoch")
+MOST_METRICS = 100
+_MOST_POINTS = 1000
+_LONGEST_LINE, _LONGEST_NAME = 1 << 20, 200
+# As an f-string prints them. Skipping such a line would let the last good value stand for a run that has diverged.
+_BARE_NOT_A_NUMBER = re.compile(rb"(:\s*)([+-]?(?:nan|inf))(?=\s*[,}])", re.IGNORECASE)
+
+Point = tuple[float, float]
+
+
+@dataclass
+class Curve:
+    """Every `stride`th point and the last, so that a file of any length takes little memory."""
+
+    axis: str
+    last: Point
+    kept: list[Point] = field(default_factory=list)
+    stride: int = 1
+    count: int = 0
+
+    def add(self, point: Point) -> None:
+        if self.count % self.stride == 0:
+            self.kept.append(point)
+        if len(self.kept) > _MOST_POINTS:
+            self.kept, self.stride = self.kept[::2], self.stride * 2
+        self.last, self.count = point, self.count + 1
+
+    @property
+    def points(self) -> list[Point]:
+        return self.kept if self.kept[-1] is self.last else [*self.kept, self.last]
+
+
+@dataclass
+class Metrics:
+    curves: dict[str, Curve] = field(default_factory=dict)
+    broken_lines: list[int] = field(default_factory=list)  # the first few
+    broken_count: int = 0
+    has_too_many: bool = False
+
+    @classmethod
+    def read(cls, path: Path, wanted: Collection[str] = ()) -> "Metrics":
+        """The `wanted` ones are kept also where the file has too many."""
+        metrics = cls()
+        for number, line in enumerate(_lines_of(path), 1):
+            if (row := _parse(line)) is None:
+                metrics.broken_lines += [number] * (metrics.broken_count < 5)
+                metrics.broken_count += 1
+            else:
+                metrics._add(row, number, wanted)
+        return metrics
+
+    @property
+    def has_lines(self) -> bool:
+        return bool(self.curves or self.broken_count)
+
+    @property
+    def last(self) -> dict[str, float]:
+        return {name: curve.last[1] for name, curve in self.curves.items()}
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        if count := self.broken_count:
+            lines = ", ".join(map(str, self.broken_lines)) + (f" and {count - 5} more" if count > 5 else "")
+            what = (
+                f"line {lines} is no JSON object, and was"
+                if count == 1
+                else f"lines {lines} are no JSON objects, and were"
+            )
+            found.append(f"metrics.jsonl: {what} skipped.")
+        if self.has_too_many:
+            found.append(f"metrics.jsonl: only its first {MOST_METRICS} metrics, and the gate's, are read.")
+        return found
+
+    def _add(self, row: dict[str, float], line: int, wanted: Collection[str]) -> None:
+        steps = {name: row[name] for name in STEP_NAMES if math.isfinite(row.get(name, math.nan))}
+        steps["line"] = line
+        for name, value in row.items():
+            if name not in self.curves:
+                if name not in wanted and (len(self.curves) >= MOST_METRICS or len(name) > _LONGEST_NAME):
+                    self.has_too_many = True
+                    continue
+                self.curves[name] = Curve(axis=next(iter(steps)), last=(0, value))
+            curve = self.curves[name]
+            curve.add((steps.get(curve.axis, curve.last[0]), value))
+
+
+def _lines_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        for start in iter(partial(file.readline, _LONGEST_LINE), b""):
+            rest = start
+            while len(rest) == _LONGEST_LINE and not rest.endswith(b"\n"):
+                rest = file.readline(_LONGEST_LINE)
+            yield start
+
+
+def _parse(line: bytes) -> dict[str, float] | None:
+    if not line.strip():
+        return {}
+    try:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            row = json.loads(_BARE_NOT_A_NUMBER.sub(rb'\1"\2"', line))
+        return dict(_numbers_in(row, "")) if isinstance(row, dict) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _numbers_in(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    for key, value in row.items():
+        name = prefix + key.encode(errors="replace").decode()  # JSON can spell half a character
+        if isinstance(value, dict):
+            yield from _numbers_in(value, f"{name}.")
+        elif isinstance(value, int | float | str) and not isinstance(value, bool):
+            try:
+                yield name, float(value)
+            except (ValueError, OverflowError):
+                continue

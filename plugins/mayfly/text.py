@@ -1,0 +1,21 @@
+"""Wording that the commands and the page share."""
+
+import re
+
+_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def without_controls(text: str) -> str:
+    """Tabs and newlines stay."""
+    return _CONTROL.sub("", text)
+
+
+def headline(cause: str | None) -> str:
+    return (cause or "").partition("\n")[0].removesuffix(" Its last lines:")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    hours, minutes = divmod(int(seconds) // 60, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {int(seconds) % 60} s"

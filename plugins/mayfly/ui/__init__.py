@@ -1,0 +1,1 @@
+"""Mayfly's page in the Airflow UI."""

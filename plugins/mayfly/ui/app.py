@@ -1,0 +1,170 @@
+"""The page's routes. The whole app asks for Airflow's login, so none can be added without."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
+from airflow.api_fastapi.core_api.security import get_user
+from fastapi import Body, Depends, FastAPI, Header, HTTPException, Query, Request
+from fastapi.responses import FileResponse, JSONResponse, Response, StreamingResponse
+from starlette.exceptions import HTTPException as AnyHttpError
+
+from mayfly.airflow.connections import in_airflow
+from mayfly.errors import MayflyError
+from mayfly.lease import Lease
+from mayfly.lifecycle import cancelling
+from mayfly.lifecycle.handoff import Handoff
+from mayfly.state.leases import LeaseStore
+from mayfly.storage.metrics import STEP_NAMES
+from mayfly.storage.run_files import layout_of
+from mayfly.ui import dag_runs, stored
+from mayfly.ui.charts import Plot
+from mayfly.ui.jobs import Alive, Overview
+from mayfly.ui.rendering import HEADERS, render
+from mayfly.ui.timeline import timeline
+from mayfly.ui.viewer import CurrentViewer, Viewer, require
+
+app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(get_user)])
+
+_STATIC = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
+
+
+@app.get("/")
+def overview(viewer: CurrentViewer) -> Response:
+    return render("overview", viewer=viewer, overview=Overview(viewer))
+
+
+@app.get("/jobs/{dag_id}")
+def job(viewer: CurrentViewer, dag_id: str, metric: str = "", page: Annotated[int, Query(ge=1)] = 1) -> Response:
+    require(viewer.may_see(dag_id), f"see the runs of {dag_id}")
+    if not (found := Overview(viewer, dag_id)).jobs:
+        return render("notice", title=f"{dag_id} is no Mayfly job", text="", is_live=not found.past.is_current)
+    [history] = found.jobs
+    bar = history.metrics.get(metric) or history.main_metric
+    return render("job", viewer=viewer, overview=found, job=history, bar=bar, page=page)
+
+
+@app.get("/jobs/{dag_id}/runs/{dag_run_id:path}")
+def airflow_run(viewer: CurrentViewer, dag_id: str, dag_run_id: str) -> Response:
+    require(viewer.may_see(dag_id), f"see the runs of {dag_id}")
+    if not (dag_run := dag_runs.find(dag_id, dag_run_id)):
+        raise HTTPException(404, f"{dag_id} has no run {dag_run_id}.")
+    lease, refusals = LeaseStore().rounds(dag_id, dag_run_id, dag_run.due)[0], dag_runs.refusals(dag_id, dag_run_id)
+    if lease and not (refusals and lease.ended and lease.ended.timestamp() < refusals[0].started):
+        return _run_page(viewer, lease)
+    if refusals:
+        return render("notice", title="Refused before anything was created", text=refusals[0].cause, is_live=False)
+    if dag_id not in dag_runs.schedules():
+        return render("notice", title=f"{dag_id} is no Mayfly job", text="", is_live=False)
+    is_live = dag_run.state in {"queued", "running"}
+    title = "This run has created nothing yet" if is_live else "This run ended before anything was created"
+    return render("notice", title=title, text="", is_live=is_live)
+
+
+@app.get("/runs/{run}")
+def run(viewer: CurrentViewer, run: str) -> Response:
+    return _run_page(viewer, viewer.lease(run))
+
+
+@app.get("/runs/{run}/curves")
+def curves(viewer: CurrentViewer, run: str) -> Response:
+    lease = viewer.lease(run)
+    with _connections_of(lease):
+        metrics = stored.metrics_of(lease)
+    bounds: dict[str, list[float]] = {}
+    for gate in lease.job.gate:
+        bounds.setdefault(gate.metric, []).extend(each for each in (gate.min, gate.max) if isinstance(each, float))
+    others = (name for name in metrics.curves if name not in STEP_NAMES)
+    shown = {name: metrics.curves[name] for name in (*bounds, *others) if name in metrics.curves}
+    plots = {name: (curve, Plot(curve.points, bounds.get(name, []))) for name, curve in shown.items()}
+    return render("curves", lease=lease, plots=plots, warnings=metrics.warnings)
+
+
+@app.get("/runs/{run}/log")
+def log(viewer: CurrentViewer, run: str, attempt: int = 1, rank: int = 0, whole: bool = False) -> Response:
+    lease = viewer.lease(run)
+    require(viewer.may_read_logs(lease.owner.dag_id), "read this job's logs")
+    if not (1 <= attempt <= lease.attempt and 0 <= rank < lease.job.num_nodes):
+        raise HTTPException(404, f"{run} has no rank {rank} in an attempt {attempt}.")
+    with _connections_of(lease):
+        if not whole:
+            return render("log", lease=lease, attempt=attempt, rank=rank, tail=stored.tail_of(lease, attempt, rank))
+        if not (found := stored.log_of(lease, attempt, rank)):
+            raise HTTPException(404, f"This log is not in storage. Try `mayfly logs {run} --rank {rank}`.")
+    return _download(found[1], f"{run}-attempt-{attempt}-rank-{rank}.log")
+
+
+@app.get("/runs/{run}/artifacts")
+def artifacts(viewer: CurrentViewer, run: str, path: str | None = None) -> Response:
+    lease = viewer.lease(run)
+    with _connections_of(lease):
+        listed = stored.artifacts_of(lease) if lease.manifest_sha256 else None
+        if path is None:
+            return render("artifacts", viewer=viewer, lease=lease, files=listed, layout=layout_of(lease))
+        # They are fetched with Airflow's credentials, so seeing a job's runs is not enough.
+        require(viewer.may_change(lease.owner.dag_id), "download this job's artifacts")
+        if not (artifact := next((each for each in listed or () if each.path == path), None)):
+            raise HTTPException(404, f"{run} has no artifact {path}.")
+        return _download(stored.content_of(lease, artifact), path.rpartition("/")[2], artifact.size)
+
+
+@app.post("/cancel")
+def cancel(
+    viewer: CurrentViewer, run: Annotated[str, Body(embed=True)], x_mayfly: Annotated[str | None, Header()] = None
+) -> dict[str, str]:
+    if not x_mayfly:  # another site's form cannot set a header
+        raise HTTPException(403, "A cancel takes the header X-Mayfly.")
+    lease = viewer.lease(run)
+    require(viewer.may_change(lease.owner.dag_id), "cancel this job's runs")
+    return {"message": _cancel(lease, f"cancelled in Airflow by {viewer.name}.")}
+
+
+@app.get("/static/{name}")
+def static(name: str) -> Response:
+    if name not in _STATIC:
+        raise HTTPException(404, f"There is no {name}.")
+    return FileResponse(_STATIC[name], headers={"Cache-Control": "private, no-cache"})
+
+
+@app.exception_handler(AnyHttpError)
+@app.exception_handler(MayflyError)
+def explain(request: Request, error: Exception) -> Response:
+    status, text = (error.status_code, error.detail) if isinstance(error, AnyHttpError) else (503, str(error))
+    if request.method != "GET":
+        return JSONResponse({"message": text}, status)
+    title = {401: "Log in to Airflow first", 403: "Not allowed", 404: "Not found"}.get(status, "This cannot be shown")
+    return render("notice", status, title=title, text=text, is_live=status == 503)
+
+
+def _run_page(viewer: Viewer, lease: Lease) -> Response:
+    return render("run", viewer=viewer, lease=lease, alive=Alive.of(lease), spans=timeline(lease))
+
+
+def _cancel(lease: Lease, why: str) -> str:
+    dag_run = (lease.owner.dag_id, lease.owner.dag_run_id)
+    if lease.closed:
+        return "The run has ended already."
+    if not dag_runs.will_tear_down(*dag_run):
+        from mayfly.lifecycle import takeover  # which imports Pulumi
+
+        with _connections_of(lease):
+            takeover.begin(lease.run, why)
+        return "Its DAG is paused or has ended, so the reaper's next sweep saves the work and destroys the cluster."
+    if not cancelling.note(lease.run, why):
+        return "Only the clean-up is left, and is under way."
+    dag_runs.mark_failed(*dag_run)
+    return "Cancelling: the work is saved, and then the cluster is destroyed."
+
+
+def _connections_of(lease: Lease) -> AbstractContextManager[None]:
+    return in_airflow(Handoff.of(lease))
+
+
+def _download(pieces: Iterator[bytes], name: str, size: int | None = None) -> Response:
+    first = next(pieces, b"")  # so that a failure can still be explained
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}"}
+    headers |= {} if size is None else {"Content-Length": str(size)}
+    return StreamingResponse(itertools.chain([first], pieces), 200, HEADERS | headers, "application/octet-stream")

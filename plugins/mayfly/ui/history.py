@@ -1,0 +1,144 @@
+"""A line for every past run. A closed lease never changes, so each is read once, and in the background."""
+
+import json
+import logging
+import threading
+import time
+from collections import defaultdict
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from mayfly import files, names, settings
+from mayfly.errors import MayflyError, RecordError
+from mayfly.job.gate import Gate
+from mayfly.lease import Lease
+from mayfly.state.leases import LeaseStore
+from mayfly.storage.metrics import STEP_NAMES
+from mayfly.text import headline
+
+log = logging.getLogger(__name__)
+
+_SECONDS_A_REQUEST_WAITS, _SECONDS_IT_STAYS_CURRENT = 0.25, 15
+_LEASES_AT_ONCE = 500
+
+
+class Bar(NamedTuple):
+    """What a gate asks of one metric."""
+
+    metric: str
+    higher_is_better: bool | None
+    bounds: list[float]
+
+    @classmethod
+    def of(cls, gate: Gate) -> "Bar":
+        return cls(
+            gate.metric, gate.higher_is_better, [each for each in (gate.min, gate.max) if isinstance(each, float)]
+        )
+
+
+class Line(NamedTuple):
+    run: str  # empty for one that was refused, and so has no lease
+    dag_id: str
+    dag_run_id: str
+    started: float
+    ended: float | None
+    outcome: str
+    cause: str
+    where: str = ""
+    restarts: int = 0
+    cost: float | None = 0.0
+    cost_by_month: dict[str, float] = {}
+    metrics: dict[str, float] = {}
+    bars: list[Bar] = []
+
+    @classmethod
+    def of(cls, lease: Lease) -> "Line":
+        by_month: dict[str, float] = defaultdict(float)
+        for cluster in lease.clusters:
+            for start, end in cluster.months():
+                by_month[f"{start:%Y-%m}"] += cluster.cost(start, end) or 0
+        gated = {gate.metric for gate in lease.job.gate}
+        return cls(
+            run=lease.run,
+            dag_id=lease.owner.dag_id,
+            dag_run_id=lease.owner.dag_run_id,
+            started=lease.created.timestamp(),
+            ended=lease.ended.timestamp() if lease.ended else None,
+            outcome=lease.outcome or "running",
+            cause=headline(lease.cause)[:300],
+            where=lease.latest_cluster.placement.target if lease.latest_cluster else "",
+            restarts=lease.attempt - 1,
+            cost=lease.cost,
+            cost_by_month=dict(by_month),
+            metrics={name: value for name, value in lease.metrics.items() if name in gated or name not in STEP_NAMES},
+            bars=[Bar.of(gate) for gate in lease.job.gate],
+        )
+
+
+class Past(NamedTuple):
+    lines: list[Line]
+    is_current: bool
+    unreadable: int
+    problem: str | None
+
+
+class History:
+    def __init__(self, cache_file: Path) -> None:
+        self._file = cache_file
+        self._lines: dict[str, Line] = {}  # replaced whole, so that readers need no lock
+        self._unreadable, self._looked_at = 0, -float("inf")
+        self._problem: str | None = None
+        self._reader: threading.Thread | None = None
+        self._lock = threading.Lock()
+
+    def past(self) -> Past:
+        with self._lock:
+            if not (self._reader and self._reader.is_alive()):
+                self._reader = threading.Thread(target=self._catch_up, daemon=True)
+                self._reader.start()
+            reader = self._reader
+        reader.join(_SECONDS_A_REQUEST_WAITS)
+        is_current = time.monotonic() < self._looked_at + _SECONDS_IT_STAYS_CURRENT
+        return Past(list(self._lines.values()), is_current, self._unreadable, self._problem)
+
+    def _catch_up(self) -> None:
+        try:
+            self._read_what_is_new()
+            self._problem = None
+        except Exception as error:
+            log.warning("The history cannot be read: %s", error, exc_info=not isinstance(error, MayflyError))
+            self._problem = f"The history cannot be read: {error}"
+
+    def _read_what_is_new(self) -> None:
+        self._lines = known = self._lines or self._from_the_file()
+        leases = LeaseStore()
+        closed = leases.closed_runs()
+        if known.keys() - closed:
+            self._lines = {run: line for run, line in known.items() if run in closed}
+        unreadable: list[RecordError] = []
+        new = sorted(closed - known.keys(), key=lambda run: run.rsplit("-", 3)[1:], reverse=True)
+        for start in range(0, len(new), _LEASES_AT_ONCE):
+            batch = leases.closed(new[start : start + _LEASES_AT_ONCE], unreadable.append)
+            self._lines = self._lines | {lease.run: Line.of(lease) for lease in batch}
+        self._unreadable, self._looked_at = len(unreadable), time.monotonic()
+        if self._lines.keys() != known.keys():
+            with suppress(OSError):
+                settings.private_home()
+                files.write_atomically(self._file, json.dumps(list(self._lines.values())))
+
+    def _from_the_file(self) -> dict[str, Line]:
+        """It only saves time, and may be missing or damaged."""
+        with suppress(OSError, ValueError, TypeError, LookupError):
+            lines = (Line(*each) for each in json.loads(self._file.read_bytes()))
+            return {line.run: line._replace(bars=[Bar(*each) for each in line.bars]) for line in lines}
+        return {}
+
+
+def past() -> Past:
+    name = names.digest(settings.state(), Line._fields, Bar._fields, length=12)
+    return _history(settings.home() / f"history-{name}.cache").past()
+
+
+_history = cache(History)

@@ -1,0 +1,171 @@
+"""The runs that a viewer may see, as jobs: their last result, their metric over the nights, and their spend."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from operator import attrgetter
+from typing import NamedTuple
+
+from mayfly.errors import RecordError
+from mayfly.lease import Cluster, Lease
+from mayfly.records import now
+from mayfly.state import heartbeats
+from mayfly.state.leases import LeaseStore
+from mayfly.ui import dag_runs, history
+from mayfly.ui.charts import Plot
+from mayfly.ui.dag_runs import Schedule
+from mayfly.ui.history import Bar, Line
+from mayfly.ui.viewer import Viewer
+
+_MONTHS_SHOWN = 12
+
+
+class Alive(NamedTuple):
+    lease: Lease
+    cluster: Cluster | None
+    is_unattended: bool = False
+
+    @classmethod
+    def of(cls, lease: Lease, *, is_unattended: bool = False) -> "Alive":
+        return cls(lease, next((each for each in lease.clusters if each.may_exist), None), is_unattended)
+
+    @property
+    def is_a_leak(self) -> bool:
+        destroy = self.lease.phases.get("destroy")
+        return bool(self.cluster and (self.lease.outcome or (destroy and destroy.error)))
+
+    @property
+    def doing(self) -> str:
+        lease = self.lease
+        if self.is_a_leak:
+            return "could not be destroyed"
+        if lease.kept_until:
+            return "kept after a failure"
+        if lease.cancelled or lease.taken_over:
+            return "being cancelled"
+        if lease.ending or lease.has_ended("train"):
+            return "cleaning up"
+        if "train" in lease.phases:
+            return "training" + f", attempt {lease.attempt}" * (lease.attempt > 1)
+        return "getting its nodes" if "provision" in lease.phases else "starting"
+
+
+class Change(NamedTuple):
+    amount: float
+    word: str  # better, worse, higher, lower or same
+    since: Line
+
+
+class Trend(NamedTuple):
+    lines: list[Line]
+    plot: Plot
+
+
+@dataclass
+class JobHistory:
+    dag_id: str
+    schedule: Schedule | None = None  # None: Airflow does not serve it any more
+    lines: list[Line] = field(default_factory=list)  # the newest first
+
+    @cached_property
+    def last(self) -> Line | None:
+        return next((line for line in self.lines if line.outcome != "running"), None)
+
+    @cached_property
+    def metrics(self) -> dict[str, Bar]:
+        """Those of its newest runs, the gate's first."""
+        gated = next((line.bars for line in self.lines if line.run), [])
+        reported = next((line.metrics for line in self.lines if line.metrics), {})
+        found: dict[str, Bar] = {}
+        for bar in (*gated, *(Bar(name, None, []) for name in reported)):
+            found.setdefault(bar.metric, bar)
+        return found
+
+    @property
+    def main_metric(self) -> Bar | None:
+        return next(iter(self.metrics.values()), None)
+
+    def change(self, line: Line, bar: Bar) -> Change | None:
+        """Against the green run before it."""
+        earlier = (each for each in self.lines if each.outcome == "success" and each.started < line.started)
+        since = next(earlier, None)
+        amount = line.metrics.get(bar.metric, math.nan) - (since.metrics if since else {}).get(bar.metric, math.nan)
+        if since is None or not math.isfinite(amount):
+            return None
+        if not amount:
+            return Change(0, "same", since)
+        if bar.higher_is_better is None:
+            return Change(amount, "higher" if amount > 0 else "lower", since)
+        return Change(amount, "better" if (amount > 0) == bar.higher_is_better else "worse", since)
+
+    def trend(self, bar: Bar, count: int) -> Trend | None:
+        lines = [line for line in self.lines if bar.metric in line.metrics][:count][::-1]
+        points = [(line.started, line.metrics[bar.metric]) for line in lines]
+        return (
+            Trend(lines, Plot(points, bar.bounds, lambda index: lines[index].outcome == "success")) if lines else None
+        )
+
+
+class Overview:
+    def __init__(self, viewer: Viewer, only: str | None = None) -> None:
+        def is_shown(dag_id: str) -> bool:
+            return only in (None, dag_id) and viewer.may_see(dag_id)
+
+        unreadable: list[RecordError] = []
+        # The open ones first, since that is the way a lease moves.
+        leases = [each for each in LeaseStore().open(unreadable.append) if is_shown(each.owner.dag_id)]
+        beats = heartbeats.of_all_runs() if leases else {}
+        silent = {run for run, beat in beats.items() if beat and beat.until < now()}
+        self.unreadable_open = len(unreadable)
+        self.past = history.past()
+        self.alive = [Alive.of(each, is_unattended=each.run in silent) for each in leases if not each.closed]
+        lines = {line.run: line for line in (*map(Line.of, leases), *self.past.lines)}.values()
+        schedules, by_dag = dag_runs.schedules(), defaultdict(list)
+        for line in lines:
+            by_dag[line.dag_id].append(line)
+        for refusal in dag_runs.refusals(only):
+            if not any(_is_the_lease_of(each, refusal) for each in by_dag[refusal.dag_id]):
+                by_dag[refusal.dag_id].append(refusal)
+        jobs = [
+            JobHistory(dag_id, schedules.get(dag_id), sorted(by_dag[dag_id], key=attrgetter("started"), reverse=True))
+            for dag_id in sorted({*schedules, *by_dag})
+            if is_shown(dag_id)
+        ]
+        self.jobs = sorted(jobs, key=lambda job: -job.lines[0].started if job.lines else 0)
+
+    @property
+    def usd_per_hour(self) -> float:
+        return sum(each.cluster.usd_per_hour or 0 for each in self.alive if each.cluster)
+
+    @cached_property
+    def last_day(self) -> list[Line]:
+        since = (now() - timedelta(days=1)).timestamp()
+        return [line for job in self.jobs for line in job.lines if line.ended and line.ended > since]
+
+    @cached_property
+    def spend(self) -> dict[str, float]:
+        return spend_by_month(line for job in self.jobs for line in job.lines)
+
+    @property
+    def unpriced(self) -> int:
+        return sum(line.cost is None for job in self.jobs for line in job.lines)
+
+
+def spend_by_month(lines: Iterable[Line]) -> dict[str, float]:
+    """From the first month with a cluster to this one, in UTC, and a year at most."""
+    totals: dict[str, float] = defaultdict(float)
+    for line in lines:
+        for month, cost in line.cost_by_month.items():
+            totals[month] += cost
+    this_month = now().year * 12 + now().month - 1
+    months = [f"{each // 12}-{each % 12 + 1:02}" for each in range(this_month - _MONTHS_SHOWN + 1, this_month + 1)]
+    first = min([*totals, months[-1]])
+    return {month: totals.get(month, 0.0) for month in months if month >= first}
+
+
+def _is_the_lease_of(line: Line, refusal: Line) -> bool:
+    """The task `lease` can fail after it has written one. A round that had ended before is another."""
+    return line.dag_run_id == refusal.dag_run_id and (line.ended is None or line.ended >= refusal.started)

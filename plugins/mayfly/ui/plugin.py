@@ -1,0 +1,32 @@
+"""Where the page hangs in Airflow. Every task loads this module, so it imports the page only for a request."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+from airflow.configuration import conf
+from airflow.plugins_manager import AirflowPlugin
+
+from mayfly.names import RUN_TAB
+
+AIRFLOW_PATH = urlsplit(conf.get("api", "base_url", fallback="") or "").path.rstrip("/")
+PAGE_PATH = f"{AIRFLOW_PATH}/mayfly"
+
+
+async def _page(scope: Any, receive: Any, send: Any) -> None:
+    from mayfly.ui.app import app
+
+    await app(scope, receive, send)
+
+
+def _view(destination: str, route: str, path: str) -> dict[str, str]:
+    return {"name": "Mayfly", "destination": destination, "url_route": route, "href": PAGE_PATH + path}
+
+
+class PagePlugin(AirflowPlugin):
+    name = "mayfly_page"
+    fastapi_apps = [{"name": "Mayfly", "app": _page, "url_prefix": "/mayfly"}]
+    external_views = [
+        _view("nav", "mayfly", "/") | {"icon": f"{PAGE_PATH}/static/icon.svg"},
+        _view("dag", "mayfly-job", "/jobs/{DAG_ID}"),
+        _view("dag_run", RUN_TAB, "/jobs/{DAG_ID}/runs/{RUN_ID}"),
+    ]

@@ -1,0 +1,85 @@
+"""What the page shows of a run's storage: curves, logs and artifacts."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from mayfly.errors import StorageError
+from mayfly.lease import Lease
+from mayfly.lifecycle import gate
+from mayfly.lifecycle.rank_log import RankLog
+from mayfly.storage import stored_log
+from mayfly.storage.layout import METRICS
+from mayfly.storage.manifest import Manifest, ManifestEntry
+from mayfly.storage.metrics import Metrics
+from mayfly.storage.run_files import RunFiles
+from mayfly.text import without_controls
+
+_LONGEST_TAIL = 200_000
+
+
+class Tail(NamedTuple):
+    text: str
+    size: int
+    is_cut: bool
+
+
+def metrics_of(lease: Lease) -> Metrics:
+    storage, gated = RunFiles(lease), [each.metric for each in lease.job.gate]
+    if lease.manifest_sha256 and (verified := gate.verified_metrics(storage.rclone, storage.layout, gated)).has_lines:
+        return verified
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = storage.layout.metrics_so_far(lease.attempt).removesuffix(f"/{METRICS}")
+        storage.rclone.fetch_files(folder, [METRICS], scratch)
+        return Metrics.read(copy, gated) if (copy := Path(scratch, METRICS)).is_file() else Metrics()
+
+
+def log_of(lease: Lease, attempt: int, rank: int, last: int | None = None) -> tuple[int, Iterator[bytes]] | None:
+    """The stored log from its `last` bytes on, with their offset."""
+    storage = RunFiles(lease)
+    path = storage.layout.log(attempt, rank)
+    if (size := stored_log.size_of(storage.rclone, path)) is None:
+        return None
+    offset = max(0, size - last) if last else 0
+    return offset, stored_log.read(storage.rclone, path, offset, size)
+
+
+def tail_of(lease: Lease, attempt: int, rank: int) -> Tail | None:
+    """Where the pods cannot reach the storage, it comes from the pod, or from what was rescued."""
+    size, pieces = log_of(lease, attempt, rank, _LONGEST_TAIL) or (0, RankLog(lease, attempt, rank).so_far())
+    content = b""
+    for piece in pieces:
+        size, content = size + len(piece), (content + piece)[-_LONGEST_TAIL:]
+    lines = content.decode(errors="replace").split("\n")
+    is_cut = size > len(content)
+    # Of a progress bar, the last state.
+    shown = (without_controls(line.rstrip("\r").rpartition("\r")[2]) for line in lines[is_cut and len(lines) > 2 :])
+    return Tail("\n".join(shown), size, is_cut) if size else None
+
+
+def artifacts_of(lease: Lease) -> list[ManifestEntry]:
+    storage = RunFiles(lease)
+    text = storage.rclone.read(storage.layout.manifest)
+    if text is None or hashlib.sha256(text).hexdigest() != lease.manifest_sha256:
+        raise StorageError(f"{storage.layout.manifest} is missing, or is not the one that the run wrote.")
+    return Manifest.parse(text, storage.layout.manifest).files
+
+
+def content_of(lease: Lease, artifact: ManifestEntry) -> Iterator[bytes]:
+    """The last piece comes only if the checksum is right, so that a download of other bytes fails."""
+    storage = RunFiles(lease)
+    path = f"{storage.layout.tree('artifacts')}/{artifact.path}"
+
+    def checked() -> Iterator[bytes]:
+        checksum, held = hashlib.sha256(), b""
+        for piece in stored_log.read(storage.rclone, path, 0, artifact.size):
+            if held:
+                yield held
+            checksum.update(held := piece)
+        if checksum.hexdigest() != artifact.sha256:
+            raise StorageError(f"{path} is not what the run wrote. Check what else writes to this storage.")
+        yield held
+
+    return checked()

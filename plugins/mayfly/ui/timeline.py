@@ -1,0 +1,51 @@
+"""A run's phases, clusters and attempts on one axis of time."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from mayfly.lease import Lease
+from mayfly.lifecycle.phases import PHASES
+from mayfly.records import now
+from mayfly.text import headline
+
+
+class Span(NamedTuple):
+    label: str
+    kind: str  # done, live, failed, preempted or cluster
+    start: float  # in per cent of the run
+    width: float
+    seconds: float
+    note: str
+
+
+def timeline(lease: Lease) -> list[Span]:
+    last = lease.ended if lease.closed and lease.ended else now()
+    whole = max((last - lease.created).total_seconds(), 1e-3)
+
+    def span(label: str, kind: str, start: datetime, end: datetime | None, note: str | None) -> Span:
+        seconds = max(0.0, ((end or last) - start).total_seconds())
+        offset = max(0.0, min(99.6, (start - lease.created).total_seconds() / whole * 100))
+        width = min(100 - offset, max(0.4, seconds / whole * 100))
+        return Span(label, kind, round(offset, 2), round(width, 2), seconds, headline(note))
+
+    def kind_of(end: datetime | None, error: str | None) -> str:
+        return "failed" if error or (lease.outcome and not end) else "done" if end else "live"
+
+    spans = []
+    for name in (each for each in PHASES if each in lease.phases):
+        phase = lease.phases[name]
+        note = phase.error or ("Cut short." if lease.outcome and not phase.ended else None)
+        spans.append(span(name, kind_of(phase.ended, phase.error), phase.started, phase.ended, note))
+        for number, each in lease.attempts.items() if name == "train" else ():
+            if each.ended:
+                kind = "preempted" if each.ended_by == "preemption" else "failed"
+                note = f"{'Preempted: ' * (kind == 'preempted')}{each.cause or ''}"
+                spans.append(span(f"attempt {number}", kind, each.started, each.ended, note))
+            else:
+                kind = kind_of(phase.ended, phase.error)
+                spans.append(span(f"attempt {number}", kind, each.started, phase.ended, None))
+    for cluster in sorted((each for each in lease.clusters if each.since), key=lambda each: each.since or last):
+        assert cluster.since is not None
+        label, note = f"on {cluster.placement.target}", cluster.failure and f"Given up: {cluster.failure}"
+        spans.append(span(label, "cluster", cluster.since, cluster.until, note))
+    return spans
