@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo ui test test-unit test-e2e test-targets test-recovery test-faults test-cloud test-install lint setup emulators bench bench-recovery requirements check-python check-machine
+.PHONY: demo ui test test-unit test-e2e test-team test-targets test-recovery test-faults test-cloud test-install lint setup emulators bench bench-team bench-recovery requirements check-python check-machine
 
 demo: check-machine $(INSTALLED)
 	$(BIN)/mayfly run demo
@@ -17,13 +17,16 @@ emulators: $(INSTALLED)
 	$(BIN)/python -m tests.standins.emulators
 
 test: setup emulators
-	$(BIN)/pytest -m "not thorough" tests/unit tests/integration tests/e2e tests/targets/test_*_program.py
+	$(BIN)/pytest -m "not thorough" tests/unit tests/integration tests/e2e tests/team tests/targets/test_*_program.py
 
 test-unit: $(INSTALLED)
 	$(BIN)/pytest tests/unit
 
 test-e2e: setup emulators
 	$(BIN)/pytest tests/e2e
+
+test-team: setup emulators
+	$(BIN)/pytest tests/team tests/integration/test_alerts_arrive.py
 
 test-targets: setup emulators
 	$(BIN)/pytest tests/targets
@@ -50,6 +53,9 @@ lint: $(INSTALLED)
 bench: setup
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/sweep.py
+
+bench-team: setup
+	$(BIN)/python -m benchmarks.team
 
 bench-recovery: setup
 	$(BIN)/python -m benchmarks.saving

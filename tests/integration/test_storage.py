@@ -1,11 +1,9 @@
 """Real rclone, from a rank's folder to the verdict."""
 
 import hashlib
-import json
 import os
 import shutil
 import tarfile
-from pathlib import Path
 
 import pytest
 
@@ -13,46 +11,9 @@ from mayfly.errors import StorageError, UnreachableError
 from mayfly.gang.pod.protocol import Report
 from mayfly.gang.pod_status import PodRank
 from mayfly.gang.status import GangStatus
-from mayfly.lifecycle import phases, rescue, verdict
-from mayfly.lifecycle.collecting import collect
-from mayfly.lifecycle.opening import open_run
+from mayfly.lifecycle import phases, rescue
 from mayfly.state.leases import LeaseStore
-from mayfly.storage.run_files import RunFiles
-from mayfly.storage.upload import LOG, save_rank
-from tests.support import make_lease
-
-ALL_GREEN = dict.fromkeys(phases.PHASES, "success")
-
-
-class Run:
-    """A run whose cluster is played by folders."""
-
-    def __init__(self, tmp_path, name="one"):
-        self.lease = make_lease(name, num_nodes=2, storage=str(tmp_path / "my: storage"))
-        open_run(self.lease)
-        self.storage = RunFiles(self.lease)
-        self.folder = Path(self.storage.layout.root)
-        self.ranks = [tmp_path / name / f"rank-{rank}" for rank in (0, 1)]
-        for rank in self.ranks:
-            (rank / "artifacts").mkdir(parents=True)
-            (rank / LOG).write_text("")
-        (self.ranks[0] / "artifacts/model.pt").write_bytes(b"weights")
-
-    def train(self):
-        for number, rank in enumerate(self.ranks):
-            save_rank(self.storage.rclone, rank, self.storage.layout, 1, number)
-        for name in ("provision", "train", "destroy"):
-            phases.end(self.lease.run, name)
-
-    def collect(self):
-        with phases.recorded(self.lease.run, "collect"):
-            collect(self.lease.run, lambda: None)
-
-    def decide(self, states=ALL_GREEN):
-        return verdict.decide(self.lease.run, states)
-
-    def read(self, name):
-        return json.loads((self.folder / name).read_text())
+from tests.support.stored_run import ALL_GREEN, Run
 
 
 @pytest.fixture

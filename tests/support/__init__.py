@@ -15,12 +15,12 @@ from mayfly.targets.local import machine
 CHECKOUT = Path(__file__).parents[2]
 
 
-def wait_for(condition, what, seconds=180):
+def wait_for(condition, what, seconds=180, pause=0.05):
     """Returns the condition's first true value. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

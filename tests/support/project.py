@@ -86,13 +86,13 @@ class Project:
 
     def open_gate(self, rank):
         """Ends a script's WAIT_FOR_GATE on this rank, through the node's own disk."""
-        waiting = wait_for(lambda: list(self.home.glob(f"clusters/*/node*/{_WORKDIR}/waiting-{rank}")), "the gate")
+        waiting = wait_for(lambda: list(self.home.glob(f"clusters/*/node*/{WORKDIR}/waiting-{rank}")), "the gate")
         waiting[0].with_name("gate").touch()
 
     def gates(self):
         """Those of the scripts that wait, or have waited in a pod that is still there."""
         with suppress(FileNotFoundError):
-            return [path.with_name("gate") for path in self.home.glob(f"clusters/*/node*/{_WORKDIR}/waiting-*")]
+            return [path.with_name("gate") for path in self.home.glob(f"clusters/*/node*/{WORKDIR}/waiting-*")]
         return []
 
     def serve(self, **env):
@@ -176,7 +176,7 @@ class Project:
             host.remove(cluster)
 
 
-_WORKDIR = "lib/kubelet/pods/*/volumes/kubernetes.io~empty-dir/mayfly-workdir"
+WORKDIR = "lib/kubelet/pods/*/volumes/kubernetes.io~empty-dir/mayfly-workdir"
 WAIT_FOR_GATE = "touch waiting-$NODE_RANK; until [ -e gate ]; do sleep 0.1; done"
 SAVES_WHEN_STOPPED = (
     "trap 'echo saved > $MAYFLY_CHECKPOINT_DIR/last-$NODE_RANK; exit 0' TERM\n"

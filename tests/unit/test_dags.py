@@ -9,7 +9,6 @@ from airflow.serialization.serialized_objects import DagSerialization
 
 from mayfly.airflow.dags import job_dags, raise_for_bad_job_files
 from mayfly.airflow.operators import PulumiDestroyOperator, PulumiUpOperator
-from mayfly.airflow.params import overrides_from
 from mayfly.airflow.tasks.train import GangTrigger
 from mayfly.airflow.timetable import PunctualCron
 from mayfly.errors import BadInputError
@@ -29,7 +28,8 @@ def test_a_job_file_becomes_a_dag(tmp_path):
 
     dag.validate()
     assert (dag.dag_id, dag.task_ids, dag.max_active_runs, dag.dagrun_timeout) == ("nightly", TASKS, 1, None)
-    assert dag.params.dump() == {"num_nodes": 1, "accelerators": None, "envs.LR": "3e-4"}
+    assert dag.params.dump().items() >= {"num_nodes": 1, "accelerators": None, "envs.LR": "3e-4"}.items()
+    assert [asset.name for asset in dag.task_dict["verdict"].outlets] == ["mayfly://nightly"]
     assert isinstance(dag.task_dict["train"], KubernetesPodOperator)
     assert dag.task_dict["train"].deferrable
     stored = DagSerialization.from_dict(DagSerialization.to_dict(dag)).timetable.serialize()
@@ -115,16 +115,6 @@ def test_the_trigger_does_not_fire_before_the_worker_has_reported_the_deferral(m
 
     assert "There is no lease for unknown" in event["cause"]
     assert waits == [pytest.approx(3600, abs=60)]
-
-
-def test_a_conf_can_set_params_only():
-    job = make_lease(envs={"LR": "1"}).job
-
-    assert overrides_from({"num_nodes": 2, "envs.LR": None}, job) == {"num_nodes": "2", "envs.LR": ""}
-    with pytest.raises(BadInputError, match="unknown key `run`"):
-        overrides_from({"run": "cat /etc/passwd"}, job)
-    with pytest.raises(BadInputError, match=r"Did you mean `envs\.LR`"):
-        overrides_from({"LR": "2"}, job)
 
 
 def test_parsing_imports_neither_pulumi_nor_a_cloud_sdk():

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mayfly import names
+from mayfly.alerts.outbox import Posting
 from mayfly.errors import RecordError
 from mayfly.lease import Lease
 from mayfly.lifecycle.handoff import Request
@@ -29,6 +30,7 @@ FORMATS = {
     "second-look": SecondLook,
     "heartbeat": Heartbeat,
     "ticket": Ticket,
+    "posting": Posting,
 }
 
 
@@ -50,7 +52,7 @@ def test_every_version_of_every_stored_format_opens_whole(name, version):
 def test_an_older_lease_is_saved_in_the_newer_format_and_loses_nothing():
     old = Lease.parse((SAMPLES / "lease-v1.json").read_bytes(), "the sample")
 
-    assert Lease.parse(old.to_json(), "the store") == old.model_copy(update={"version": 5})
+    assert Lease.parse(old.to_json(), "the store") == old.model_copy(update={"version": 6})
 
 
 def test_a_closed_lease_moves_to_the_history():

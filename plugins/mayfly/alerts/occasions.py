@@ -76,7 +76,7 @@ def of_a_finding(finding: Finding, connections: Connections) -> None:
     lease, key = None, f"reaper-{names.digest(finding.subject, length=12)}.{finding.action}"
     with suppress(MayflyError):
         lease = LeaseStore().find(finding.subject) if is_valid_name(finding.subject) else None
-    with connections(lease and Handoff.of(lease)):
+    with connections(Handoff.of(lease) if lease else None):
         if finding.action == "ended" and lease:
             of_a_run(lease)
         elif finding.action == "ended":
@@ -85,7 +85,7 @@ def of_a_finding(finding: Finding, connections: Connections) -> None:
             _post_leak(lease, finding.reason)
         else:
             alert = messages.reapers_problem(finding.subject, finding.reason, lease)
-            to = channels_of(lease and lease.job.alerts, and_the_teams=True)
+            to = channels_of(lease.job.alerts if lease else None, and_the_teams=True)
             outbox.post(key, alert, to, reminding=True, if_seen_twice=True)
 
 

@@ -45,6 +45,10 @@ class Gate(Strict):
         return LATEST in (self.min, self.max)
 
     @property
+    def fixed_bounds(self) -> list[float]:
+        return [each for each in (self.min, self.max) if isinstance(each, float)]
+
+    @property
     def higher_is_better(self) -> bool | None:
         """None for a range."""
         if self.min is None or self.max is None:

@@ -9,6 +9,7 @@ log = logging.getLogger(__name__)
 
 _LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "debug": logging.DEBUG}
 _COLOUR_CODES = re.compile(r"<\{%.*?%\}>|\x1b\[[0-9;]*m")
+_ON_PATH_BY_DESIGN = re.compile(r"using pulumi-resource-(mayfly|pulumi-python) from \$PATH|\$PATH at \S+/providers/")
 _ECHO_OF_AN_ERROR = re.compile(r"(update|preview) failed|Resource monitor has terminated.*", re.S)
 _TRACEBACK = re.compile(
     r"^Unexpected <class '\w+'>: |^an unhandled error occurred: |\n(Traceback \(most|  File \").*", re.S
@@ -44,6 +45,6 @@ class EventLog:
         message = _COLOUR_CODES.sub("", message).strip()
         if severity == "error" and not _ECHO_OF_AN_ERROR.fullmatch(message):
             self.errors.append(_TRACEBACK.sub("", message).rstrip(":"))  # the log has it whole
-        # Mayfly's own plugins are always found on PATH, so the engine's warning about that tells nobody anything.
-        if message and not re.search(r"using pulumi-resource-(mayfly|pulumi-python) from \$PATH", message):
+        # Mayfly's own plugins, and those in its image, are meant to be on PATH, so the engine's warning is noise.
+        if message and not _ON_PATH_BY_DESIGN.search(message):
             log.log(_LEVELS.get(severity, logging.INFO), "%s", message)

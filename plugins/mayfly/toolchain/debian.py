@@ -13,6 +13,23 @@ from mayfly.toolchain.tool import run_step
 _ARCHITECTURE_KEYS = ("Architecture", "Architectures")
 
 
+def private_apt(package: str, architecture: str = "") -> tuple[Path, list[str], str]:
+    """Updates lists of our own. Returns their folder, apt's options for them, and what the update complained of."""
+    what = f"apt ({package})"
+    if not shutil.which("apt-get"):
+        raise MachineError(f"{what}: this is no Debian or Ubuntu; install {package} from your distribution")
+    state = settings.cache() / "downloads" / f"apt{architecture}"
+    (state / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+    options = [f"-oDir::State::Lists={state}/lists", f"-oDir::Cache={state}"]
+    options += [f"-oAPT::{key}={architecture}" for key in _ARCHITECTURE_KEYS if architecture]
+    # An update fails when any source does, also one that we do not need.
+    try:
+        run_step(what, ["apt-get", *options, "update"], state)
+    except MachineError as error:
+        return state, options, f" ({error})"
+    return state, options, ""
+
+
 @dataclass(frozen=True)
 class Debian:
     package: str
@@ -22,18 +39,7 @@ class Debian:
 
     def __call__(self, folder: Path) -> None:
         what = f"apt ({self.package})"
-        if not shutil.which("apt-get"):
-            raise MachineError(f"{what}: this is no Debian or Ubuntu; install {self.package} from your distribution")
-        state = settings.cache() / "downloads" / f"apt{self.architecture}"
-        (state / "lists" / "partial").mkdir(parents=True, exist_ok=True)
-        options = [f"-oDir::State::Lists={state}/lists", f"-oDir::Cache={state}"]
-        options += [f"-oAPT::{key}={self.architecture}" for key in _ARCHITECTURE_KEYS if self.architecture]
-        # An update fails when any source does, also one that we do not need.
-        try:
-            run_step(what, ["apt-get", *options, "update"], state)
-            trouble = ""
-        except MachineError as error:
-            trouble = f" ({error})"
+        state, options, trouble = private_apt(self.package, self.architecture)
         offers = run_step(what, ["apt-cache", *options, "madison", self.package], state)
         versions = [line.split("|")[1].strip() for line in offers.splitlines() if line.rstrip().endswith("Packages")]
         fit = next((version for version in versions if re.match(self.version_pattern, version)), None)

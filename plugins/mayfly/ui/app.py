@@ -76,7 +76,7 @@ def curves(viewer: CurrentViewer, run: str) -> Response:
         metrics = stored.metrics_of(lease)
     bounds: dict[str, list[float]] = {}
     for gate in lease.job.gate:
-        bounds.setdefault(gate.metric, []).extend(each for each in (gate.min, gate.max) if isinstance(each, float))
+        bounds.setdefault(gate.metric, []).extend(gate.fixed_bounds)
     others = (name for name in metrics.curves if name not in STEP_NAMES)
     shown = {name: metrics.curves[name] for name in (*bounds, *others) if name in metrics.curves}
     plots = {name: (curve, Plot(curve.points, bounds.get(name, []))) for name, curve in shown.items()}

@@ -53,10 +53,9 @@ def refusals(dag_id: str | None = None, dag_run_id: str | None = None) -> list[L
 
 
 def find(dag_id: str, dag_run_id: str) -> AirflowRun | None:
+    query = select(DagRun.run_after, DagRun.state).filter_by(dag_id=dag_id, run_id=dag_run_id)
     with create_session() as session:
-        row = session.execute(
-            select(DagRun.run_after, DagRun.state).filter_by(dag_id=dag_id, run_id=dag_run_id)
-        ).first()
+        row = session.execute(query).first()
         return AirflowRun(row[0], str(row[1])) if row else None
 
 

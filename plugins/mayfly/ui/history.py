@@ -33,9 +33,7 @@ class Bar(NamedTuple):
 
     @classmethod
     def of(cls, gate: Gate) -> "Bar":
-        return cls(
-            gate.metric, gate.higher_is_better, [each for each in (gate.min, gate.max) if isinstance(each, float)]
-        )
+        return cls(gate.metric, gate.higher_is_better, gate.fixed_bounds)
 
 
 class Line(NamedTuple):

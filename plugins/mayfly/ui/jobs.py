@@ -104,9 +104,8 @@ class JobHistory:
     def trend(self, bar: Bar, count: int) -> Trend | None:
         lines = [line for line in self.lines if bar.metric in line.metrics][:count][::-1]
         points = [(line.started, line.metrics[bar.metric]) for line in lines]
-        return (
-            Trend(lines, Plot(points, bar.bounds, lambda index: lines[index].outcome == "success")) if lines else None
-        )
+        plot = Plot(points, bar.bounds, lambda index: lines[index].outcome == "success")
+        return Trend(lines, plot) if lines else None
 
 
 class Overview:

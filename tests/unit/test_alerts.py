@@ -1,0 +1,144 @@
+"""Which event gives which alert, to whom and how often. Sending is in tests/integration."""
+
+from contextlib import nullcontext
+from datetime import timedelta
+
+import pytest
+
+from mayfly.alerts import channels, occasions, outbox
+from mayfly.errors import UnreachableError
+from mayfly.lease import Limits
+from mayfly.reaper.findings import BY_THE_REAPER, Finding
+from mayfly.records import now
+from mayfly.state.leases import LeaseStore
+from tests.support.history import past_run
+
+TEAM, OWN = "mail to team@example.com", "Slack by own"
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    found = []
+    monkeypatch.setenv("MAYFLY_ALERT_EMAIL", "team@example.com")
+    monkeypatch.setattr(channels, "send", lambda alert, channel: found.append((str(channel), alert)))
+    return found
+
+
+@pytest.fixture
+def later(monkeypatch):
+    return lambda **span: monkeypatch.setattr(outbox, "now", lambda: now() + timedelta(**span))
+
+
+def ended(**keys):
+    return past_run("nightly", now() - timedelta(hours=2), max_cost=50, **keys)
+
+
+def leaking(**keys):
+    lease = ended(cause="destroy: 403", **keys)
+    lease.clusters[0].state, lease.clusters[0].until, lease.closed = "ready", None, False
+    LeaseStore().add(lease)
+    return lease
+
+
+def no_connections(_):
+    return nullcontext()
+
+
+def reached(cap):
+    return "train: " + Limits(cap=cap, stop=now(), destroy=now(), deadline=now()).reached
+
+
+@pytest.mark.parametrize(
+    ("keys", "title", "step"),
+    [
+        ({"cause": "train: rank 1 exited with 3"}, "nightly failed", "mayfly logs nightly-"),
+        ({"cause": reached("max_cost ($50.00)")}, "nightly reached its max_cost", "Raise max_cost"),
+        ({"cause": reached("max_duration (2h)")}, "nightly reached its max_duration", "--resume nightly-"),
+        ({"gate": {"metric": "a", "min": 1}, "metrics": {"a": 0}}, "nightly missed its gate", "mayfly download"),
+    ],
+)
+def test_a_red_run_is_told_once_with_its_cause_cost_and_next_step(sent, keys, title, step):
+    lease = ended(**keys)
+
+    occasions.of_a_run(lease)
+    occasions.of_a_run(lease)
+
+    [(to, alert)] = sent
+    assert (to, alert.title, alert.cost) == (TEAM, title, "About $20.00, of a cap of $50.00.")
+    assert alert.cause in lease.cause
+    assert step in alert.next_step
+
+
+def test_a_green_run_and_a_persons_cancel_are_not_told_but_the_reapers_is(sent):
+    occasions.of_a_run(ended())
+    for why in ("cancelled by somebody.", f"{BY_THE_REAPER}: its heartbeat stopped."):
+        lease = ended(cause=why)
+        lease.cancelled = why
+        occasions.of_a_run(lease)
+
+    assert [alert.cause for _, alert in sent] == [why]
+
+
+def test_a_jobs_own_alerts_replace_the_teams(sent):
+    occasions.of_a_run(ended(cause="train: 1", alerts={"slack": "own"}))
+
+    assert [to for to, _ in sent] == [OWN]
+
+
+def test_a_leak_is_told_to_all_until_the_cluster_is_gone(sent, later):
+    lease = leaking(alerts={"slack": "own"})
+
+    occasions.of_a_failed_destroy(lease.run, "403 Forbidden")
+    occasions.of_a_run(lease)
+
+    assert [to for to, _ in sent] == [TEAM, OWN]
+    alert = sent[0][1]
+    assert (alert.cause, alert.cost) == ("403 Forbidden", "About $20.00 so far, and up to $10.00 more every hour.")
+    assert f"`mayfly down {lease.run}`, or delete {lease.clusters[0].name} on gke" in alert.next_step
+    later(hours=7)
+    occasions.of_a_finding(Finding("problem", lease.run, "403 again"), no_connections)
+    assert [alert.cause for _, alert in sent[2:]] == ["403 again"] * 2
+
+    with LeaseStore().edit(lease.run) as stored:
+        stored.clusters[0].state, stored.closed = "gone", True
+    occasions.after_a_sweep(no_connections)
+    occasions.after_a_sweep(no_connections)
+
+    assert [alert.title for _, alert in sent[4:]] == ["nightly failed, and its cluster is gone now"] * 2
+
+
+def test_what_did_not_arrive_is_sent_by_a_later_sweep_and_only_that(sent, monkeypatch, later):
+    note = channels.send
+
+    def slack_is_down(alert, channel):
+        if channel.kind == "slack":
+            raise UnreachableError("down")
+        note(alert, channel)
+
+    monkeypatch.setattr(channels, "send", slack_is_down)
+    occasions.of_a_run(ended(cause="train: 1", alerts={"slack": "own", "email": "team@example.com"}))
+    monkeypatch.setattr(channels, "send", note)
+    occasions.after_a_sweep(no_connections)
+    occasions.after_a_sweep(no_connections)
+
+    assert [to for to, _ in sent] == [TEAM, OWN]
+    later(days=3)
+    occasions.after_a_sweep(no_connections)
+    assert outbox.postings() == []
+
+
+def test_the_reapers_own_problem_is_told_when_it_is_seen_again(sent):
+    counts = []
+    for _ in range(3):
+        occasions.of_a_finding(Finding("problem", "gke in my-project", "503"), no_connections)
+        counts.append(len(sent))
+
+    assert counts == [0, 1, 1]
+
+
+def test_a_state_that_is_gone_is_told_without_it(sent, monkeypatch, tmp_path):
+    monkeypatch.setenv("MAYFLY_STATE", str(tmp_path / "unmounted"))
+
+    occasions.of_an_airflow_run("nightly", "one", None, "The state is gone.", None, is_refusal=False)
+
+    assert [alert.title for _, alert in sent] == ["nightly ended without a verdict"]
