@@ -63,10 +63,11 @@ services:
         import base64, pathlib, secrets
         from mayfly.files import write_atomically
         made = {name: secrets.token_hex(32) for name in ("database", "api", "jwt")}
-        made |= {"admin": secrets.token_hex(12), "fernet": base64.urlsafe_b64encode(secrets.token_bytes(32)).decode()}
+        made["fernet"] = base64.urlsafe_b64encode(secrets.token_bytes(32)).decode()
+        made["admin"] = secrets.token_hex(12) + "\n"  # the others go to Airflow, which would keep a newline
         for name, value in made.items():
             if not (path := pathlib.Path("/secrets", name)).exists():
-                write_atomically(path, value + "\n")
+                write_atomically(path, value)
 
   postgres:
     image: postgres:17
