@@ -27,6 +27,7 @@ x-mayfly: &mayfly
     AIRFLOW__CORE__LOAD_EXAMPLES: "false"
     AIRFLOW__CORE__EXECUTION_API_SERVER_URL: http://api-server:8080/execution/
     AIRFLOW__API__BASE_URL: ${MAYFLY_URL:-http://127.0.0.1:${MAYFLY_PORT:-8080}}
+    FORWARDED_ALLOW_IPS: "*"  # a proxy on the host arrives from Docker's gateway, and only loopback reaches the port
     AIRFLOW__DAG_PROCESSOR__REFRESH_INTERVAL: 30
     # By default a task hears of a cancel within 5 s, and dies 40 s into a restart of the API server.
     AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL: 2
@@ -149,7 +150,12 @@ services:
     hostname: sandbox
     privileged: true
     restart: unless-stopped
-    command: [server, --tls-san=sandbox, --write-kubeconfig-mode=644, "--disable=traefik,servicelb,metrics-server"]
+    command:
+      - server
+      - --tls-san=sandbox
+      - --write-kubeconfig-mode=644
+      - --disable=traefik,servicelb,metrics-server
+      - --disable-network-policy  # its controller can crash when the container comes back with another address
     tmpfs: [/run, /var/run]
     volumes: [sandbox:/var/lib/rancher/k3s, sandbox-keys:/etc/rancher]
     healthcheck:

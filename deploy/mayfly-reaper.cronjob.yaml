@@ -15,12 +15,13 @@ spec:
         spec:
           restartPolicy: Never
           automountServiceAccountToken: false
+          securityContext: {fsGroup: 50000, fsGroupChangePolicy: OnRootMismatch} # so that any user may write to the volume
           containers:
             - name: reaper
               image: your-image-with-mayfly # in which `mayfly setup` has run, with the extras of your clouds
               command: [mayfly, reap]
               env:
-                - {name: MAYFLY_HOME, value: /mayfly-home}
+                - {name: MAYFLY_HOME, value: /volume/home}
                 - name: MAYFLY_STATE # by name, so that the pod fails without it rather than sweep an empty state
                   valueFrom: {secretKeyRef: {name: mayfly-reaper, key: MAYFLY_STATE}}
               envFrom:
@@ -28,7 +29,16 @@ spec:
               resources:
                 requests: {cpu: 100m, memory: 512Mi}
               volumeMounts:
-                - {name: home, mountPath: /mayfly-home}
+                - {name: home, mountPath: /volume}
           volumes:
-            # Files that reach no storage are rescued into it. Use a volume claim if you want to keep those.
-            - {name: home, emptyDir: {}}
+            - {name: home, persistentVolumeClaim: {claimName: mayfly-reaper}}
+---
+# It keeps the files that reach no storage, and what the reaper has seen and told while the state is down.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: mayfly-reaper
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 20Gi}

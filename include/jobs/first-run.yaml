@@ -1,7 +1,7 @@
 # A first run under Compose, on the cluster of its profile `sandbox`. It needs no account: see docs/team.md.
 image: python:3.13-slim
 workdir: ../training/circles
-run: python train.py --epochs "$EPOCHS" --lr "$LR"
+run: python circles.py --epochs "$EPOCHS" --lr "$LR"
 envs:
   EPOCHS: 40
   LR: 0.05

@@ -242,5 +242,11 @@ class Lease(Record):
         return max(begun, key=lambda cluster: cluster.since or self.created, default=None)
 
     @property
+    def is_a_leak(self) -> bool:
+        """A cluster that should have gone. One that waits for its files to be saved is none."""
+        destroy = self.phases.get("destroy")
+        return self.holds_a_cluster and bool(self.outcome or (destroy and destroy.error))
+
+    @property
     def holds_a_cluster(self) -> bool:
         return any(cluster.may_exist for cluster in self.clusters)

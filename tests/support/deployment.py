@@ -44,7 +44,7 @@ def compose_config(*profiles, **variables):
 class Deployment(Project):
     def __init__(self, root, **variables):
         super().__init__(root)
-        for path in ("include/jobs/first-run.yaml", "include/training/circles/train.py"):
+        for path in ("include/jobs/first-run.yaml", "include/training/circles/circles.py"):
             (self.folder / path).parent.mkdir(exist_ok=True)
             shutil.copyfile(CHECKOUT / path, self.folder / path)
         self.port, self._database_port = processes.free_port(), processes.free_port()

@@ -72,7 +72,7 @@ def test_tasks_share_nothing_but_the_state(own_service, tmp_path):
         service.serve_job(
             "homeless",
             workdir="../training/circles",
-            run="python train.py",
+            run="python circles.py",
             gate={"metric": "accuracy", "min": "latest"},
             storage=store.url,
             storage_conn_id="store",

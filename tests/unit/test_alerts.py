@@ -142,3 +142,37 @@ def test_a_state_that_is_gone_is_told_without_it(sent, monkeypatch, tmp_path):
     occasions.of_an_airflow_run("nightly", "one", None, "The state is gone.", None, is_refusal=False)
 
     assert [alert.title for _, alert in sent] == ["nightly ended without a verdict"]
+
+
+def test_a_cluster_that_waits_for_its_files_to_be_saved_is_not_called_a_leak(sent):
+    lease = leaking()
+    with LeaseStore().edit(lease.run) as stored:
+        stored.outcome = None
+
+    for _ in range(2):
+        occasions.of_a_finding(Finding("problem", lease.run, "its pods may hold unsaved work"), no_connections)
+
+    [(_, alert)] = sent
+    assert (alert.title, "mayfly down" in alert.next_step) == (f"The reaper has a problem with {lease.run}", False)
+
+
+def test_alerts_outlast_an_outage_of_the_state_and_a_dead_server_gets_one_try_a_sweep(sent, monkeypatch, tmp_path):
+    note, tries = channels.send, []
+
+    def hang(alert, channel):
+        tries.append(alert)
+        raise UnreachableError("no answer")
+
+    monkeypatch.setenv("MAYFLY_STATE", str(tmp_path / "unmounted"))
+    monkeypatch.setattr(channels, "send", hang)
+    for dag_run_id in "abc":
+        occasions.of_an_airflow_run("nightly", dag_run_id, None, "The state is gone.", None, is_refusal=False)
+    occasions.after_a_sweep(no_connections)
+    assert len(tries) == 3 + 1
+
+    (tmp_path / "unmounted").mkdir()
+    monkeypatch.setattr(channels, "send", note)
+    occasions.after_a_sweep(no_connections)
+    occasions.after_a_sweep(no_connections)
+
+    assert len(sent) == 3

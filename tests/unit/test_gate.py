@@ -47,9 +47,30 @@ def test_a_broken_line_is_skipped_with_a_warning(tmp_path, broken):
     assert metrics.warnings == ["metrics.jsonl: line 2 is no JSON object, and was skipped."]
 
 
-@pytest.mark.parametrize("spelling", ["NaN", "nan", '"nan"', "-nan"])
+@pytest.mark.parametrize("spelling", ["NaN", "nan", '"nan"', "-nan", '"tensor(nan)"', 'nan, "by_class": [nan, 1]'])
 def test_no_spelling_of_nan_lets_the_last_good_value_stand(tmp_path, spelling):
     assert math.isnan(read(tmp_path, f'{{"loss": 1}}\n{{"loss": {spelling}, "step": 2}}').last["loss"])
+
+
+@pytest.mark.parametrize("spelling", ["null", '"n/a"', "[1]"])
+def test_a_gated_metric_that_ends_without_a_number_counts_as_nan_and_no_other_does(tmp_path, spelling):
+    lines = [{"loss": "1", "accuracy": spelling, "lr": "3"}, {"loss": spelling, "accuracy": "2", "lr": spelling}]
+    text = "\n".join("{" + ", ".join(f'"{name}": {value}' for name, value in each.items()) + "}" for each in lines)
+
+    metrics = read(tmp_path, text, "loss", "accuracy")
+
+    assert metrics.last == pytest.approx({"loss": math.nan, "accuracy": 2, "lr": 3}, nan_ok=True)
+    assert ["the last loss is null or no number" in each for each in metrics.warnings] == [True]
+
+
+def test_a_printed_tensor_is_its_number(tmp_path):
+    assert read(tmp_path, json.dumps({"loss": "tensor(0.25, device='cuda:0')"})).last == {"loss": 0.25}
+
+
+def test_a_nan_counts_however_many_metrics_come_before_it(tmp_path):
+    row = {f"class-{number}": 0 for number in range(500)} | {"loss": math.nan}
+
+    assert math.isnan(read(tmp_path, json.dumps(row)).last["loss"])
 
 
 @given(
@@ -59,7 +80,7 @@ def test_no_spelling_of_nan_lets_the_last_good_value_stand(tmp_path, spelling):
     )
 )
 def test_any_line_gives_numbers_or_is_broken(line):
-    assert all(isinstance(value, float) for value in (_parse(line) or {}).values())
+    assert all(isinstance(value, float | None) for value in (_parse(line) or {}).values())
 
 
 def test_a_long_file_gives_a_thinned_curve_with_its_ends(tmp_path):

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 import yaml
-from kubernetes.client import V1CronJob
+from kubernetes.client import V1CronJob, V1PersistentVolumeClaim
 
 from mayfly.job import JobFile
 from tests.support import CHECKOUT
@@ -80,6 +80,10 @@ def test_the_wheel_carries_every_file_that_the_package_reads(tmp_path):
 
 
 def test_the_shipped_cronjob_is_one_that_kubernetes_takes():
-    cronjob = V1CronJob.model_validate(yaml.safe_load((CHECKOUT / "deploy/mayfly-reaper.cronjob.yaml").read_text()))
+    cronjob, claim = yaml.safe_load_all((CHECKOUT / "deploy/mayfly-reaper.cronjob.yaml").read_text())
+    pod = V1CronJob.model_validate(cronjob).spec.job_template.spec.template.spec
 
-    assert cronjob.spec.job_template.spec.template.spec.containers[0].command == ["mayfly", "reap"]
+    assert pod.containers[0].command == ["mayfly", "reap"]
+    assert (
+        pod.volumes[0].persistent_volume_claim.claim_name == V1PersistentVolumeClaim.model_validate(claim).metadata.name
+    )

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 from mayfly import connections
 from mayfly.airflow.standalone import instance
 from mayfly.connections import Connection
-from mayfly.lifecycle.handoff import Handoff
+from mayfly.lifecycle.handoff import Connections, Handoff
 
 
 def in_airflow(handoff: Handoff | None) -> AbstractContextManager[None]:
@@ -38,7 +38,7 @@ def in_a_command(handoff: Handoff | None = None) -> AbstractContextManager[None]
     return for_a_command()(handoff)
 
 
-def for_a_command() -> Callable[[Handoff | None], AbstractContextManager[None]]:
+def for_a_command() -> Connections:
     """For one that works on several runs at once. Each look into an Airflow takes seconds, so they share them."""
     one_at_a_time = threading.Lock()
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from mayfly import connections
 from mayfly.alerts.messages import Alert
 from mayfly.connections import Connection
-from mayfly.errors import BadInputError, MayflyError, UnreachableError
+from mayfly.errors import BadInputError, UnreachableError
 from mayfly.job.alerts import Alerts
 
 _VARIABLES = {"email": "MAYFLY_ALERT_EMAIL", "slack": "MAYFLY_ALERT_SLACK"}
@@ -54,7 +54,7 @@ def obstacles(own: Alerts | None) -> Iterator[str]:
     for channel in channels_of(own, and_the_teams=True):
         try:
             _connection_of(channel)
-        except MayflyError as error:
+        except Exception as error:  # a secrets backend may raise anything, and that must not cost the run
             yield f"Alerts cannot go out as {channel}. {error}"
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import wraps
 from typing import ParamSpec
 
@@ -14,13 +14,12 @@ from mayfly.job.alerts import Alerts
 from mayfly.job.model import is_valid_name
 from mayfly.lease import Lease
 from mayfly.lifecycle import phases
-from mayfly.lifecycle.handoff import Handoff
+from mayfly.lifecycle.handoff import Connections, Handoff
 from mayfly.reaper.findings import BY_THE_REAPER, Finding
 from mayfly.state.leases import LeaseStore
 
 log = logging.getLogger(__name__)
 
-Connections = Callable[[Handoff | None], AbstractContextManager[None]]
 Arguments = ParamSpec("Arguments")
 
 _LEAK = ".leak"
@@ -81,7 +80,7 @@ def of_a_finding(finding: Finding, connections: Connections) -> None:
             of_a_run(lease)
         elif finding.action == "ended":
             outbox.post(key, messages.stray(finding.subject, finding.reason), channels_of(None))
-        elif lease and lease.ending and lease.holds_a_cluster:
+        elif lease and lease.is_a_leak:
             _post_leak(lease, finding.reason)
         else:
             alert = messages.reapers_problem(finding.subject, finding.reason, lease)
@@ -92,17 +91,16 @@ def of_a_finding(finding: Finding, connections: Connections) -> None:
 @_never_raising
 def after_a_sweep(connections: Connections) -> None:
     with connections(None):
+        outbox.tend()
         for posting in outbox.postings():
-            _tend(posting)
+            if posting.key.endswith(_LEAK):
+                _of_a_leak_that_may_be_over(posting.key.removesuffix(_LEAK))
 
 
 @_never_raising
-def _tend(posting: outbox.Posting) -> None:
-    lease = LeaseStore().find(posting.key.removesuffix(_LEAK)) if posting.key.endswith(_LEAK) else None
-    if lease and lease.closed:  # as by `mayfly down`
+def _of_a_leak_that_may_be_over(run: str) -> None:
+    if (lease := LeaseStore().find(run)) and lease.closed:  # as by `mayfly down`
         of_a_run(lease)
-    else:
-        outbox.tend(posting)
 
 
 def _post_leak(lease: Lease, cause: str) -> None:

@@ -1,6 +1,7 @@
 """Alerts are noted in the state, so that none comes twice, and the reaper sends again what did not arrive."""
 
 import logging
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
@@ -37,8 +38,9 @@ def post(key: str, alert: Alert, to: list[Channel], *, reminding: bool = False, 
         if earlier and earlier.channels and not (reminding and now() > earlier.posted + _UNTIL_A_REMINDER):
             return
         is_a_blip = if_seen_twice and not (earlier and now() < earlier.posted + _patience(earlier))
-        to = [] if is_a_blip else to
-        _deliver(Posting(key=key, alert=alert, posted=now(), channels=to, unsent=to), place)
+        # A sighting that cannot be noted would never get its second.
+        if not (is_a_blip and _save(Posting(key=key, alert=alert, posted=now(), channels=[], unsent=[]), place)):
+            _deliver(Posting(key=key, alert=alert, posted=now(), channels=to, unsent=to), place, set())
 
 
 def find(key: str) -> Posting | None:
@@ -50,35 +52,47 @@ def withdraw(key: str) -> None:
 
 
 def postings() -> list[Posting]:
-    found = []
-    for name, content in store.current().read_all(_FOLDER).items():
-        with suppress(RecordError):  # the next of its key replaces it
-            found.append(Posting.parse(content, name))
-    return found
+    """Also those that were noted on this machine while the state was down."""
+    found = {}
+    for place in _places():
+        with suppress(StateError):
+            for name, content in place.read_all(_FOLDER).items():
+                with suppress(RecordError):  # the next of its key replaces it
+                    found[name] = Posting.parse(content, name)
+    return list(found.values())
 
 
-def tend(posting: Posting) -> None:
+def tend() -> None:
     """Sends what is unsent, and forgets what is old."""
-    if not posting.unsent and now() < posting.posted + _MEMORY:
-        return
-    with _opened(posting.key) as (place, current):
-        if current and now() >= current.posted + _MEMORY:
-            place.delete(_path(current.key))
-        elif current:
-            _deliver(current, place)
+    due = [each.key for each in postings() if each.unsent or now() >= each.posted + _MEMORY]
+    # A dead server takes minutes, so it gets one try a sweep. The order varies, since it may refuse just one alert.
+    failed: set[Channel] = set()
+    for key in random.sample(due, len(due)):
+        with _opened(key):
+            for place in _places():
+                with suppress(StateError):
+                    if (posting := _read(place, key)) and now() >= posting.posted + _MEMORY:
+                        place.delete(_path(key))
+                    elif posting:
+                        _deliver(posting, place, failed)
+
+
+def _places() -> list[store.Store]:
+    return [store.FolderStore(settings.home()), *[store.current()] * (settings.state() != str(settings.home()))]
 
 
 def _patience(earlier: Posting) -> timedelta:
     return _BETWEEN_TWO_SIGHTINGS + (_UNTIL_A_REMINDER if earlier.channels else timedelta())
 
 
-def _deliver(posting: Posting, place: store.Store) -> None:
+def _deliver(posting: Posting, place: store.Store, failed: set[Channel]) -> None:
     _save(posting, place)
-    for channel in posting.unsent:
+    for channel in (each for each in posting.unsent if each not in failed):
         try:
             channels.send(posting.alert, channel)
         except MayflyError as error:
             log.warning("The alert did not go out as %s, and the reaper tries again. %s", channel, error)
+            failed.add(channel)
         else:
             log.info("An alert went out as %s: %s", channel, posting.alert.title)
             posting.unsent = [each for each in posting.unsent if each != channel]
@@ -104,9 +118,11 @@ def _read(place: store.Store, key: str) -> Posting | None:
     return None
 
 
-def _save(posting: Posting, place: store.Store) -> None:
+def _save(posting: Posting, place: store.Store) -> bool:
     with suppress(StateError):  # better twice than never
         place.write(_path(posting.key), posting.to_json())
+        return True
+    return False
 
 
 def _path(key: str) -> str:

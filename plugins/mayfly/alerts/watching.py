@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from mayfly.alerts.occasions import after_a_sweep, of_a_finding
 from mayfly.errors import StateError
+from mayfly.lifecycle.handoff import Connections
 from mayfly.reaper.findings import Finding
-from mayfly.reaper.sweep import Connections, sweep
+from mayfly.reaper.sweep import sweep
 
 
 def sweep_and_alert(
@@ -16,9 +17,9 @@ def sweep_and_alert(
         of_a_finding(finding, connections)
 
     try:
-        findings = sweep(connections, tell=tell_and_alert, raise_if_stopped=raise_if_stopped)
+        return sweep(connections, tell=tell_and_alert, raise_if_stopped=raise_if_stopped)
     except StateError as error:
         of_a_finding(Finding("problem", "the state", str(error)), connections)
         raise
-    after_a_sweep(connections)
-    return findings
+    finally:
+        after_a_sweep(connections)

@@ -46,15 +46,17 @@ def _connect(url: str) -> AirflowApi:
         is_a_url = False
     if not is_a_url:
         raise BadInputError(f"--airflow: {url!r} is no URL. Write it as in https://airflow.example.com.")
-    if why := AirflowApi(url).why_not_up():
-        raise AirflowUnavailableError(f"No Airflow 3 answers at {url} ({why}). Check the URL.")
     token, user, password = (os.environ.get(f"MAYFLY_AIRFLOW_{name}", "") for name in ("TOKEN", "USER", "PASSWORD"))
+    token = token.strip()
+    if why := AirflowApi(url, token=token).why_not_up():  # a company's proxy guards this route too
+        advice = "Check the URL, and behind a company's login also MAYFLY_AIRFLOW_TOKEN."
+        raise AirflowUnavailableError(f"No Airflow 3 answers at {url} ({why}). {advice}")
     if not token and sys.stdin.isatty():
         user = user or input("Airflow user: ")
         password = password or getpass.getpass(f"Password of {user}: ")
     if not (token or (user and password)):
         raise BadInputError("Set MAYFLY_AIRFLOW_USER and MAYFLY_AIRFLOW_PASSWORD, or MAYFLY_AIRFLOW_TOKEN.")
-    return AirflowApi(url, user, password, token=token.strip(), is_remote=True)
+    return AirflowApi(url, user, password, token=token, is_remote=True)
 
 
 def _dag(api: AirflowApi, job: str) -> Any:

@@ -1,6 +1,6 @@
 """What every rank is sent, whatever runs it: the sidecar's code, the scripts, and the orders for its data."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -33,9 +33,9 @@ def scripts_of(job: Job) -> dict[str, str]:
     return {step: text for step, text in {"setup": job.setup, "run": job.run}.items() if text}
 
 
-def copies_of(lease: Lease, mounted: Container[str]) -> dict[str, Input]:
+def copies_of(inputs: Mapping[str, Input], mounted: Container[str]) -> dict[str, Input]:
     """The `file_mounts` that the sidecar fetches."""
-    return {path: each for path, each in lease.inputs.items() if path not in mounted and not each.missing}
+    return {path: each for path, each in inputs.items() if path not in mounted and not each.missing}
 
 
 def input_name(lease: Lease, path: str) -> str:
@@ -45,7 +45,7 @@ def input_name(lease: Lease, path: str) -> str:
 def orders_for_copies(lease: Lease, mounted: Container[str], reach: Reach) -> list[dict[str, Any]]:
     """They may hold keys."""
     orders = []
-    for path, each in copies_of(lease, mounted).items():
+    for path, each in copies_of(lease.inputs, mounted).items():
         remote = remote_for_storage(lease, reach) if each.root else remote_for_source(lease, reach, path)
         stored = f"{each.root}/artifacts/{each.part}".removesuffix("/")
         copy = Copy(

@@ -71,7 +71,7 @@ class Pods:
 
     @cached_property
     def copies(self) -> dict[str, Input]:
-        return copies_of(self.lease, self.support.mounted)
+        return copies_of(self.lease.inputs, self.support.mounted)
 
     def input_name(self, path: str) -> str:
         return input_name(self.lease, path)

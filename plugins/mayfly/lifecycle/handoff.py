@@ -6,7 +6,8 @@ that must not be enough to change a job's commands or to name other secrets.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from mayfly import files, names, settings
@@ -45,3 +46,6 @@ class Handoff:
 
     def forget_secrets(self) -> None:
         self._secrets.unlink(missing_ok=True)
+
+
+Connections = Callable[[Handoff | None], AbstractContextManager[None]]  # makes those of a run available

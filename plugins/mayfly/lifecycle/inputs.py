@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mayfly.errors import BadInputError, StorageError
+from mayfly.gang.cargo import copies_of
 from mayfly.job import Job, Placement
 from mayfly.job.bucket import Bucket
 from mayfly.job.model import FileMount
@@ -49,8 +50,7 @@ def look_up(job: Job, *, offline: bool = False, measure_all: bool = False, resum
 
 
 def copied_at(job: Job, placement: Placement, inputs: Mapping[str, Input]) -> Inputs:
-    mounted = target_of(placement).mounted(job, inputs)
-    return {path: each for path, each in inputs.items() if path not in mounted and not each.missing}
+    return copies_of(inputs, target_of(placement).mounted(job, inputs))
 
 
 def freeze(lease: Lease, storage: RunFiles) -> Inputs:

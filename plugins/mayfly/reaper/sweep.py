@@ -5,12 +5,12 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 from mayfly.errors import MayflyError, RecordError, StateError
 from mayfly.lifecycle import phases
-from mayfly.lifecycle.handoff import Handoff
+from mayfly.lifecycle.handoff import Connections, Handoff
 from mayfly.reaper import runs, strays
 from mayfly.reaper.findings import Finding
 from mayfly.records import now
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SWEEPS = 300
 
-Connections = Callable[[Handoff | None], AbstractContextManager[None]]
 Work = Callable[[], Finding | None]
 
 

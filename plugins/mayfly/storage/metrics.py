@@ -14,7 +14,8 @@ MOST_METRICS = 100
 _MOST_POINTS = 1000
 _LONGEST_LINE, _LONGEST_NAME = 1 << 20, 200
 # As an f-string prints them. Skipping such a line would let the last good value stand for a run that has diverged.
-_BARE_NOT_A_NUMBER = re.compile(rb"(:\s*)([+-]?(?:nan|inf))(?=\s*[,}])", re.IGNORECASE)
+_BARE_NOT_A_NUMBER = re.compile(rb"([:,[]\s*)([+-]?(?:nan|inf))(?=\s*[]},])", re.IGNORECASE)
+_PRINTED_TENSOR = re.compile(r"tensor\(([^,)]+).*")  # what `json.dumps(row, default=str)` makes of one
 
 Point = tuple[float, float]
 
@@ -47,10 +48,11 @@ class Metrics:
     broken_lines: list[int] = field(default_factory=list)  # the first few
     broken_count: int = 0
     has_too_many: bool = False
+    ended_without_a_number: set[str] = field(default_factory=set)  # of the wanted ones
 
     @classmethod
     def read(cls, path: Path, wanted: Collection[str] = ()) -> "Metrics":
-        """The `wanted` ones are kept also where the file has too many."""
+        """The `wanted` ones are kept also where the file has too many, and must end as numbers."""
         metrics = cls()
         for number, line in enumerate(_lines_of(path), 1):
             if (row := _parse(line)) is None:
@@ -62,11 +64,13 @@ class Metrics:
 
     @property
     def has_lines(self) -> bool:
-        return bool(self.curves or self.broken_count)
+        return bool(self.last or self.broken_count)
 
     @property
     def last(self) -> dict[str, float]:
-        return {name: curve.last[1] for name, curve in self.curves.items()}
+        # Many writers of JSON spell NaN as null.
+        doubtful = dict.fromkeys(self.ended_without_a_number, math.nan)
+        return {name: curve.last[1] for name, curve in self.curves.items()} | doubtful
 
     @property
     def warnings(self) -> list[str]:
@@ -81,14 +85,22 @@ class Metrics:
             found.append(f"metrics.jsonl: {what} skipped.")
         if self.has_too_many:
             found.append(f"metrics.jsonl: only its first {MOST_METRICS} metrics, and the gate's, are read.")
-        return found
+        return found + [
+            f"metrics.jsonl: the last {name} is null or no number, so it counts as NaN. Omit it where it has no value."
+            for name in sorted(self.ended_without_a_number)
+        ]
 
-    def _add(self, row: dict[str, float], line: int, wanted: Collection[str]) -> None:
-        steps = {name: row[name] for name in STEP_NAMES if math.isfinite(row.get(name, math.nan))}
+    def _add(self, row: dict[str, float | None], line: int, wanted: Collection[str]) -> None:
+        steps = {name: step for name in STEP_NAMES if (step := row.get(name)) is not None and math.isfinite(step)}
         steps["line"] = line
         for name, value in row.items():
+            if value is None:
+                self.ended_without_a_number.update([name] * (name in wanted))
+                continue
+            self.ended_without_a_number.discard(name)
             if name not in self.curves:
-                if name not in wanted and (len(self.curves) >= MOST_METRICS or len(name) > _LONGEST_NAME):
+                room = MOST_METRICS * (10 if math.isnan(value) else 1)  # a NaN turns the run red, wherever it stands
+                if name not in wanted and (len(self.curves) >= room or len(name) > _LONGEST_NAME):
                     self.has_too_many = True
                     continue
                 self.curves[name] = Curve(axis=next(iter(steps)), last=(0, value))
@@ -105,7 +117,7 @@ def _lines_of(path: Path) -> Iterator[bytes]:
             yield start
 
 
-def _parse(line: bytes) -> dict[str, float] | None:
+def _parse(line: bytes) -> dict[str, float | None] | None:
     if not line.strip():
         return {}
     try:
@@ -118,13 +130,19 @@ def _parse(line: bytes) -> dict[str, float] | None:
         return None
 
 
-def _numbers_in(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+def _numbers_in(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, float | None]]:
     for key, value in row.items():
         name = prefix + key.encode(errors="replace").decode()  # JSON can spell half a character
         if isinstance(value, dict):
             yield from _numbers_in(value, f"{name}.")
-        elif isinstance(value, int | float | str) and not isinstance(value, bool):
-            try:
-                yield name, float(value)
-            except (ValueError, OverflowError):
-                continue
+        else:
+            yield name, _number(value)
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, str) and (tensor := _PRINTED_TENSOR.fullmatch(value)):
+        value = tensor[1]
+    try:
+        return None if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None

@@ -33,14 +33,9 @@ class Alive(NamedTuple):
         return cls(lease, next((each for each in lease.clusters if each.may_exist), None), is_unattended)
 
     @property
-    def is_a_leak(self) -> bool:
-        destroy = self.lease.phases.get("destroy")
-        return bool(self.cluster and (self.lease.outcome or (destroy and destroy.error)))
-
-    @property
     def doing(self) -> str:
         lease = self.lease
-        if self.is_a_leak:
+        if lease.is_a_leak:
             return "could not be destroyed"
         if lease.kept_until:
             return "kept after a failure"
