@@ -14,13 +14,13 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
 import psutil
 import yaml
-from kubernetes.client import CoreV1Api
+from kubernetes.client import AdmissionregistrationV1Api, CoreV1Api
 
 from mayfly import processes, settings
 from mayfly.airflow.api import AirflowApi
@@ -125,6 +125,24 @@ class Deployment(Project):
     def namespaces(self):
         found = CoreV1Api(self.sandbox.admin()).list_namespace(label_selector="mayfly-run").items
         return [each.metadata.name for each in found]
+
+    @contextmanager
+    def namespaces_that_cannot_be_deleted(self, why):
+        api, named = AdmissionregistrationV1Api(self.sandbox.admin()), {"metadata": {"name": "keep"}}
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["DELETE"], "resources": ["namespaces"]}
+        policy = {
+            "matchConstraints": {"resourceRules": [rule]},
+            "validations": [{"expression": "false", "message": why}],
+        }
+        api.create_validating_admission_policy(named | {"spec": policy})
+        api.create_validating_admission_policy_binding(
+            named | {"spec": {"policyName": "keep", "validationActions": ["Deny"]}}
+        )
+        try:
+            yield
+        finally:
+            api.delete_validating_admission_policy_binding("keep")
+            api.delete_validating_admission_policy("keep")
 
     def end_what_we_started(self):
         try:

@@ -1,6 +1,7 @@
 """Made-up runs for the page, written to the state as real leases."""
 
 import random
+from contextlib import contextmanager
 from datetime import timedelta
 
 from mayfly import names
@@ -9,6 +10,7 @@ from mayfly.lease import Attempt, Cluster, Lease, Owner, Phase
 from mayfly.lifecycle import gate
 from mayfly.lifecycle.phases import PHASES
 from mayfly.records import now
+from mayfly.state import heartbeats, store
 from mayfly.state.leases import LeaseStore
 
 _ENDS_OF_THE_PHASES = (0.001, 0.08, 0.93, 0.95, 1)
@@ -48,14 +50,31 @@ def past_run(job, started, hours=2.0, usd_per_hour=10.0, metrics=None, cause=Non
     return lease
 
 
+@contextmanager
+def live_run(job, hours, **keys):
+    """Its heartbeat keeps the reaper from it."""
+    lease = past_run(job, now() - timedelta(hours=hours), hours, **keys)
+    lease.clusters[0].state, lease.clusters[0].until = "ready", None
+    lease.phases = {name: lease.phases[name] for name in ("lease", "provision", "train")}
+    lease.phases["train"].ended = lease.outcome = lease.cause = lease.ended = None
+    lease.ending = lease.closed = False
+    with heartbeats.beating(lease.run):
+        LeaseStore().add(lease)
+        try:
+            yield
+        finally:
+            store.current().delete(f"leases/open/{lease.run}.json")
+    heartbeats.forget(lease.run)
+
+
 def add_nights(job, count, **keys):
     """The accuracy creeps up, and now and then a night misses the gate."""
-    chance, store = random.Random(job), LeaseStore()
+    chance, leases = random.Random(job), LeaseStore()
     for ago in range(count):
         accuracy = 0.975 - 0.02 * ago / count + chance.uniform(-0.002, 0.002) - 0.03 * (ago % 17 == 5)
         metrics = {"epoch": 30, "accuracy": round(accuracy, 4), "loss": round(3 * (1 - accuracy), 4)}
         started, gated = now() - timedelta(days=ago, hours=6), {"metric": "accuracy", "min": 0.95}
-        store.add(
+        leases.add(
             past_run(
                 job, started, chance.uniform(1.8, 2.4), metrics=metrics, preempted=ago % 4 == 1, gate=gated, **keys
             )

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from mayfly.state.leases import LeaseStore
 from mayfly.ui.app import app
 from tests.support import wait_for
-from tests.support.history import add_nights
+from tests.support.history import add_nights, live_run
 from tests.support.project import SAVES_WHEN_STOPPED
 
 ODD = "<img src=x onerror=document.title=1>{{ 7 * 7 }}"
@@ -60,16 +60,24 @@ def test_no_route_answers_without_a_login(service):
             assert [each for each, answer in answers.items() if answer.status_code not in {401, 403}] == []
 
 
-def test_the_morning_view_tells_how_the_night_went_in_light_and_dark(nights, log_in):
+def test_the_morning_view_tells_how_the_night_went_in_light_and_dark(nights, in_the_service, log_in):
     tab = log_in(color_scheme="light")
-    tab.get_by_role("link", name="Mayfly", exact=True).click()
     page = frame_of(tab)
+
+    with live_run("vision", 1.5, num_nodes=2, accelerators="A100:8", usd_per_hour=23.6, max_cost=80):
+        tab.get_by_role("link", name="Mayfly", exact=True).click()
+        alive = re.compile(
+            r"gke, 2 x A100:8.*us-central1-a, spot.*training.*1 h 3\d min.*\$3[56]\.\d\d\s*of \$80", re.S
+        )
+        expect(page.locator("#alive")).to_contain_text(alive)
+        expect(page.locator(".tiles")).to_contain_text("$23.60 an hour")
+        expect(page.locator(".spark")).to_have_count(2)
+        assert background_of(tab) == "light"
+        picture(tab, "overview-light")
 
     vision = page.locator("#jobs tr", has_text="vision")
     expect(vision).to_contain_text(re.compile(r"green.*accuracy 0\.97\d+.*(better|worse).*\$\d\d\.\d\d", re.S))
     expect(page.locator("#alive")).to_contain_text("Nothing is alive.")
-    assert background_of(tab) == "light"
-    picture(tab, "overview-light")
     tab.emulate_media(color_scheme="dark")
     wait_for(lambda: background_of(tab) == "dark", "the page to follow Airflow's theme")
     picture(tab, "overview-dark")
@@ -129,6 +137,26 @@ def test_a_run_is_started_by_the_form_watched_and_cancelled(service, nights, log
     page.get_by_role("link", name="its tasks").click()
     expect(tab).to_have_url(re.compile("/dags/watched/runs/[^/]+$"))
     expect(tab.get_by_role("link", name="provision").first).to_be_visible()
+
+
+@pytest.mark.thorough
+def test_a_cluster_that_cannot_be_destroyed_is_shown_and_told_until_it_is_gone(service, received, log_in):
+    service.serve_job("stuck", run="true")
+    tab = log_in()
+
+    with service.namespaces_that_cannot_be_deleted("kept by the platform team"):
+        service.api.trigger("stuck", "one", {})
+        [mail] = wait_for(lambda: received.about("stuck: a cluster could not be destroyed"), "the alert", 300)
+        [namespace] = service.namespaces()
+        tab.goto("/mayfly/")
+        expect(tab.locator("#alive")).to_contain_text(re.compile(f"{namespace}.*could not be destroyed", re.S))
+        picture(tab, "overview-leak")
+
+    assert "kept by the platform team" in mail
+    assert f"or delete {namespace} on kubernetes" in mail
+    assert service.wait_for_run("stuck", "one") == "success"
+    assert len(received.about("stuck: the cluster is gone now")) == 1
+    assert service.namespaces() == []
 
 
 @pytest.mark.thorough

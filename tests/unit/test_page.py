@@ -47,6 +47,15 @@ def test_the_timeline_shows_each_attempt_and_what_ended_it():
     assert (spans["attempt 1"].note, spans["attempt 2"].kind) == ("Preempted: rank 1 was lost.", "done")
 
 
+def test_a_phase_whose_task_was_killed_ends_where_the_next_begins():
+    lease = past_run("job", now() - timedelta(days=1), cause="cancelled.")
+    lease.phases["train"].ended = None
+
+    spans = {span.label: span for span in timeline(lease)}
+
+    assert spans["train"][1:4] == spans["attempt 1"][1:4] == ("failed", 8, 85)
+
+
 def test_each_closed_lease_is_read_once_also_across_restarts(home, monkeypatch):
     LeaseStore().add(first := past_run("job", now() - timedelta(days=2), metrics={"loss": math.nan}))
     caught_up(History(home / "cache"), lambda _: (home / "cache").exists())

@@ -28,24 +28,23 @@ def timeline(lease: Lease) -> list[Span]:
         width = min(100 - offset, max(0.4, seconds / whole * 100))
         return Span(label, kind, round(offset, 2), round(width, 2), seconds, headline(note))
 
-    def kind_of(end: datetime | None, error: str | None) -> str:
-        return "failed" if error or (lease.outcome and not end) else "done" if end else "live"
-
     spans = []
-    for name in (each for each in PHASES if each in lease.phases):
-        phase = lease.phases[name]
-        note = phase.error or ("Cut short." if lease.outcome and not phase.ended else None)
-        spans.append(span(name, kind_of(phase.ended, phase.error), phase.started, phase.ended, note))
+    begun = [(name, lease.phases[name]) for name in PHASES if name in lease.phases]
+    for index, (name, phase) in enumerate(begun):
+        # A task that is killed notes no end.
+        end = phase.ended or next((later.started for _, later in begun[index + 1 :]), None)
+        error = phase.error or ("Cut short." if (end or lease.outcome) and not phase.ended else None)
+        kind = "failed" if error else "done" if end else "live"
+        spans.append(span(name, kind, phase.started, end, error))
         for number, each in lease.attempts.items() if name == "train" else ():
             if each.ended:
-                kind = "preempted" if each.ended_by == "preemption" else "failed"
-                note = f"{'Preempted: ' * (kind == 'preempted')}{each.cause or ''}"
-                spans.append(span(f"attempt {number}", kind, each.started, each.ended, note))
+                fate = "preempted" if each.ended_by == "preemption" else "failed"
+                note = f"{'Preempted: ' * (fate == 'preempted')}{each.cause or ''}"
+                spans.append(span(f"attempt {number}", fate, each.started, each.ended, note))
             else:
-                kind = kind_of(phase.ended, phase.error)
-                spans.append(span(f"attempt {number}", kind, each.started, phase.ended, None))
+                spans.append(span(f"attempt {number}", kind, each.started, end, None))
     for cluster in sorted((each for each in lease.clusters if each.since), key=lambda each: each.since or last):
         assert cluster.since is not None
-        label, note = f"on {cluster.placement.target}", cluster.failure and f"Given up: {cluster.failure}"
-        spans.append(span(label, "cluster", cluster.since, cluster.until, note))
+        label, why = f"on {cluster.placement.target}", cluster.failure and f"Given up: {cluster.failure}"
+        spans.append(span(label, "cluster", cluster.since, cluster.until, why))
     return spans
