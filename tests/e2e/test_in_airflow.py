@@ -60,6 +60,7 @@ def test_params_reach_the_script_and_clearing_the_run_starts_a_new_round(project
     project.assert_nothing_is_left()
 
 
+@pytest.mark.thorough
 def test_starting_a_nightly_job_by_hand_starts_one_run(project):
     # Airflow's own cron would catch up on this tick. The missing secret keeps the run short.
     tick = datetime.now(UTC) - timedelta(minutes=3)

@@ -21,6 +21,7 @@ def test_a_sample_of_the_matrix(stage, fault, target, task, expected):
     matrix.run_case(stage, fault, target, task, expected)
 
 
+@pytest.mark.thorough
 def test_exec_reaches_a_live_rank_and_cancel_saves_its_work_before_the_cluster_goes(stage):
     project = stage.project
     project.write_job("live", run=SAVES_WHEN_STOPPED)

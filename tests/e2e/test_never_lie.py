@@ -106,6 +106,7 @@ def test_the_final_upload_fails(project):
     assert not (folder / "manifest.json").exists()
 
 
+@pytest.mark.thorough
 def test_provision_fails_halfway(project):
     # The control plane is up by the time that this kubelet is started.
     kubelet = project.bin / "kubelet"
@@ -137,6 +138,7 @@ def test_ctrl_c_while_training(project):
         assert (project.run_folder("cancelled") / f"checkpoints/last-{rank}").read_text() == "saved\n"
 
 
+@pytest.mark.thorough
 def test_ctrl_c_while_the_cluster_is_being_created(project):
     project.write_job("hasty", run="sleep 1000")
     command = project.start("run", "hasty")
@@ -146,6 +148,7 @@ def test_ctrl_c_while_the_cluster_is_being_created(project):
     assert_red(project, command, "hasty", "cancelled with Ctrl-C")
 
 
+@pytest.mark.thorough
 def test_the_cluster_dies_under_the_gang(project):
     project.write_job("doomed", run="echo training; sleep 1000")
     command = project.start("run", "doomed")

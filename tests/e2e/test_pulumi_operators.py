@@ -72,6 +72,7 @@ def test_a_stack_goes_through_its_life_without_showing_a_secret(project, backend
     assert (list(tmp_path.iterdir()), stacks_in(backend)) == ([], [])
 
 
+@pytest.mark.thorough
 def test_sigterm_fails_the_task_and_keeps_the_step_under_way_in_the_state(project, backend, tmp_path):
     interrupted = notes.install(project.bin)
     (tmp_path / "first.hold").touch()
