@@ -48,8 +48,9 @@ def test_a_latest_from_before_the_gate_is_compared_by_its_stored_metrics(night):
 
 
 def test_a_run_that_ends_on_nan_is_red_even_without_a_gate_and_its_record_is_json(night):
-    run = night('{"loss": NaN}')
+    run = night('{"loss": NaN, "scale": -Infinity}')
 
     assert (run.lease.outcome, run.lease.cause.splitlines()[0]) == ("failed", "gate: loss ended as NaN.")
-    json.loads((run.folder / "run.json").read_text(), parse_constant=pytest.fail)
+    record = json.loads((run.folder / "run.json").read_text(), parse_constant=pytest.fail)
+    assert record["metrics"] == {"loss": "NaN", "scale": "-Infinity"}
     assert not (run.folder / "../latest.json").exists()

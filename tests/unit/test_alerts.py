@@ -85,6 +85,14 @@ def test_a_jobs_own_alerts_replace_the_teams(sent):
     assert [to for to, _ in sent] == [OWN]
 
 
+def test_empty_alerts_silence_a_job_but_not_its_leak(sent):
+    occasions.of_a_run(ended(cause="train: 1", alerts={}))
+    assert sent == []
+
+    occasions.of_a_failed_destroy(leaking(alerts={}).run, "403 Forbidden")
+    assert [to for to, _ in sent] == [TEAM]
+
+
 def test_a_leak_is_told_to_all_until_the_cluster_is_gone(sent, later):
     lease = leaking(alerts={"slack": "own"})
 

@@ -76,9 +76,16 @@ def test_quick_commands_import_nothing_heavy(mayfly, command):
 
 
 def test_doctor_names_what_is_missing(mayfly, tmp_path):
+    (tmp_path / "include/jobs").mkdir(parents=True, exist_ok=True)
+    for name, schedule in (("by-hand", ""), ("nightly", "'@daily'")):
+        text = f"run: x\nschedule: {schedule}\nplacements: [{{target: kubernetes, conn_id: theirs}}, {{target: local}}]"
+        (tmp_path / f"include/jobs/{name}.yaml").write_text(text)
+
     report = mayfly("doctor", code=1, MAYFLY_CACHE=str(tmp_path / "empty"))
 
     assert "FAIL  cni-plugins: missing. Run `mayfly setup`." in report
+    assert "--    job by-hand on kubernetes: There is no connection `theirs`." in report
+    assert "FAIL  job nightly on kubernetes: There is no connection `theirs`." in report
 
 
 def test_a_mac_is_told_what_to_do(monkeypatch):

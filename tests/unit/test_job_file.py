@@ -129,11 +129,12 @@ def test_overrides(load):
         "envs.NCCL_DEBUG": "INFO",
         "accelerators": "",
         "secrets": "[A]",
+        "gate": "",
     }
 
-    job = load("run: x\nenvs: {LR: 1, KEPT: 2}\naccelerators: T4", overrides)
+    job = load("run: x\nenvs: {LR: 1, KEPT: 2}\naccelerators: T4\ngate: {metric: a, min: 1}", overrides)
 
-    assert (job.num_nodes, job.accelerators, job.secrets) == (4, None, ["A"])
+    assert (job.num_nodes, job.accelerators, job.secrets, job.gate) == (4, None, ["A"], [])
     assert job.envs == {"LR": "a=b: {c}", "KEPT": "2", "NCCL_DEBUG": "INFO"}
 
 

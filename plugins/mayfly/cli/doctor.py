@@ -10,7 +10,7 @@ from mayfly.alerts import channels, messages
 from mayfly.cli.machine import every_target, tools_of
 from mayfly.cli.project import JOBS, LOADER, REAPER, current_project, find_job_file
 from mayfly.cli.terminal import say
-from mayfly.errors import BadInputError, MachineError, MayflyError
+from mayfly.errors import BadInputError, MachineError, MayflyError, MissingConnectionError
 from mayfly.job import Job, Placement
 from mayfly.lifecycle.admission import admit
 from mayfly.lifecycle.job_index import JobIndex
@@ -112,7 +112,9 @@ def _account(job: Job, placement: Placement, *, insist: bool) -> Iterator[Findin
             yield None, f"no credentials are set up. `mayfly doctor {job.name}` also tries this machine's own identity."
             return
     except BadInputError as error:
-        yield False, str(error)
+        # A job that nobody starts here may be meant for another Airflow. One with a schedule would fail tonight.
+        is_for_elsewhere = isinstance(error, MissingConnectionError) and not job.schedule
+        yield None if is_for_elsewhere else False, str(error)
         return
     from mayfly.lifecycle import rehearsal
 
