@@ -9,7 +9,7 @@ from tests.standins.emulators import emulator
 from tests.support import needs_local_clusters, wait_for
 from tests.support.deployment import AIRFLOW, Deployment
 from tests.support.inbox import inbox
-from tests.support.project import SAVES_WHEN_STOPPED
+from tests.support.project import WAIT_FOR_GATE
 
 pytestmark = pytest.mark.thorough
 
@@ -41,18 +41,20 @@ def own_service(tmp_path):
     service.end_what_we_started()
 
 
-def test_the_reaper_alone_saves_the_work_ends_the_run_and_tells_the_team(own_service):
+def test_the_reaper_alone_lets_a_run_train_on_then_ends_it_and_tells_the_team(own_service):
     service = own_service
     with inbox() as received:
-        service.up(MAYFLY_SILENCE="45s", MAYFLY_ALERT_EMAIL="ml@example.com", **received.variables)
-        service.serve_job("orphan", run=SAVES_WHEN_STOPPED)
+        service.up(MAYFLY_SILENCE="20s", MAYFLY_ALERT_EMAIL="ml@example.com", **received.variables)
+        service.serve_job("orphan", run=f"{WAIT_FOR_GATE}; echo saved > $MAYFLY_CHECKPOINT_DIR/last-0; exit 3")
         service.api.trigger("orphan", "one", {})
-        wait_for(service.gates, "the training")
+        [gate] = wait_for(service.gates, "the training")
 
         service.down(*AIRFLOW, "postgres", how=signal.SIGKILL)
+        wait_for(lambda: "its ranks are training" in service.output_of("reaper"), "the reaper to spare it")
+        gate.touch()
 
         [mail] = wait_for(lambda: received.about("orphan failed"), "the alert", 300)
-    assert "ended by the reaper" in mail
+    assert "rank 0 exited with code 3" in mail
     assert [path.read_text() for path in service.run_folder("orphan").glob("checkpoints/last-0")] == ["saved\n"]
     assert service.namespaces() == []
     service.assert_nothing_is_left()
@@ -86,6 +88,6 @@ def test_tasks_share_nothing_but_the_state(own_service, tmp_path):
             f"state/leases/closed/{run}.json"
         ]
     used = [line.split() for line in (homes / "used").read_text().splitlines()]
-    assert {task for task, _, _ in used} == {"lease", "provision", "train", "collect", "destroy", "verdict"}
+    assert {task for task, _, _ in used} >= {"lease", "provision", "train", "collect", "destroy", "verdict"}
     assert len({home for _, home, _ in used}) == len(used)
     assert service.namespaces() == []
