@@ -54,7 +54,7 @@ def test_the_reaper_alone_lets_a_run_train_on_then_ends_it_and_tells_the_team(ow
         gate.touch()
 
         [mail] = wait_for(lambda: received.about("orphan failed"), "the alert", 300)
-    assert "rank 0 exited with code 3" in mail
+    assert "rank 0 failed: `run` exited with code 3" in mail
     assert [path.read_text() for path in service.run_folder("orphan").glob("checkpoints/last-0")] == ["saved\n"]
     assert service.namespaces() == []
     service.assert_nothing_is_left()

@@ -105,6 +105,13 @@ def test_a_placement_for_which_too_little_is_left_is_not_started():
         caps.limits_of(*after_a_failed_placement(48, max_cost=50))
 
 
+def test_the_least_cap_that_is_admitted_lets_a_run_start():
+    lease = make_lease(max_duration="1m20s")
+    lease.deadline, lease.clusters[0].state = now() + timedelta(seconds=78), "planned"
+
+    assert caps.limits_of(lease, lease.clusters[0]).stop > now()
+
+
 def test_the_pods_and_the_labels_carry_the_deadline_of_the_nearer_cap():
     lease, cluster = after_a_failed_placement(30, max_cost=50, num_nodes=2)
     cluster.limits, cluster.state = caps.limits_of(lease, cluster), "ready"

@@ -88,6 +88,13 @@ def test_doctor_names_what_is_missing(mayfly, tmp_path):
     assert "FAIL  job nightly on kubernetes: There is no connection `theirs`." in report
 
 
+def test_a_laptop_that_uses_a_teams_airflow_is_told_whose_state_it_reads(mayfly, tmp_path):
+    url = {"MAYFLY_AIRFLOW_URL": "http://127.0.0.1:9"}
+
+    assert "reads this machine's state" in mayfly("ls", **url)
+    assert "reads this machine's state" not in mayfly("ls", MAYFLY_STATE=str(tmp_path), **url)
+
+
 def test_a_mac_is_told_what_to_do(monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
 

@@ -63,8 +63,18 @@ def test_a_gated_metric_that_ends_without_a_number_counts_as_nan_and_no_other_do
     assert ["the last loss is null or no number" in each for each in metrics.warnings] == [True]
 
 
-def test_a_printed_tensor_is_its_number(tmp_path):
-    assert read(tmp_path, json.dumps({"loss": "tensor(0.25, device='cuda:0')"})).last == {"loss": 0.25}
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "\"tensor(0.25, device='cuda:0')\"",
+        '"tensor([0.25])"',
+        "tensor(0.25)",
+        "tensor([0.2500], device='cuda:0', grad_fn=<MeanBackward0>)",
+        "np.float32(0.25)",
+    ],
+)
+def test_a_printed_tensor_is_its_number(tmp_path, printed):
+    assert read(tmp_path, f'{{"loss": 9}}\n{{"loss": {printed}, "step": 2}}').last == {"loss": 0.25, "step": 2}
 
 
 def test_a_nan_counts_however_many_metrics_come_before_it(tmp_path):

@@ -39,6 +39,20 @@ def test_a_run_over_the_turn_of_a_month_is_split_by_the_hour():
     assert (line.cost, line.cost_by_month) == (30, {"2025-12": 10, "2026-01": 20})
 
 
+def test_a_run_is_shown_by_the_metric_that_missed_its_gate():
+    gates = [{"metric": "accuracy", "min": 0.9}, {"metric": "loss", "max": 0.3}]
+
+    line = Line.of(past_run("job", now(), gate=gates, metrics={"accuracy": 0.97, "loss": 0.35}))
+
+    assert [bar.metric for bar in line.bars] == ["loss", "accuracy"]
+
+
+def test_a_run_without_a_cluster_is_shown_with_its_first_placements_reason():
+    line = Line.of(past_run("job", now(), cause="provision: no placement gave a cluster.\ngke: no capacity.\nmore"))
+
+    assert line.cause == "provision: no placement gave a cluster. gke: no capacity."
+
+
 def test_the_timeline_shows_each_attempt_and_what_ended_it():
     spans = {span.label: span for span in timeline(past_run("job", now() - timedelta(days=1), preempted=True))}
 

@@ -8,6 +8,7 @@ from mayfly import names
 from mayfly.job.units import dollars
 from mayfly.lease import Lease
 from mayfly.storage.run_files import layout_of
+from mayfly.text import blamed_rank
 
 _NOTHING = "Nothing: no cluster was created."
 
@@ -22,16 +23,18 @@ class Alert(BaseModel):
 
 def failure(lease: Lease, *, after_a_leak: bool) -> Alert:
     run, cause = lease.run, lease.cause or ""
+    resuming = f"If it saved a checkpoint, `mayfly run {lease.owner.dag_id} --resume {run}` goes on from there."
     if missed := [check.finding for check in lease.gate if not check.passed]:
         what = "missed its gate"
         cause = "\n".join(missed)
         step = f"The job's latest model is unchanged. To look at this one: `mayfly download {run}`."
     elif cap := re.search(r"\b(max_cost|max_duration) \(", cause.partition("\n")[0]):
         what = f"reached its {cap[1]}"
-        step = f"Raise {cap[1]}. If it saved a checkpoint, `mayfly run --resume {run}` goes on from there."
+        step = f"Raise {cap[1]}. {resuming}"
     elif "train" in lease.phases:
         what = "failed"
-        step = f"Read `mayfly logs {run}`, and mend the cause. `mayfly run --resume {run}` starts from its checkpoint."
+        whose = f" --rank {rank}" if (rank := blamed_rank(cause)) else ""
+        step = f"Read `mayfly logs {run}{whose}`, and mend the cause. {resuming}"
     else:
         what = "failed before it trained"
         step = f"Mend the cause, which `mayfly doctor {lease.job.name}` may help with, and start the job again."

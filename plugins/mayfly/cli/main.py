@@ -1,5 +1,6 @@
 """The commands and their arguments."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,11 @@ from mayfly import __version__
 from mayfly.errors import BadInputError, MayflyError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_READERS_OF_THE_STATE = {
+    *("ls", "history", "logs", "download", "cost-report"),
+    *("cancel", "down", "reap", "exec", "kubeconfig"),
+}
 
 JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A name in include/jobs/, or the path of a job file.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or that of a job with one live run.")]
@@ -31,9 +37,25 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def mayfly(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """GPUs that exist only while they train. Exit codes: 0 green, 1 failed, 2 bad input."""
+    if context.invoked_subcommand in _READERS_OF_THE_STATE:
+        _warn_of_another_state()
+
+
+def _warn_of_another_state() -> None:
+    """On a laptop, "Nothing is alive." would pass for the team's answer."""
+    is_a_part_of_that_airflow = any(name.startswith("AIRFLOW__DATABASE__") for name in os.environ)
+    if os.environ.get("MAYFLY_AIRFLOW_URL") and not (os.environ.get("MAYFLY_STATE") or is_a_part_of_that_airflow):
+        from mayfly.cli.terminal import complain
+
+        complain(
+            "This command reads this machine's state, not that of the Airflow in MAYFLY_AIRFLOW_URL. For the team's "
+            "runs use Mayfly's page there, set MAYFLY_STATE to the team's bucket, or run it on the server, as in "
+            "`docker compose exec reaper mayfly ls`."
+        )
 
 
 @app.command()
@@ -66,8 +88,10 @@ def run(
         from mayfly.cli.project import request_from
         from mayfly.cli.remote import run_remotely
 
-        if job is None or preempt_after:
-            raise BadInputError("With --airflow, name the JOB, and leave out --preempt-after.")
+        if job is None:
+            raise BadInputError("On another Airflow, name the JOB too, as in: mayfly run JOB --resume RUN")
+        if preempt_after:
+            raise BadInputError("--preempt-after works only on this machine. Drop it, or unset --airflow.")
         flags = {"placement": target, "keep": keep, "resume": resume}
         wishes = request_from(assignments or [], None).overrides | {key: text for key, text in flags.items() if text}
         raise typer.Exit(run_remotely(airflow, job, wishes))

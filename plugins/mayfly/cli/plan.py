@@ -45,7 +45,7 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
     _row("data", plan_data.sources_text(job, found))
     _row("storage", f"{job.storage}/{job.name}/<run>/")
     _row("gate", "\n".join(map(str, job.gate)))
-    _row("alerts", "\n".join(map(str, channels_of(job.alerts))))
+    _row("alerts", "\n".join(map(str, channels_of(job.alerts))) or ("none for this job" if job.alerts else ""))
     _row("recovery", _recovery(job))
     _row("schedule", f"{job.schedule} ({job.timezone})" if job.schedule else "none: started by hand")
     _row("next runs", "\n".join(f"{time:%a %Y-%m-%d %H:%M %z}" for time in times))

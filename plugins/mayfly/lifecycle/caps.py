@@ -72,7 +72,8 @@ def limits_of(lease: Lease, cluster: Cluster) -> Limits:
     started = now()
     allowed = allowance(lease.job, cluster.placement, cluster.usd_per_hour, lease)
     cap = f"{allowed.key} ({allowed.amount})"
-    if not allowed.is_enough:
+    # The seconds since the lease are a part of the first placement's start, which `check` has allowed for.
+    if not (allowed.is_enough if lease.latest_cluster else allowed.until_stop > allowed.overhead.start / 2):
         raise ProvisionError(f"too little is left of the run's {cap} to start here. Raise it.")
     deadline = started + allowed.span if allowed.key == "max_cost" else lease.deadline
     destroy = deadline - allowed.overhead.destroy

@@ -77,7 +77,7 @@ def _findings(gate: Gate, metrics: Mapping[str, float], latest: Latest | None) -
             elif bound and latest and math.isfinite(theirs := latest.metrics.get(gate.metric, math.nan)):
                 yield _compare(gate.metric, value, side, theirs, gate.tolerance, f"the {{}} of {latest.run}")
             elif bound:
-                lack = f"{latest.run} has none" if latest else "there is no green run yet"
+                lack = f"{latest.run} has none" if latest else "there is no latest green run"
                 yield True, f"{gate.metric} is {value:.6g}, and {lack} to compare it with."
 
 

@@ -8,6 +8,7 @@ from mayfly.lease import Cluster, Lease, Search
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore, despite_a_blip
 from mayfly.targets.registry import target_of
+from mayfly.text import NO_CLUSTER
 
 _FIRST_PAUSE, _LONGEST_PAUSE = timedelta(seconds=10), timedelta(minutes=10)
 
@@ -71,7 +72,7 @@ class Itinerary:
         lease = LeaseStore().get(self.run)
         # A cap that ended the waiting must not hide what was waited for.
         said = {(each.placement.model_dump_json(), each.may_pass): each.failure for each in lease.clusters}
-        lines = ["no placement gave a cluster.", *dict.fromkeys(filter(None, said.values()))]
+        lines = [NO_CLUSTER, *dict.fromkeys(filter(None, said.values()))]
         if _worth_another_try(lease):
             waited = "The time to wait for capacity is over."
             lines.append(

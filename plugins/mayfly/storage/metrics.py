@@ -15,7 +15,8 @@ _MOST_POINTS = 1000
 _LONGEST_LINE, _LONGEST_NAME = 1 << 20, 200
 # As an f-string prints them. Skipping such a line would let the last good value stand for a run that has diverged.
 _BARE_NOT_A_NUMBER = re.compile(rb"([:,[]\s*)([+-]?(?:nan|inf))(?=\s*[]},])", re.IGNORECASE)
-_PRINTED_TENSOR = re.compile(r"tensor\(([^,)]+).*")  # what `json.dumps(row, default=str)` makes of one
+_BARE_TENSOR = re.compile(rb"([:,[]\s*)(?:tensor|np\.(?:float|int)\d+)\(\[*([^],)]+)]*(?:, [a-z_]+=[^)]*)?\)")
+_PRINTED_TENSOR = re.compile(r"tensor\(\[*([^],)]+)]*(?:\)|, [a-z_]+=.*)")  # by `json.dumps(row, default=str)`
 
 Point = tuple[float, float]
 
@@ -124,7 +125,7 @@ def _parse(line: bytes) -> dict[str, float | None] | None:
         try:
             row = json.loads(line)
         except ValueError:
-            row = json.loads(_BARE_NOT_A_NUMBER.sub(rb'\1"\2"', line))
+            row = json.loads(_BARE_NOT_A_NUMBER.sub(rb'\1"\2"', _BARE_TENSOR.sub(rb'\1"\2"', line)))
         return dict(_numbers_in(row, "")) if isinstance(row, dict) else None
     except (ValueError, RecursionError):
         return None

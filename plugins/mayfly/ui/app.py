@@ -20,6 +20,7 @@ from mayfly.lifecycle.handoff import Handoff
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.metrics import STEP_NAMES
 from mayfly.storage.run_files import layout_of
+from mayfly.text import blamed_rank
 from mayfly.ui import dag_runs, stored
 from mayfly.ui.charts import Plot
 from mayfly.ui.jobs import Alive, Overview
@@ -140,7 +141,8 @@ def explain(request: Request, error: Exception) -> Response:
 
 
 def _run_page(viewer: Viewer, lease: Lease) -> Response:
-    return render("run", viewer=viewer, lease=lease, alive=Alive.of(lease), spans=timeline(lease))
+    shown = {"alive": Alive.of(lease), "spans": timeline(lease), "first_rank": blamed_rank(lease.cause)}
+    return render("run", viewer=viewer, lease=lease, **shown)
 
 
 def _cancel(lease: Lease, why: str) -> str:

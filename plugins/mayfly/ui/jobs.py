@@ -72,7 +72,7 @@ class JobHistory:
     @cached_property
     def metrics(self) -> dict[str, Bar]:
         """Those of its newest runs, the gate's first."""
-        gated = next((line.bars for line in self.lines if line.run), [])
+        gated = next((line.bars for line in (self.last, *self.lines) if line and line.run), [])
         reported = next((line.metrics for line in self.lines if line.metrics), {})
         found: dict[str, Bar] = {}
         for bar in (*gated, *(Bar(name, None, []) for name in reported)):
