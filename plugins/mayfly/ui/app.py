@@ -141,8 +141,8 @@ def explain(request: Request, error: Exception) -> Response:
 
 
 def _run_page(viewer: Viewer, lease: Lease) -> Response:
-    shown = {"alive": Alive.of(lease), "spans": timeline(lease), "first_rank": blamed_rank(lease.cause)}
-    return render("run", viewer=viewer, lease=lease, **shown)
+    alive, rank = Alive.of(lease), blamed_rank(lease.cause)
+    return render("run", viewer=viewer, lease=lease, alive=alive, spans=timeline(lease), first_rank=rank)
 
 
 def _cancel(lease: Lease, why: str) -> str:
