@@ -23,7 +23,7 @@ test-unit: $(INSTALLED)
 	$(BIN)/pytest tests/unit
 
 test-e2e: setup emulators
-	$(BIN)/pytest tests/e2e
+	$(BIN)/pytest tests/e2e tests/integration/test_local_cluster.py
 
 test-team: setup emulators
 	$(BIN)/pytest tests/team tests/integration/test_alerts_arrive.py

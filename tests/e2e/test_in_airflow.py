@@ -38,6 +38,7 @@ def test_a_live_run_survives_a_second_run_and_its_file_being_broken_and_then_del
     project.assert_nothing_is_left()
 
 
+@pytest.mark.thorough
 def test_params_reach_the_script_and_clearing_the_run_starts_a_new_round(project):
     project.write_job("tuned", envs={"LR": "1"}, run='echo "$LR on $NNODES" > $MAYFLY_OUTPUT_DIR/rank-$NODE_RANK')
     project.wait_for_dag("tuned")

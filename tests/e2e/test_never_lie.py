@@ -124,6 +124,7 @@ def test_provision_fails_halfway(project):
     assert "this node is broken" in project.task_log("halfway", record["dag_run_id"], "provision")
 
 
+@pytest.mark.thorough
 def test_ctrl_c_while_training(project):
     project.write_job("cancelled", num_nodes=2, run=SAVES_WHEN_STOPPED)
     command = project.start("run", "cancelled")

@@ -87,6 +87,7 @@ def state_of_the_host():
     return sorted(psutil.net_if_addrs()), mounts, settings, list(Path("/sys/fs/cgroup").glob("**/k*pods*"))
 
 
+@pytest.mark.thorough
 def test_two_clusters_at_once_keep_to_themselves(home):
     before = state_of_the_host()
     own_python = [{"target": "local", "python": sys.executable}]

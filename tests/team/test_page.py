@@ -93,6 +93,7 @@ def test_the_morning_view_tells_how_the_night_went_in_light_and_dark(nights, in_
     picture(tab, "past-run-dark")
 
 
+@pytest.mark.thorough
 def test_a_run_is_started_by_the_form_watched_and_cancelled(service, nights, log_in):
     service.serve_job("watched", run=USES_ITS_NOTE_EVERYWHERE + SAVES_WHEN_STOPPED, envs={"NOTE": "plain"})
     tab = log_in()
