@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../job.schema.json
 # Two nodes train one classifier on scikit-learn's handwritten digits. Start it with: mayfly run demo
 workdir: ../training/digits
 run: torchrun train.py --epochs "$EPOCHS" --lr "$LR" --min-accuracy "$MIN_ACCURACY"

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../job.schema.json
 # Fine-tunes a Hugging Face model. Export HF_TOKEN for `mayfly run finetune`, or store it as an Airflow Variable.
 image: pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime
 workdir: ../training/finetune

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../job.schema.json
 # A first run under Compose, on the cluster of its profile `sandbox`. It needs no account: see docs/team.md.
 image: python:3.13-slim
 workdir: ../training/circles

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../job.schema.json
 # Every night on two T4s in Azure. Run `mayfly bootstrap aks`, and put in what it prints: docs/aks.md.
 schedule: "30 1 * * *"
 timezone: Europe/Berlin

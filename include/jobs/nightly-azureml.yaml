@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../job.schema.json
 # Every night on two spot T4s in Azure ML. Run `mayfly bootstrap azureml`, and put in what it prints: docs/azureml.md.
 schedule: "30 2 * * *"
 timezone: Europe/Berlin

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../job.schema.json
 # Every night on two spot L4s in Google Cloud. Run `mayfly bootstrap gke`, and put in what it prints: docs/gke.md.
 schedule: "0 2 * * *"
 timezone: America/Chicago

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../job.schema.json
 # JAX on one TPU v6e host with four chips. With `num_nodes: 2` or 4 it becomes one slice of several hosts.
 image: python:3.13-slim
 workdir: ../training/tpu

@@ -12,6 +12,9 @@ def parse_duration(value: Any) -> timedelta:
     if isinstance(value, timedelta):
         return value
     text = value.strip().lower() if isinstance(value, str) else ""
+    if clock := re.fullmatch(r"(\d+):(\d\d)", text):
+        large, small = map(int, clock.groups())
+        raise ValueError(f"{text} is ambiguous. Write {large}h{small}m or {large}m{small}s.")
     if not re.fullmatch(f"(?:{_SPAN})+", text):
         raise ValueError(f"{value!r} is no duration. Give it a unit (s, m, h or d), as in 90m, 6h, 1h30m or 2d.")
     seconds = round(sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_SPAN, text)))

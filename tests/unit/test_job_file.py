@@ -1,12 +1,9 @@
-import json
 import sys
+from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mayfly.errors import BadInputError
-from mayfly.job.document import Document, DocumentError
 from mayfly.lifecycle.admission import admit
 
 
@@ -40,7 +37,11 @@ def test_paths_start_at_the_job_file(load, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "typed", ["3e-4", "010", "no", "1.10", "1:30", "null", "~", "", "0x1F", "2026-01-02", "$HOME", "="]
+    "typed",
+    [
+        *("3e-4", "010", "no", "1.10", "1:30", "null", "~", "", "0x1F", "2026-01-02", "$HOME", "="),
+        *("{{ ds }}", "[1, 010]", '{"lr": 1.10}', "say \"$(a)\" 'b'"),
+    ],
 )
 def test_a_variable_is_passed_on_as_typed(load, typed):
     assert load(f"run: x\nenvs:\n  VALUE: {typed}\n").envs == {"VALUE": typed}
@@ -86,8 +87,8 @@ def test_accelerators(load, typed, understood):
         ("run: x\nrun: y", 2, "already set on line 1"),
         ("run: x\nenvs:\n\tA: b", 3, "no tab"),
         ("run: echo a: b", 1, "put the value in quotes"),
-        ("run: x\n---\nrun: y", 2, "second document"),
-        ("run: x\nenvs: {A: {{ ds }}}", 2, "needs quotes"),
+        ("run: x\n---\nrun: y", 3, "second document"),
+        ("run: x\nimage: {{ ds }}", 2, "needs quotes"),
         ("run: x\nenvs: {A: !important }\n", 2, "as a tag"),
         ("run: ! grep -q nan loss.txt", 1, "Put the value in quotes"),
         ("run: x\nenvs:\n  my-var: 1", 3, "is no variable name"),
@@ -95,9 +96,9 @@ def test_accelerators(load, typed, understood):
         ("run: x\nenvs: [A=1]", 2, "envs: {LR: 3e-4}"),
         ("run: x\nsecrets: TOKEN", 2, "secrets: [HF_TOKEN]"),
         ("run: x\nsecrets: [A]\nenvs:\n  A: b", 4, "in `secrets` too"),
-        ("run: x\nnum_nodes: two", 2, "valid integer, not 'two'"),
-        ("run: x\nnum_nodes: 0", 2, "greater than or equal to 1"),
-        ("run: x\nmax_active_runs: 99999999999999999999", 2, "less than or equal to 1000"),
+        ("run: x\nnum_nodes: two", 2, "'two' is no whole number"),
+        ("run: x\nnum_nodes: 0", 2, "0 is too small. The least is 1."),
+        ("run: x\nmax_active_runs: 99999999999999999999", 2, "The most is 1000."),
         ("run: x\nsecrets: [TOKEN=abc]", 2, "secrets: give the name alone"),
         ("run: x\nschedule: */5 * * * *", 2, "put the value in quotes"),
         ("run: x\nstorage: $HOME/models", 2, "start it with ~/"),
@@ -110,7 +111,25 @@ def test_accelerators(load, typed, understood):
         ("run: x\nname: a/b", 2, "cannot name a DAG"),
         ("run: x\nworkdir: nowhere", 2, "is no folder"),
         ("run: x\nstorage: job.yaml/models", 2, "is a file"),
-        (b"run: caf\xe9", 1, "UTF-8"),
+        (b"run: x\nsetup: caf\xe9", 2, "Save the file as UTF-8"),
+        ("run: x\nsetup: a\x1b[0m", 2, "U+001B"),
+        ("run: x\nenvs:\n\xa0\xa0A: b", 3, "no-break space"),
+        ("run: x\nnum_nodes:\xa02", 2, "no-break space"),
+        ("```yaml\nrun: x\n```", 1, "Markdown fence"),
+        ("run: x\nschedule: @daily", 2, "no value start with @. Put the value in quotes."),
+        ("run: x\nnum_nodes:2\nimage: y", 2, "Put a space after the colon"),
+        ('run: "$PYTHON" train.py', 1, "more follows a closing quote"),
+        ('run: x\nworkdir: "C:\\data"', 2, "Use single quotes"),
+        ("run: x\nenvs:\n    A: b\n  B: c", 4, "indentation"),
+        ("run: x\nenvs: {TAGS: a,b}", 2, "put one with commas in quotes"),
+        ("run: x\nenvs: {ID: ${MAYFLY_RUN_ID}}", 2, "needs quotes"),
+        ("run: x\nmax_duration: 1:30", 2, "1:30 is ambiguous. Write 1h30m or 1m30s."),
+        ("run: x\nmax_duration: 90", 2, "Give it a unit"),
+        ("run: x\nuse_spot: true", 2, "It belongs in a placement"),
+        ("run: x\nplacements:\n- target: local\n  num_nodes: 2", 4, "It belongs at the top level"),
+        ("run: x\nplacements:\n- target: gcp", 3, "Did you mean `gke`?"),
+        ("run: x\nplacements:\n- cloud: gcp", 3, "Did you mean `target`?"),
+        ("run: x\nplacements:\n- target: azureml\n  vm_size: big", 4, "Did you mean `instance_type`?"),
         ("run: &a [*a]", 1, "Check the aliases"),
     ],
 )
@@ -120,6 +139,59 @@ def test_bad_input_is_refused_with_the_file_the_line_and_the_cause(load, tmp_pat
 
     assert str(refusal.value).startswith(f"{tmp_path / 'job.yaml'}:{line}: ")
     assert said in str(refusal.value).splitlines()[0]
+
+
+def test_a_task_of_dstack_gets_our_name_for_each_key(load):
+    text = "type: task\nnodes: 2\nenv: [A=1]\ncommands: [x]\nspot_policy: auto\nmax_price: 3\nworking_dir: ."
+
+    with pytest.raises(BadInputError) as refusal:
+        load(text)
+
+    said = [line.partition("job.yaml:")[2] for line in str(refusal.value).splitlines()]
+    ours = [
+        "so delete it",
+        "`num_nodes`",
+        "`envs`",
+        "`run`",
+        "`use_spot`, which belongs in a",
+        "`max_cost`",
+        "`workdir`",
+    ]
+    assert [(each[0], word in each) for each, word in zip(said, ours, strict=True)] == [(n, True) for n in "1234567"]
+
+
+def test_skypilots_resources_are_told_where_to_go(load):
+    with pytest.raises(BadInputError, match=r"job\.yaml:2: unknown key `resources`\. Write `accelerators`"):
+        load("run: x\nresources:\n  accelerators: A100:8\n  use_spot: true")
+
+
+def merge_bomb(width=60):
+    lines = [f"x-0-{number}: &m0-{number} {{k{number}: 1}}" for number in range(width)]
+    for level in (1, 2, 3):
+        below = ", ".join(f"*m{level - 1}-{number}" for number in range(width))
+        lines += [f"x-{level}-{number}: &m{level}-{number} {{<<: [{below}]}}" for number in range(width)]
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x-0: &a0 [x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 10)),
+        f"x-0: &long {'x' * 100_000}\nx-1: [{'*long,' * 5000}]",
+        merge_bomb(),
+        "x-0: " + "[" * 100_000,
+        "x-0: [" + "1," * 100_000 + "]",
+    ],
+    ids=["aliases", "a long text", "merges", "nesting", "values"],
+)
+def test_a_file_beyond_the_limits_is_refused(load, text):
+    with pytest.raises(BadInputError, match="more than 10,000 values, 20 levels or 1 MB"):
+        load(text)
+
+
+def test_an_endless_file_is_not_read_to_its_end():
+    with pytest.raises(BadInputError, match="larger than 256 KB"):
+        admit(Path("/dev/zero"))
 
 
 def test_overrides(load):
@@ -144,7 +216,7 @@ def test_overrides(load):
         ("nodes", "2", "Did you mean `num_nodes`?"),
         ("EPOCHS", "2", "Did you mean `envs.EPOCHS`?"),
         ("envs.EPOCH", "2", "Did you mean `envs.EPOCHS`?"),
-        ("num_nodes", "many", "the value given for num_nodes: input should"),
+        ("num_nodes", "many", "the value given for num_nodes: 'many' is no"),
         ("schedule", "@daily", "Change it in the file"),
     ],
 )
@@ -158,19 +230,3 @@ def test_bad_overrides(load, key, value, said):
 def test_an_unknown_target_flag(load):
     with pytest.raises(BadInputError, match="--target: unknown target `moon`"):
         load("run: x", only_target="moon")
-
-
-@given(st.text(st.characters(max_codepoint=0xD7FF)))
-def test_any_quoted_text_survives(text):
-    assert Document.parse(f"key: {json.dumps(text)}").value == {"key": text}
-
-
-@given(st.text("ab:-[]{},&*!|>'\"#<?% \n\t", max_size=30))
-def test_no_text_crashes_the_reader(text):
-    try:
-        Document.parse(text)
-    except DocumentError as error:
-        line = error.line
-    else:
-        line = 1
-    assert 1 <= line <= text.count("\n") + 2

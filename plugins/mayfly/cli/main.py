@@ -235,6 +235,15 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to start the project
 
 
 @app.command()
+def schema() -> None:
+    """Print the JSON Schema of a job file, for editors."""
+    from mayfly.cli.terminal import print_json
+    from mayfly.lifecycle.job_schema import job_schema
+
+    print_json(job_schema())
+
+
+@app.command()
 def setup() -> None:
     """Fetch the programs that Mayfly runs into MAYFLY_CACHE."""
     from mayfly.cli.machine import set_up_everything

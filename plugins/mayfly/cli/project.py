@@ -20,6 +20,7 @@ _STARTER_FILES = (
     "dags/mayfly_bad_job_files.py",
     "dags/mayfly_promote.py",
     JOBS / "demo.yaml",
+    "include/job.schema.json",
     "include/training/digits/train.py",
 )
 

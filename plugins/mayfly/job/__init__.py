@@ -1,6 +1,7 @@
 """The job file: its model, and reading it with errors that name the line."""
 
-from mayfly.job.file import JobFile, job_files_in, nearest
+from mayfly.job.file import JobFile, job_files_in
+from mayfly.job.hints import nearest
 from mayfly.job.model import Accelerators, Job, Placement
 
 __all__ = ["Accelerators", "Job", "JobFile", "Placement", "job_files_in", "nearest"]

@@ -27,9 +27,11 @@ def _refuse_a_channel(value: Any) -> Any:
 
 
 class Alerts(Strict):
-    email: Annotated[list[Annotated[str, AfterValidator(_check_address)]], BeforeValidator(_split)] = []
+    email: Annotated[
+        list[Annotated[str, AfterValidator(_check_address)]], BeforeValidator(_split, list[str] | str)
+    ] = []
     smtp_conn_id: ConnectionId = USUAL_SMTP_CONNECTION
     slack: Annotated[
         list[Annotated[ConnectionId, BeforeValidator(_refuse_a_channel)]],
-        BeforeValidator(_split),
+        BeforeValidator(_split, list[str] | str),
     ] = []

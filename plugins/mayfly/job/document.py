@@ -1,15 +1,22 @@
 """YAML read as text: `3e-4`, `010` and `no` stay what was typed, and every value keeps its line."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
+
+from mayfly.job import yaml_advice
 
 Location = tuple[str | int, ...]
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 10_000
 MAX_DEPTH = 20
+_MAX_CHARACTERS = 4 * MAX_BYTES  # with every alias written out
+_TOO_MUCH = f"more than {MAX_VALUES:,} values, {MAX_DEPTH} levels or {_MAX_CHARACTERS // 2**20} MB. Check the aliases."
+_NO_BREAK_SPACE_AT_A_KEY = re.compile(r"^(?=[ \xa0-]*[\w/.]+:)[ -]*(?:\xa0|[\w/.]+:\xa0)", re.MULTILINE)
 
 
 class Null(str):
@@ -31,31 +38,36 @@ class DocumentError(Exception):
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses while it reads, so that no file keeps it busy."""
+
+    _depth = _values = 0
+
     def get_event(self) -> Any:
         event = super().get_event()  # type: ignore[no-untyped-call]
+        self._depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        self._values += isinstance(event, yaml.NodeEvent)
+        if self._depth > MAX_DEPTH or self._values > 2 * MAX_VALUES:  # here the keys count too
+            raise DocumentError(_line(event), _TOO_MUCH)
         # YAML would drop the `!` of `run: ! grep nan log` without a word.
         if (tag := getattr(event, "tag", None)) and tag.startswith("!"):
-            raise DocumentError(event.start_mark.line + 1, f"YAML reads {tag} as a tag. Put the value in quotes.")
+            raise DocumentError(_line(event), f"YAML reads {tag} as a tag. Put the value in quotes.")
         return event
 
 
 @dataclass
 class Document:
+    text: str = ""
     value: Any = None
     lines: dict[Location, int] = field(default_factory=dict)
+    _characters: int = 0
+    _merged: int = 0
 
     @classmethod
     def parse(cls, source: bytes | str) -> "Document":
         if len(source) > MAX_BYTES:
             raise DocumentError(1, f"the file is larger than {MAX_BYTES // 1024} KB. Move scripts into `workdir`.")
-        document = cls()
-        try:
-            root = yaml.compose(source, Loader=_Loader)
-        except yaml.MarkedYAMLError as error:
-            raise _explain(error) from error
-        except (yaml.YAMLError, RecursionError) as error:
-            raise DocumentError(1, f"this is not YAML text in UTF-8 or UTF-16: {str(error).splitlines()[0]}") from error
-        if root is not None:
+        document = cls(_decode(source) if isinstance(source, bytes) else source)
+        if (root := document._compose()) is not None:
             document.value = document._convert(root, (), _line(root))
         return document
 
@@ -67,57 +79,80 @@ class Document:
             location = location[:-1]
         return self.lines.get(location, 1)
 
+    def _compose(self) -> yaml.Node | None:
+        if found := _NO_BREAK_SPACE_AT_A_KEY.search(self.text):
+            problem = "a no-break space, as from a web page, stands where YAML needs a plain one. Type the line again."
+            raise DocumentError(self._line_at(found.start()), problem)
+        try:
+            roots = [root for root in yaml.compose_all(self.text, Loader=_Loader) if root.value != ""]
+        except yaml.MarkedYAMLError as error:
+            raise DocumentError(*yaml_advice.explain(error)) from error
+        except yaml.reader.ReaderError as error:
+            problem = f"it holds the control character U+{error.character:04X}, which YAML forbids. Delete that."
+            raise DocumentError(self._line_at(error.position), problem) from error
+        except (ValueError, OverflowError) as error:  # PyYAML's own, on an escape such as \UFFFFFFFF
+            raise DocumentError(1, f"an escape in double quotes names no character ({error}). Mend it.") from error
+        if roots[1:]:
+            raise DocumentError(_line(roots[1]), "a second document starts here. Give each job a file of its own.")
+        return roots[0] if roots else None
+
     def _convert(self, node: yaml.Node, location: Location, line: int) -> Any:
         self.lines[location] = line
-        if len(self.lines) > MAX_VALUES or len(location) > MAX_DEPTH:
-            raise DocumentError(line, f"more than {MAX_VALUES} values or {MAX_DEPTH} levels. Check the aliases.")
+        is_a_variable = len(location) == 2 and location[0] == "envs"
+        if is_a_variable and isinstance(node, yaml.CollectionNode) and node.flow_style:  # [1, 2] or {{ ds }}
+            typed = self.text[node.start_mark.index : node.end_mark.index]
+            node = yaml.ScalarNode("str", re.sub(r"^&\S+\s+", "", typed).replace("\r\n", "\n"))
+        self._characters += len(str(location[-1:])) + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+        if len(self.lines) > MAX_VALUES or len(location) > MAX_DEPTH or self._characters > _MAX_CHARACTERS:
+            raise DocumentError(line, _TOO_MUCH)
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, (*location, index), _line(item)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
-            entries = _entries(node, depth=0).items()
+            entries = self._entries(node, depth=0).items()
             return {name: self._convert(value, (*location, name), _line(key)) for name, (key, value) in entries}
         return {"null": Null, "int": Typed, "bool": Typed}.get(node.tag.rpartition(":")[2], str)(node.value)
 
+    def _entries(self, mapping: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if not isinstance(mapping, yaml.MappingNode) or depth > 4:
+            raise DocumentError(_line(mapping), "`<<` takes mappings, such as *defaults, merged at most four deep.")
+        self._merged += (1 + len(mapping.value)) * bool(depth)
+        if self._merged > MAX_VALUES:
+            raise DocumentError(_line(mapping), _TOO_MUCH)
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for key, value in mapping.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise DocumentError(_line(key), "a value that starts with { or [ needs quotes around it.")
+            if key.tag.endswith(":merge"):
+                for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged = self._entries(part, depth + 1) | merged
+            elif key.value in own:
+                first = _line(own[key.value][0])
+                raise DocumentError(_line(key), f"`{key.value}` is already set on line {first}. Keep one.")
+            elif mapping.flow_style and not self._has_a_colon(key, value):
+                # Of {TAGS: a,b} YAML would make TAGS=a, and an empty b.
+                problem = (
+                    "an entry of this { } lacks its `: `. A comma ends a value here, so put one with commas in quotes."
+                )
+                raise DocumentError(_line(key), problem)
+            else:
+                own[key.value] = (key, value)
+        return merged | own
 
-def _entries(mapping: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-    if not isinstance(mapping, yaml.MappingNode) or depth > 4:
-        raise DocumentError(_line(mapping), "`<<` takes mappings, such as *defaults, merged at most four deep.")
-    merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-    own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-    for key, value in mapping.value:
-        if not isinstance(key, yaml.ScalarNode):
-            raise DocumentError(_line(key), "a value that starts with { or [ needs quotes around it.")
-        if key.tag.endswith(":merge"):
-            for part in dict.fromkeys(value.value if isinstance(value, yaml.SequenceNode) else [value]):
-                merged = _entries(part, depth + 1) | merged
-        elif key.value in own:
-            raise DocumentError(
-                _line(key), f"`{key.value}` is already set on line {_line(own[key.value][0])}. Keep one."
-            )
-        else:
-            own[key.value] = (key, value)
-    return merged | own
+    def _has_a_colon(self, key: yaml.Node, value: yaml.Node) -> bool:
+        return value.value != "" or self.text[key.end_mark.index : key.end_mark.index + 80].lstrip().startswith(":")
+
+    def _line_at(self, index: int) -> int:
+        return self.text.count("\n", 0, index) + 1
 
 
-def _line(node: yaml.Node) -> int:
-    return int(node.start_mark.line) + 1
+def _decode(content: bytes) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise DocumentError(line, "this is no text in UTF-8 or UTF-16. Save the file as UTF-8.") from error
 
 
-def _explain(error: yaml.MarkedYAMLError) -> DocumentError:
-    problem = error.problem or "not valid YAML"
-    mark = error.problem_mark
-    if "'\\t'" in problem:
-        problem = "YAML allows no tab here. Use spaces."
-    elif "mapping values are not allowed" in problem:
-        problem = (
-            "a colon and a space stand inside a value. Check the indentation, or put the value in quotes or after `|`."
-        )
-    elif "alias" in f"{problem} {error.context}":
-        problem = f"YAML reads a leading * as an alias ({problem}). If it is text, put the value in quotes."
-    elif "another document" in problem:
-        problem = "a second document starts here. Give each job a file of its own."
-    elif error.context and error.context_mark:
-        problem = f"not valid YAML: {problem} ({error.context} that starts on line {error.context_mark.line + 1})."
-    else:
-        problem = f"not valid YAML: {problem}."
-    return DocumentError(mark.line + 1 if mark else 1, problem)
+def _line(part: Any) -> int:
+    return int(part.start_mark.line) + 1

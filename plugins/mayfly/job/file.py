@@ -1,8 +1,7 @@
 """A job file with its overrides, checked against a model. Every refusal names the file and the line."""
 
-import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -10,7 +9,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from mayfly.errors import BadInputError
-from mayfly.job.document import Document, DocumentError, Location, Null
+from mayfly.job.document import MAX_BYTES, Document, DocumentError, Location, Null
+from mayfly.job.hints import nearest, stands_for, unknown_key
 from mayfly.job.model import Job
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -18,6 +18,8 @@ Model = TypeVar("Model", bound=BaseModel)
 _KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs"}
 _STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config", "file_mounts", "gate", "alerts"}
 _EXAMPLES = {
+    "source": "source: gs://bucket/path",
+    "metric": "metric: accuracy",
     "envs": "envs: {LR: 3e-4}",
     "secrets": "secrets: [HF_TOKEN]",
     "placements": "placements: [{target: local}]",
@@ -38,12 +40,6 @@ def job_files_in(folder: Path) -> list[Path]:
     return sorted(path for path in found if not path.name.startswith(".") and not path.is_dir())
 
 
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
-    return by_lower_case[close[0]] if close else None
-
-
 class JobFile:
     """`overrides` maps a top-level key, or `envs.NAME`, to the text that replaces its value."""
 
@@ -51,7 +47,8 @@ class JobFile:
         self.path = path
         self._overridden: dict[Location, str] = {}
         try:
-            self._document = Document.parse(path.read_bytes())
+            with path.open("rb") as file:
+                self._document = Document.parse(file.read(MAX_BYTES + 1))
         except OSError as error:
             raise BadInputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
         except DocumentError as error:
@@ -59,7 +56,9 @@ class JobFile:
         if not isinstance(self._document.value, dict):
             raise self.refusal((), f"a job is a mapping of keys, with at least `{_EXAMPLES['run']}`.")
         name_from_file = re.sub(r"[^\w.-]+|\.\.+", "-", path.stem).strip("-.")[:100]
-        self._values = {"name": name_from_file} | _without_nulls(self._document.value)
+        # As in Compose, a key that starts with x- only holds anchors.
+        keys = {key: value for key, value in self._document.value.items() if not key.startswith("x-")}
+        self._values = {"name": name_from_file} | _without_nulls(keys)
         for key, text in (overrides or {}).items():
             self._override(key, text)
 
@@ -95,9 +94,9 @@ class JobFile:
         example = next(filter(None, (_EXAMPLES.get(str(part)) for part in reversed(location))), None)
         match problem["type"]:
             case "extra_forbidden":
-                text = _unknown_key(str(location[-1]), _keys_around(model, problem["loc"]))
-            case "missing" if typo := nearest(str(location[-1]), problem["input"]):
-                location, text = (*location[:-1], typo), _unknown_key(typo, [str(location[-1])])
+                text = unknown_key(str(location[-1]), _keys_around(model, problem["loc"]))
+            case "missing" if typo := stands_for(str(location[-1]), problem["input"]):
+                location, text = (*location[:-1], typo), f"unknown key `{typo}`. Did you mean `{location[-1]}`?"
             case "missing":
                 text = f"`{location[-1]}` is missing. Add it, as in `{example}`."
             case "value_error":
@@ -106,6 +105,14 @@ class JobFile:
                 text = f"{key}: expected text, not a list or mapping. Put it in quotes, or several lines after `|`."
             case "dict_type" | "list_type" | "model_type" | "too_short":
                 text = f"{key}: write it as in `{example}`."
+            case "int_parsing" | "int_type" | "int_parsing_size":
+                text = f"{key}: {problem['input']!r} is no whole number. Write one in digits, as in 2."
+            case "bool_parsing" | "bool_type":
+                text = f"{key}: write true or false, not {problem['input']!r}."
+            case "greater_than_equal":
+                text = f"{key}: {problem['input']} is too small. The least is {problem['ctx']['ge']}."
+            case "less_than_equal":
+                text = f"{key}: {problem['input']} is too large. The most is {problem['ctx']['le']}."
             case _:
                 text = f"{key}: {problem['msg'].partition(', unable')[0].lower()}, not {problem['input']!r}."
         return str(self.refusal(location, text))
@@ -118,7 +125,7 @@ class JobFile:
             self._override_variable(variable, text)
         elif key not in Job.model_fields:
             variables = [f"envs.{name}" for name in self._values.get("envs", {})]
-            raise self.refusal(location, _unknown_key(key, [*Job.model_fields, *variables]))
+            raise self.refusal(location, unknown_key(key, [*Job.model_fields, *variables]))
         elif key in _KEYS_OF_THE_DAG:
             raise self.refusal(location, f"`{key}` belongs to the job, not to one run. Change it in the file.")
         elif not text:
@@ -141,19 +148,12 @@ class JobFile:
         self._values["envs"] = envs | {name: text}
 
 
-def _keys_around(model: type[BaseModel], location: Location) -> Iterable[str]:
+def _keys_around(model: type[BaseModel], location: Location) -> Collection[str]:
     """The keys that the mapping takes in which the location ends."""
     for key in (part for part in location[:-1] if part in model.model_fields):
         inner = (each for each in get_args(model.model_fields[str(key)].annotation) if hasattr(each, "model_fields"))
         model = next(inner, model)
     return model.model_fields
-
-
-def _unknown_key(key: str, valid: Iterable[str]) -> str:
-    valid = sorted(valid)
-    if meant := nearest(key, valid) or next((name for name in valid if name.endswith(f".{key}")), None):
-        return f"unknown key `{key}`. Did you mean `{meant}`?"
-    return f"unknown key `{key}`. The nearest is `{nearest(key, valid, cutoff=0)}`; valid keys: {', '.join(valid)}."
 
 
 def _without_nulls(value: Any) -> Any:

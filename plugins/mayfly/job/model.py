@@ -153,7 +153,7 @@ class Accelerators(Strict):
         return self.name.startswith("TPU")
 
 
-OwnAccelerators = Annotated[Accelerators | Literal["none"], BeforeValidator(_parse_own_accelerators)]
+OwnAccelerators = Annotated[Accelerators | Literal["none"], BeforeValidator(_parse_own_accelerators, str)]
 
 
 class FileMount(Strict):
@@ -228,9 +228,9 @@ class Job(Strict):
     run: Annotated[Text, AfterValidator(_check_script)]
     envs: dict[Variable, Text] = {}
     secrets: list[Variable] = []
-    file_mounts: Annotated[dict[str, FileMount], BeforeValidator(_check_mount_paths)] = {}
+    file_mounts: Annotated[dict[str, FileMount], BeforeValidator(_check_mount_paths, dict[str, FileMount | str])] = {}
     num_nodes: int = Field(default=1, ge=1, le=256)
-    accelerators: Annotated[Accelerators | None, BeforeValidator(_parse_accelerators)] = None
+    accelerators: Annotated[Accelerators | None, BeforeValidator(_parse_accelerators, str)] = None
     placements: list[Placement] = Field(default=[Placement(target="local")], min_length=1)
     storage: Annotated[str, AfterValidator(_check_storage)] = Field(
         default_factory=lambda: str(settings.home() / "storage")
@@ -244,11 +244,11 @@ class Job(Strict):
     max_duration: Duration = timedelta(hours=24)
     max_cost: Dollars | None = None
     provision_timeout: Duration | None = None
-    wait_for_capacity: Annotated[Duration | Literal[True] | None, BeforeValidator(_parse_waiting)] = None
+    wait_for_capacity: Annotated[Duration | Literal[True] | None, BeforeValidator(_parse_waiting, str)] = None
     keep_checkpoints: int = Field(default=3, ge=1, le=1000)
     max_restarts_on_errors: int = Field(default=0, ge=0, le=1000)
-    stall_timeout: Annotated[Duration | None, BeforeValidator(_unless_off)] = None
-    gate: Annotated[list[Gate], BeforeValidator(_one_or_more)] = []
+    stall_timeout: Annotated[Duration | None, BeforeValidator(_unless_off, str)] = None
+    gate: Annotated[list[Gate], BeforeValidator(_one_or_more, Gate | list[Gate])] = []
     alerts: Alerts | None = None
 
     def at(self, placement: Placement) -> "Job":

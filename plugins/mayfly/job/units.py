@@ -4,7 +4,7 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer
 
 from mayfly.durations import duration_text, parse_duration
 
@@ -49,5 +49,6 @@ def _parse_dollars(value: Any) -> Any:
 
 
 Size = Annotated[str, BeforeValidator(_parse_size)]
-Duration = Annotated[timedelta, BeforeValidator(parse_duration), PlainSerializer(duration_text)]
-Dollars = Annotated[float, BeforeValidator(_parse_dollars)]
+_DurationText = Annotated[str, Field(pattern=r"^\s*\d[\d.]*\s*[A-Za-z]")]
+Duration = Annotated[timedelta, BeforeValidator(parse_duration, _DurationText), PlainSerializer(duration_text)]
+Dollars = Annotated[float, BeforeValidator(_parse_dollars, str)]

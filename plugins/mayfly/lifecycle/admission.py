@@ -15,6 +15,8 @@ from mayfly.names import REAPER_DAG
 from mayfly.targets.base import ObjectionError
 from mayfly.targets.registry import target_names, target_of
 
+_TARGETS_OF_THE_CLOUDS = {"gcp": "gke", "google": "gke", "azure": "aks", "k8s": "kubernetes"}
+
 
 def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: str | None = None) -> Job:
     """The job as it will run. Reads no more than the file, the catalog and a few paths: DAG parsing calls this."""
@@ -77,7 +79,8 @@ def _check_mount_paths(job: Job) -> None:
 
 
 def _unknown_target(name: str) -> str:
-    hint = f"Did you mean `{meant}`? " if (meant := nearest(name, target_names())) else ""
+    meant = _TARGETS_OF_THE_CLOUDS.get(name.lower().partition("/")[0]) or nearest(name, target_names())
+    hint = f"Did you mean `{meant}`? " if meant else ""
     return f"unknown target `{name}`. {hint}This version has: {', '.join(target_names())}."
 
 
