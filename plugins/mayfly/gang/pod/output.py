@@ -105,9 +105,14 @@ class Output:
             self._echo(rest)
 
     def _echo(self, line: bytes) -> None:
-        shown = line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST_ECHO].decode(errors="replace")
+        shown = as_shown(line)
         self.recent_lines.append(shown[:200])
         # The rising number lets a follower skip the lines that it has seen.
         self._echoed_at = max(self._echoed_at + 1, time.time_ns())
         sys.stdout.buffer.write(f"{self._echoed_at} {shown}\n".encode())
         sys.stdout.buffer.flush()
+
+
+def as_shown(line: bytes) -> str:
+    """Of a progress bar, the last state."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST_ECHO].decode(errors="replace")

@@ -8,14 +8,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from mayfly.gang.pod.entries import Entry, has_no_number, is_a_draft, sibling_named_by
+from mayfly.gang.pod.held import NEWEST_PINNED, Held, Holdings, UnfitError, hold, version_of
 from mayfly.gang.pod.inotify import Event, Events
 from mayfly.gang.pod.writers import Sight, Writers, as_listed
-from mayfly.storage import trees
 from mayfly.storage.checkpoints.archives import examine
 from mayfly.storage.checkpoints.offers import Checkpoint, Offer, State, Version, series_of
 from mayfly.storage.checkpoints.pins import PINS, Pin
@@ -23,26 +23,8 @@ from mayfly.storage.checkpoints.settling import LAST_OFFER
 
 SECONDS_TO_LIVE_ON = 1.5  # an exception closes a half-written file too, and then ends the script
 _SECONDS_AFTER_A_TRACEBACK = 40  # torchrun waits up to 30 for its other workers
-_SECONDS_FOR_A_ROUND = 10  # within which a version that was offered may be asked for
-_NEWEST_PINNED = 3
-_NO_FILE = "it is a broken or circular link, a socket or a pipe"
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 Ending = Literal["well", "stopped", "failed"]
-
-
-class _UnfitError(Exception):
-    """Why a file or folder cannot be stored as it is."""
-
-
-@dataclass
-class _Held:
-    version: Version
-    pin: Pin
-    paths: Sequence[str] = field(repr=False)
-    needs_no_proof: bool = False  # that its writer lives on
-    is_ready: bool = True  # unless it is being copied
-    is_a_copy: bool = False
 
 
 @dataclass
@@ -61,8 +43,7 @@ class Tracker:
         self._folder = self.results / "checkpoints"
         self._events = Events(self._folder)
         self._entries: dict[str, Entry] = {}
-        self._held: list[_Held] = []
-        self._wanted: set[str] = set()
+        self._held = Holdings()
         self._saves: dict[str, int] = {}  # by name, of the entries that are gone
         self._leaving: dict[int, str] = {}
         self._seen_until, self._last_id = 0.0, 0
@@ -104,7 +85,7 @@ class Tracker:
             for entry in list(self._entries.values()):
                 if self._entries.get(entry.name) is entry and self._is_at_rest(entry):
                     self._take(entry)
-            self._let_go()
+            self._held.let_go(self.keep, self.clock())
             self._seen_until = started
 
     def offer(self, newest: int = 1000) -> Offer:
@@ -112,7 +93,7 @@ class Tracker:
         with self._lock:
             lived_until = min(self.script_ended_at() or self._seen_until, self._seen_until)
             versions = [replace(held.version, state=self._state(held, lived_until)) for held in self._held]
-            versions += [self._version(entry, "open") for entry in self._entries.values() if entry.changed]
+            versions += [version_of(entry, "open") for entry in self._entries.values() if entry.changed]
         count: Counter[tuple[str, bool]] = Counter()
         shown = []
         for version in sorted(versions, key=lambda each: each.at, reverse=True):
@@ -127,14 +108,14 @@ class Tracker:
     @contextmanager
     def holding(self, version_ids: Iterable[str]) -> Iterator[None]:
         """Keeps those versions pinned, whatever the script does meanwhile."""
-        self._wanted = set(version_ids)
+        self._held.wanted = set(version_ids)
         try:
             yield
         finally:
             with self._lock:
-                for version_id in self._wanted - {held.version.id for held in self._held}:
+                for version_id in self._held.wanted - {held.version.id for held in self._held}:
                     Pin(self.results, version_id).drop()
-                self._wanted = set()
+                self._held.wanted = set()
 
     def mark_stored(self, version_id: str) -> None:
         with self._lock:
@@ -143,8 +124,7 @@ class Tracker:
                 held.pin.drop()
 
     def await_copies(self) -> None:
-        while not all(held.is_ready for held in tuple(self._held)):
-            time.sleep(0.002)
+        self._held.await_copies()
 
     def finish(self, ending: Ending, stopped_at: float | None = None) -> Offer:
         """Call once every process of the script is gone. Only what is worth storing stays pinned."""
@@ -174,7 +154,7 @@ class Tracker:
     def _last_offer(self, ending: Ending) -> Offer:
         lived_until = self.script_ended_at() or self._seen_until
         count: Counter[str] = Counter()
-        versions = [self._version(entry, "open") for entry in self._entries.values() if entry.changed]
+        versions = [version_of(entry, "open") for entry in self._entries.values() if entry.changed]
         for held in sorted(self._held, key=lambda each: each.version.at, reverse=True):
             version = replace(held.version, state=self._state(held, lived_until))
             if version.state == "open" and version.present and not version.is_folder:
@@ -182,7 +162,7 @@ class Tracker:
             if version.state == "open" and version.present and not version.is_empty:
                 self.not_stored.setdefault(f"checkpoints/{version.name}", "the script ended as it was being written")
             # After a failure only what is newer than the last upload, since the next attempt is waiting.
-            limit = self.keep if ending == "well" else _NEWEST_PINNED
+            limit = self.keep if ending == "well" else NEWEST_PINNED
             if version.state == "open" or count[version.series] >= limit:
                 held.pin.drop()
             else:
@@ -211,7 +191,7 @@ class Tracker:
             if entry.note(event, self.clock()):
                 touched.add(name)
             if entry.is_rewritten_in_place and event.kind == "closed":
-                self._drop(each for each in self._of(name) if self._is_overwritten(each))
+                self._held.drop(each for each in self._held.of(name) if each.changes_with_its_file)
         return touched
 
     def _missed_events(self, counted: Container[str]) -> list[Event]:
@@ -257,8 +237,8 @@ class Tracker:
         self.not_stored.pop(f"checkpoints/{name}", None)
         if event.kind == "left":  # it goes on under its new name
             self._leaving = {event.cookie: name}
-            self._drop(each for each in self._of(name) if each.version.present)
-        for held in self._of(name):
+            self._held.drop(each for each in self._held.of(name) if each.version.present)
+        for held in self._held.of(name):
             held.version.present = False
 
     def _is_at_rest(self, entry: Entry) -> bool:
@@ -266,7 +246,7 @@ class Tracker:
             return False
         if entry.refused_at == entry.at and self.clock() > entry.at + 1:
             return False
-        if not all(held.is_ready for held in self._of(entry.name)):
+        if not all(held.is_ready for held in self._held.of(entry.name)):
             return False
         # Between two of its files a folder is closed too, and pinning it each time would take ever longer.
         is_vouched_for = entry.renamed or entry.has_a_newer_sibling or entry.may_be_marked
@@ -275,19 +255,22 @@ class Tracker:
     def _take(self, entry: Entry, ending: Ending | None = None) -> None:
         self._last_id = max(self._last_id + 1, int(self.clock() * 1000))
         pin = Pin(self.results, f"rank-{self.rank}-{self._last_id}")
+        held: Held | None
         try:
             held = self._pin(entry, pin, ending)
-        except (_UnfitError, OSError) as error:  # the latter as when the script removes it just now
+        except (UnfitError, OSError) as error:  # the latter as when the script removes it just now
             self.not_stored[f"checkpoints/{entry.name}"], held = getattr(error, "strerror", None) or str(error), None
             entry.refused_at = entry.at
         if held is None or (ending is None and self._was_written_meanwhile(entry)):
             pin.drop()
             return
         self.not_stored.pop(f"checkpoints/{entry.name}", None)
-        self._drop(each for each in self._of(entry.name) if each.version.generation == held.version.generation)
-        for earlier in self._of(entry.name):
+        self._held.drop(
+            each for each in self._held.of(entry.name) if each.version.generation == held.version.generation
+        )
+        for earlier in self._held.of(entry.name):
             earlier.version.present = False
-        self._held.append(held)
+        self._held.versions.append(held)
         entry.changed = False
         if not (ending and held.version.is_link):  # entrypoint.sh has made every link anew
             self._follow_pointers(held)
@@ -304,9 +287,9 @@ class Tracker:
         sight = self.writers.look()
         return sight is None or entry.name in self._apply(self._events.read()) or bool(sight.writers_of(entry.name))
 
-    def _follow_pointers(self, new: _Held) -> None:
+    def _follow_pointers(self, new: Held) -> None:
         """Either may be pinned first, a folder or the `latest` that vouches for it."""
-        pairs = [(new, each) for each in self._of(new.version.points_to)]
+        pairs = [(new, each) for each in self._held.of(new.version.points_to)]
         pairs += [(each, new) for each in self._held if each.version.points_to == new.version.name]
         for pointer, target in pairs:
             is_current = target.version.is_folder and self._is_up_to_date(target)
@@ -317,7 +300,7 @@ class Tracker:
         series, at = series_of(name), self._entries[name].at if name in self._entries else 0
         return sum(each.at > at and series_of(each.name) == series for each in self._entries.values()) >= self.keep
 
-    def _is_up_to_date(self, held: _Held) -> bool:
+    def _is_up_to_date(self, held: Held) -> bool:
         return held.version.present and not self._entries[held.version.name].changed
 
     def _is_a_complete_archive(self, path: str) -> bool:
@@ -325,54 +308,23 @@ class Tracker:
             return (self._folder / path).is_file() and examine(self._folder / path) == "complete"
         return False
 
-    def _pin(self, entry: Entry, pin: Pin, ending: Ending | None) -> _Held | None:
-        place, name = self._folder / entry.name, entry.name
+    def _pin(self, entry: Entry, pin: Pin, ending: Ending | None) -> Held:
+        place = self._folder / entry.name
         points_to = sibling_named_by(place)
         if ending == "well" and points_to and place.is_symlink() and place.is_file() and self._is_too_old(points_to):
             points_to = None  # a copy, as of the file that `best.pt` leads to
-        is_link, is_folder = bool(points_to) and place.is_symlink(), place.is_dir()
-        paths: list[str] = []
-        others: list[str] = []
-        if is_folder and not is_link:
-            paths, others = ([f"{name}/{path}" for path in each] for each in trees.files_in(place))
-        elif not is_link:
-            (paths if place.is_file() else others).append(name)
-        if odd := next((path for path in (name, *paths) if trees.printable(path) != path), None):
-            raise _UnfitError(f"the name {odd!a} is not UTF-8, which storage needs")
-        if others == [name]:
-            raise _UnfitError(_NO_FILE)
-        if others and ending is None:  # such a link may lead into the script's container, and is copied at the end
-            raise _UnfitError(f"{others[0]} is a link that leads out of the folder, or no file")
-        self.not_stored |= {f"checkpoints/{path}": _NO_FILE for path in others}
-        inherited = [entry.inherited[path] for path in paths if path in entry.inherited]
-        paths = [path for path in paths if path not in entry.inherited]
-        pin.create(paths, inherited)
-        for path in paths:
-            if (not is_folder or path.endswith(_TORCH_SUFFIXES)) and examine(pin.folder / path) == "cut":
-                entry.distrust(path)
-                raise _UnfitError(f"{path} is cut short")
-        is_marked = entry.measure({path: size for path, (size, _) in pin.contents()[0].items()})
-        is_folder = is_folder and not is_link
-        is_whole = not is_folder or entry.renamed or entry.has_a_newer_sibling or entry.outdated_at is not None
-        version = self._version(entry, "marked" if is_marked else "whole" if is_whole else "quiet")
-        version = replace(version, id=pin.id, is_folder=is_folder, is_link=is_link, points_to=points_to)
-        version.is_empty = not (paths or is_link)
-        needs_no_proof = entry.renamed or is_link or (is_folder and version.state != "quiet")
-        return _Held(version, pin, paths, needs_no_proof)
+        return hold(entry, place, pin, points_to, self.not_stored, script_has_ended=ending is not None)
 
-    def _detach(self, held: _Held) -> None:
+    def _detach(self, held: Held) -> None:
         """A name without a number will be written again, and that would change the pin too."""
         is_intact = True
         with suppress(OSError):  # the links may yet do
             is_intact = held.pin.detach()
         held.is_ready = True
         with self._lock:
-            self._drop([held] if not is_intact and held in self._held else [])
+            self._held.drop([held] if not is_intact and held in self._held else [])
 
-    def _is_overwritten(self, held: _Held) -> bool:
-        return not held.is_a_copy and not held.version.stored and held.version.present and not held.version.is_folder
-
-    def _state(self, held: _Held, lived_until: float) -> State:
+    def _state(self, held: Held, lived_until: float) -> State:
         version = held.version
         wait = _SECONDS_AFTER_A_TRACEBACK if self._had_a_traceback(version) else SECONDS_TO_LIVE_ON
         # Even a renamed file waits, so that the other files of its save have shown up.
@@ -384,34 +336,6 @@ class Tracker:
     def _had_a_traceback(self, version: Version, before: float | None = None) -> bool:
         end = min(version.at + SECONDS_TO_LIVE_ON, before or float("inf"))
         return any(version.at - 0.2 <= each <= end for each in tuple(self.tracebacks))
-
-    def _let_go(self) -> None:
-        """A pin of what the script has deleted or replaced takes disk space."""
-        newer: Counter[str] = Counter()
-        uploaded: set[str] = set()
-        for held in self._held[::-1]:
-            version, series = held.version, held.version.series
-            newer[series] += 1
-            if version.id not in self._wanted and self.clock() > version.at + _SECONDS_FOR_A_ROUND:
-                limit = max(self.keep, _NEWEST_PINNED)
-                is_costly = held.is_a_copy or not version.present
-                if newer[series] > limit or (is_costly and series in uploaded and not version.present):
-                    self._drop([held])
-            uploaded |= {series} if version.stored else set()
-
-    def _version(self, entry: Entry, state: State) -> Version:
-        name, was = trees.printable(entry.name), entry.was and trees.printable(entry.was)
-        at = entry.at if entry.outdated_at is None else entry.outdated_at
-        return Version("", name, entry.generation, entry.began, at, state, entry.is_folder, not entry.size, was=was)
-
-    def _of(self, name: str | None) -> list[_Held]:
-        return [held for held in self._held if held.version.name == name]
-
-    def _drop(self, unwanted: Iterable[_Held]) -> None:
-        for held in list(unwanted):
-            self._held.remove(held)
-            if held.version.id not in self._wanted:
-                held.pin.drop()
 
     def _remember(self) -> None:
         counts = self._saves | {name: entry.generation for name, entry in self._entries.items() if entry.at}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mayfly.errors import StorageError, UnreachableError
+from mayfly.gang.pod.output import as_shown
 from mayfly.gang.status import GangStatus
 from mayfly.gang.watch import Ending, GangWatch, output_log
 from mayfly.storage import stored_log
@@ -24,7 +25,7 @@ _SECONDS_BETWEEN_LOOKS_AT_THE_COMPUTE = 30
 _SECONDS_FOR_THE_JOB_TO_END = 60  # once it has succeeded. A cancel would paint it grey in the studio.
 _SECONDS_FOR_THE_LAST_LINES = 15
 _SECONDS_FOR_AN_ERROR = 600  # which a job that is Finalizing does not have yet
-_MOST_BYTES_A_LOOK, _LONGEST_LINE = 256 << 10, 4000
+_MOST_BYTES_A_LOOK = 256 << 10
 
 
 @dataclass
@@ -143,4 +144,4 @@ class JobWatch(GangWatch[NodeRank]):
             lines, rest = [*lines, rest], b""
         self._offset = max(start, size) - len(rest)
         for line in lines:
-            output_log.info("%s", line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST_LINE].decode(errors="replace"))
+            output_log.info("%s", as_shown(line))
