@@ -3,12 +3,14 @@ import re
 import subprocess
 import sys
 import zipfile
+from functools import cache
 
 import pytest
 import yaml
 from kubernetes.client import V1CronJob, V1PersistentVolumeClaim
 
 from mayfly.job import JobFile
+from mayfly.targets.registry import target_names
 from tests.support import CHECKOUT
 
 PACKAGE = CHECKOUT / "plugins/mayfly"
@@ -31,8 +33,13 @@ LAYERS = [
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
+@cache
+def tree_of(path):
+    return ast.parse(path.read_text())
+
+
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(tree_of(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -47,6 +54,44 @@ def test_imports_point_down_the_list_in_the_architecture_page():
         assert [
             name for name in imports_of(path) if f"{name}.".startswith(tuple(f"{each}." for each in forbidden))
         ] == [], path
+
+
+def test_adapters_never_import_each_other_and_nobody_else_names_one():
+    # Only on `local` can a command kill a node.
+    allowed = {("cli/preempting.py", "local")}
+    for path in PACKAGE.rglob("*.py"):
+        here = path.relative_to(PACKAGE).as_posix()
+        named = {name.split(".")[2] for name in imports_of(path) if name.startswith("mayfly.targets.")}
+        foreign = {(here, name) for name in named & set(target_names()) if not here.startswith(f"targets/{name}/")}
+        assert foreign <= allowed
+
+
+def test_each_message_in_the_troubleshooting_page_is_one_that_mayfly_has():
+    texts = [
+        node.value
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(tree_of(path))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    source, page = "\n".join(texts), (CHECKOUT / "docs/troubleshooting.md").read_text()
+    quoted = [part.strip() for row in re.findall(r"^\| \*\*(.*?)\*\*", page, re.M) for part in row.split("…")]
+
+    assert len(quoted) > 30
+    assert [part for part in quoted if part not in source] == []
+
+
+def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        return {
+            re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-")
+            for each in re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        }
+
+    for page in PAGES:
+        for name, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            there = page.parent / name if name else page
+            assert there.exists(), (page.name, name)
+            assert not anchor or anchor in anchors(there), (page.name, name, anchor)
 
 
 def test_programs_and_training_code_import_nothing_from_mayfly():
