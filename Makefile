@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo ui test test-unit test-e2e test-team test-targets test-recovery test-faults test-cloud test-install lint setup emulators bench bench-team bench-recovery requirements check-python check-machine
+.PHONY: demo ui test test-unit test-e2e test-team test-targets test-recovery test-faults test-cloud test-install lint setup emulators bench bench-speed bench-losses bench-team bench-recovery requirements check-python check-machine
+.NOTPARALLEL:
 
 demo: check-machine $(INSTALLED)
 	$(BIN)/mayfly run demo
@@ -50,9 +51,18 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: setup
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/sweep.py
+bench: bench-speed bench-losses bench-team bench-recovery
+
+bench-speed: setup
+	$(BIN)/python -m benchmarks.idle
+	$(BIN)/python -m benchmarks.start
+	$(BIN)/python -m benchmarks.parsing
+	$(BIN)/python -m benchmarks.gangs
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.sweep
+
+bench-losses: setup
+	$(BIN)/python -m benchmarks.losses
 
 bench-team: setup
 	$(BIN)/python -m benchmarks.team

@@ -1,4 +1,4 @@
-"""`make bench`: the demo and the quick commands, each beside a baseline from the same run."""
+"""The demo and the quick commands, each beside a baseline from the same run."""
 
 import os
 import statistics

@@ -1,7 +1,6 @@
 """`mayfly reap` over a long history and many healthy runs, beside baselines from the same run."""
 
 import os
-import shlex
 import statistics
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.arena import count_pulumis
 from mayfly import settings
 from mayfly.job import Job
 from mayfly.lease import Lease, Phase
@@ -22,7 +22,6 @@ from mayfly.state.leases import LeaseStore
 from mayfly.state.lookouts import Account
 from mayfly.state.stacks import PROJECT, new_engine
 from mayfly.targets.local.cluster.spec import ClusterSpec
-from mayfly.toolchain import PULUMI
 
 MAYFLY = Path(sys.executable).with_name("mayfly")
 CLOSED, LIVE = 1000, 50
@@ -42,16 +41,6 @@ class Figures:
     seconds: float
     megabytes: float
     pulumis: int
-
-
-def count_pulumis(folder: Path) -> Path:
-    """Puts a wrapper first on PATH. Returns the file in which it leaves a line for each start."""
-    starts, wrapper = folder / "starts", folder / "pulumi"
-    real, log = shlex.quote(str(PULUMI.path())), shlex.quote(str(starts))
-    wrapper.write_text(f'#!/bin/sh\necho >> {log}\nexec {real} "$@"\n')
-    wrapper.chmod(0o700)
-    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
-    return starts
 
 
 def add_run(name: str, *, closed: bool = False) -> Lease:
@@ -116,6 +105,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"MAYFLY_HOME": f"{scratch}/home", "MAYFLY_STATE": f"{scratch}/home", "MAYFLY_SILENCE": "1h"}
         starts = count_pulumis(Path(scratch))
+        os.environ["PATH"] = f"{scratch}{os.pathsep}{os.environ['PATH']}"
         show("an empty state", empty := reap(starts, spared=0), {})
         for number in range(LIVE):
             add_run(f"live-{number}")

@@ -258,7 +258,7 @@ class ModelEngine:
     def end_leftovers(self, stack, *, patiently=True):
         effect()
 
-    def up(self, spec):
+    def create(self, spec):
         self._operate(spec, self._create)
 
     def destroy(self, spec):

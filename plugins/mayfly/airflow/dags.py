@@ -32,13 +32,11 @@ _BACKING_OFF: dict[str, Any] = {
 
 def job_dags(folder: Path) -> dict[str, DAG]:
     """Never raises for a bad file: an import error would freeze every live run of this file before its destroy."""
-    index = JobIndex.of(_configured(folder))
     if dag_id := get_parsing_context().dag_id:  # a task is about to run, and must find itself whatever has changed
-        dag_ids = {dag_id}
-    else:
-        index.remember()
-        dag_ids = {*index.paths, *_dags_with_live_runs()}
-    return {dag_id: _dag_or_stand_by(dag_id, index) for dag_id in sorted(dag_ids)}
+        return {dag_id: _dag_or_stand_by(dag_id, JobIndex.for_one(dag_id, _configured(folder)))}
+    index = JobIndex.of(_configured(folder))
+    index.remember()
+    return {dag_id: _dag_or_stand_by(dag_id, index) for dag_id in sorted({*index.paths, *_dags_with_live_runs()})}
 
 
 def raise_for_bad_job_files(folder: Path) -> None:

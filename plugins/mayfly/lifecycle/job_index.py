@@ -45,6 +45,15 @@ class JobIndex:
                     index.jobs[dag_id] = job.model_copy(update={"schedule": None})
         return index
 
+    @classmethod
+    def for_one(cls, dag_id: str, folder: Path) -> "JobIndex":
+        """Reads only the file that has had this name, if it still has: a task starts while its cluster bills."""
+        if (holder := Path(_holders().get(dag_id, ""))).parent == folder:
+            path, name, job = _read(holder)
+            if name == dag_id and isinstance(job, Job):
+                return cls({name: path}, {name: job})
+        return cls.of(folder)
+
     def remember(self) -> None:
         """Notes which file has which name. Never raises."""
         holders = {name: str(path) for name, path in self.paths.items()}

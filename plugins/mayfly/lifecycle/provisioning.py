@@ -191,7 +191,7 @@ def _create(lease: Lease, cluster: Cluster, engine: Engine) -> Lease:
 
     Retrying(
         retry=retry_if_exception(another_up_may_work), stop=stop_after_attempt(5), wait=wait_random(1, 5), reraise=True
-    )(engine.up, stack)
+    )(engine.create, stack)
     cluster.found |= target.remember(cluster)
     return lease.at(cluster)
 

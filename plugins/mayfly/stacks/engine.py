@@ -78,6 +78,11 @@ class Engine:
             outputs = self._run(session.project, "stack", "output", "--json", "--stack", spec.name)
         return dict(json.loads(outputs))
 
+    def create(self, spec: StackSpec) -> None:
+        """An `up` without the process that reads the outputs."""
+        with self._session(spec, "up", create=True) as session:
+            session.stack.up(**session.arguments)
+
     def preview(self, spec: StackSpec, *, refresh: bool = False) -> dict[str, int]:
         """Returns the number of resources by operation, as `refresh` and `destroy` do."""
         return self._preview(spec, refresh).changes

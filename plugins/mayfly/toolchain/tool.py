@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 Source = Callable[[Path], None]
 """Installs into the given folder, or raises MachineError. It may find the remains of an interrupted call."""
+_known_to_fit: set[object] = set()
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Tool:
 
     def _on_path(self) -> dict[str, Path] | None:
         found = {name: Path(path).absolute() for name in self.programs if (path := shutil.which(name))}
-        if self.fits and len(found) == len(self.programs) and self.fits(found[self.programs[0]]):
+        if self.fits and len(found) == len(self.programs) and _is_fit(self.fits, found[self.programs[0]]):
             return found
         return None
 
@@ -108,6 +109,14 @@ class Tool:
         found = {name: self.folder / self.subfolder / name for name in self.programs}
         whole = (self.folder / ".complete").exists() and all(path.exists() for path in found.values())
         return found if whole else None
+
+
+def _is_fit(fits: Callable[[Path], bool], program: Path) -> bool:
+    """Asking takes a process, so a yes is remembered for as long as the file is the same."""
+    identity = (fits, program, program.stat().st_mtime_ns)
+    if identity not in _known_to_fit and fits(program):
+        _known_to_fit.add(identity)
+    return identity in _known_to_fit
 
 
 def run_step(what: str, command: list[str | Path], cwd: Path, env: dict[str, str] | None = None) -> str:
