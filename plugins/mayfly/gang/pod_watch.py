@@ -35,14 +35,21 @@ class PodWatch(GangWatch[PodRank]):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._followed_at = self.clock() - _FIRST_LOOK_BACK_SECONDS
-        self._last_line = 0
+        self._last_line, self._trained_until, self._is_saving = 0, 0.0, False
         self._sent_to: set[int] = set()
         self._liveness = Liveness(self.gang.node_answers, self.clock, nodes_are_local=not self.can_wait_for_nodes)
+
+    @property
+    def pause(self) -> float:
+        """Most last uploads are brief, and the nodes idle until somebody sees their end."""
+        return super().pause / 6 if self.clock() < self._trained_until + 5 and self._is_saving else super().pause
 
     def _look(self) -> GangStatus[PodRank]:
         asked_at, status = self.clock(), self.gang.status()
         self._liveness.note_a_lag(self.clock() - asked_at)
         status = self._liveness.judge(status)
+        self._is_saving = any(rank.report and rank.report.ended for rank in status.ranks)
+        self._trained_until = self._trained_until if self._is_saving else asked_at
         self._send_archives(status)
         return status
 

@@ -59,6 +59,11 @@ class GangWatch(ABC, Generic[RankType]):
     def _follow(self, status: GangStatus[RankType]) -> None:
         """Passes on rank 0's new lines."""
 
+    @property
+    def pause(self) -> float:
+        """Until the next poll."""
+        return POLL_SECONDS
+
     def poll(self) -> Ending | None:
         try:
             status = self._look()

@@ -39,7 +39,9 @@ class Receipt(Record):
 
 def read_receipts(rclone: Rclone, layout: RunLayout, attempt: int, ranks: int) -> dict[int, Receipt]:
     paths = {rank: layout.receipt(attempt, rank) for rank in range(ranks)}
-    return {rank: Receipt.parse(text, path) for rank, path in paths.items() if (text := rclone.read(path))}
+    texts = rclone.read_all(layout.attempts_transit(attempt))  # one process, however many ranks
+    found = {rank: texts.get(path.rpartition("/")[2]) for rank, path in paths.items()}
+    return {rank: Receipt.parse(text, paths[rank]) for rank, text in found.items() if text}
 
 
 def verify(rclone: Rclone, layout: RunLayout, receipts: Mapping[int, Receipt]) -> Manifest:

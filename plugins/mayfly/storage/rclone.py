@@ -5,12 +5,15 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from mayfly.errors import StorageError
+
+Content = TypeVar("Content")
 
 _NOT_FOUND = (3, 4)
 # rclone shows a control character in a name as its picture, and takes names in that form too.
@@ -44,6 +47,8 @@ class Rclone:
 
     def read(self, remote: str) -> bytes | None:
         """None if it is missing. Object stores answer that with success and no bytes."""
+        if self.is_a_folder:
+            return _unless_missing(Path.read_bytes, Path(remote)) or None
         return self.run(f"read {remote}", ["cat", remote], missing_ok=True) or None
 
     def write(self, remote: str, content: bytes) -> None:
@@ -118,6 +123,10 @@ class Rclone:
 
     def read_all(self, remote: str, *, are_changing: bool = False) -> dict[str, bytes]:
         """The small files of a folder that may be missing, by name. Changing ones differ from their listing."""
+        if self.is_a_folder:
+            names = (name for name in _unless_missing(os.listdir, Path(remote)) or () if name.endswith(".json"))
+            contents = {name: _unless_missing(Path.read_bytes, Path(remote, name)) for name in names}
+            return {name: content for name, content in contents.items() if content is not None}
         flags = ["--include=/*.json", *_MANY_FILES, *(["--ignore-size", "--ignore-checksum"] * are_changing)]
         with tempfile.TemporaryDirectory() as scratch:
             self.run(f"read {remote}", ["copy", *flags, remote, scratch], missing_ok=True)
@@ -184,6 +193,16 @@ class Rclone:
         for name, value in self._remote.options.items() if self._remote else ():
             message = message.replace(value, "***") if _SECRET_OPTION.search(name) else message
         return " ".join(re.sub(r"sig=[^&\s\"]+", "sig=***", message).replace("-" * 80, "").split())[:600]
+
+
+def _unless_missing(read: Callable[[Path], Content], path: Path) -> Content | None:
+    """For a folder's small files: rclone takes a tenth of a second to start, while a cluster waits."""
+    try:
+        return read(path)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise StorageError(f"could not read {path}: {error.strerror}") from error
 
 
 def _listing(paths: Iterable[str]) -> bytes:

@@ -27,7 +27,7 @@ from mayfly.gang.base import Gang, Kubeconfig
 from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.pods import GANG_LABEL
 from mayfly.gang.support import Manifest
-from mayfly.gang.watch import POLL_SECONDS, Ending
+from mayfly.gang.watch import Ending
 from mayfly.job.pod_config import TRAIN_CONTAINER
 from mayfly.lifecycle import attempts, phases
 from mayfly.lifecycle.handoff import Handoff
@@ -67,7 +67,7 @@ class GangTrigger(BaseTrigger):
             ending: Ending | None
             with in_airflow(Handoff.of(gang.lease)), heartbeats.beating(self.run_name, at_once=False):
                 while (ending := await asyncio.to_thread(watch.poll)) is None:
-                    await asyncio.sleep(POLL_SECONDS)
+                    await asyncio.sleep(watch.pause)
         except Exception as error:
             ending = Ending(phases.describe(error))
         await asyncio.sleep(max(0, not_before - time.monotonic()))
@@ -156,7 +156,7 @@ class TrainOperator(KubernetesPodOperator):
             watch = gang.watch()
             while (ending := watch.poll()) is None:
                 self._raise_if_killed()
-                time.sleep(POLL_SECONDS)
+                time.sleep(watch.pause)
             if self._has_succeeded(run, ending):
                 return
 

@@ -18,7 +18,7 @@ class Board(ABC):
         self.answered_at = time.monotonic()
         self._pulse_seconds, self._look_seconds = pulse_seconds, look_seconds
         self._posted: dict[str, str] = {}
-        self._pulse_due = 0.0
+        self._pulse_due = self._posted_at = 0.0
         self._news = threading.Event()
 
     @abstractmethod
@@ -29,7 +29,7 @@ class Board(ABC):
         threading.Thread(target=self._exchange_forever, args=(pulse,), daemon=True).start()
 
     def post(self, entries: Mapping[str, str]) -> None:
-        self._posted = self._posted | dict(entries)
+        self._posted, self._posted_at = self._posted | dict(entries), time.monotonic()
         self._news.set()
 
     def hurry(self) -> None:
@@ -46,6 +46,9 @@ class Board(ABC):
     def is_current(self) -> bool:
         return self._posted.items() <= self.entries.items()
 
+    def _pause(self) -> float:
+        return self._look_seconds
+
     def _exchange_forever(self, pulse: Callable[[], Mapping[str, str]]) -> None:
         while True:
             self._news.clear()
@@ -55,7 +58,7 @@ class Board(ABC):
                 news |= pulse()
             if (entries := self._exchange(news)) is not None:
                 self.entries, self.answered_at = entries, time.monotonic()
-            self._news.wait(self._look_seconds)
+            self._news.wait(self._pause())
 
 
 class ConfigMapBoard(Board):
@@ -66,6 +69,10 @@ class ConfigMapBoard(Board):
         tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' authorities fail Python 3.13's stricter checks
         host, port = os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ["KUBERNETES_SERVICE_PORT"])
         self._connection = http.client.HTTPSConnection(host, port, timeout=10, context=tls)
+
+    def _pause(self) -> float:
+        """Who has just posted most often waits for the others to do the same."""
+        return min(self._pulse_seconds / 6, 1) if time.monotonic() < self._posted_at + 2 else super()._pause()
 
     def _exchange(self, news: Mapping[str, str]) -> dict[str, str] | None:
         try:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from mayfly.errors import MachineError
@@ -17,6 +18,7 @@ class Interpreter:
     binary: Path
 
     @classmethod
+    @cache
     def at(cls, python: Path) -> "Interpreter":
         try:
             answer = subprocess.run(
