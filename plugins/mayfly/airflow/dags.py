@@ -90,6 +90,8 @@ def _build(dag_id: str, path: Path | None, job: Job | None) -> DAG:
         verdict.as_teardown(setups=lease, on_failure_fail_dagrun=True)
         # A teardown is skipped with its setup, and a run cancelled before its lease would then end green.
         verdict.trigger_rule = TriggerRule.ALL_DONE
+    # Only now, since each task would copy them and Airflow check each one's schema, which was half of a parse.
+    dag.params.update(params_of(job) if job else {})
     return dag
 
 
@@ -101,6 +103,5 @@ def _settings(job: Job | None) -> dict[str, Any]:
         "is_paused_upon_creation": None if job.schedule else False,
         "max_active_runs": job.max_active_runs,
         "max_consecutive_failed_dag_runs": 0,  # pausing a DAG would hold back the teardown of its live runs
-        "params": params_of(job),
         "description": f"Trains on {', '.join(dict.fromkeys(placement.target for placement in job.placements))}.",
     }

@@ -48,12 +48,12 @@ def machines(target: str) -> list[Machine]:
     """The first row that fits a job is its default. The user's come last, so pricing a machine moves no job to it."""
     shipped = Path(__file__).with_name(f"{target}.csv")
     try:
-        own = user_file(target).read_bytes()
+        own = (path := user_file(target)).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         own = b""
     except OSError as error:
-        raise BadInputError(f"{user_file(target)}: cannot be read ({error.strerror}). Mend or remove it.") from error
-    return _merged(shipped, user_file(target), own)
+        raise BadInputError(f"{path}: cannot be read ({error.strerror}). Mend or remove it.") from error
+    return _merged(shipped, path, own)
 
 
 @cache
