@@ -28,17 +28,19 @@ with DAG("one", schedule=None, is_paused_upon_creation=False):
 
 
 def seconds_to_a_task(home: Path, since: float) -> float:
-    def first_start() -> float | None:
+    """To its end: Airflow notes a start before the task's first call to the API, which can take seconds."""
+
+    def first_end() -> float | None:
         with (
             suppress(sqlite3.Error),
             closing(sqlite3.connect(f"file:{home}/airflow/airflow.db?mode=ro", uri=True)) as db,
         ):
-            rows = db.execute("SELECT start_date FROM task_instance WHERE start_date IS NOT NULL").fetchall()
-            starts = (datetime.fromisoformat(row[0]).replace(tzinfo=UTC).timestamp() for row in rows)
-            return min((each for each in starts if each > since), default=None)
+            rows = db.execute("SELECT end_date FROM task_instance WHERE end_date IS NOT NULL").fetchall()
+            ends = (datetime.fromisoformat(row[0]).replace(tzinfo=UTC).timestamp() for row in rows)
+            return min((each for each in ends if each > since), default=None)
         return None
 
-    return float(wait_for(first_start, "a task", pause=1)) - since
+    return float(wait_for(first_end, "a task", pause=1)) - since
 
 
 def by_mayfly(project: Project) -> float:

@@ -1,6 +1,7 @@
 """The calls that the command line makes to Airflow's REST API."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -28,6 +29,11 @@ class AirflowApi:
             return str(error) or type(error).__name__
         is_airflow = reply.is_success and "json" in reply.headers.get("content-type", "")
         return None if is_airflow else f"/api/v2/version gives no version, with status {reply.status_code}"
+
+    def wake_the_task_api(self) -> None:
+        """Airflow builds it at its first call, which takes longer than a task waits for an answer."""
+        with suppress(httpx.HTTPError):
+            self._http.get("/execution/health")
 
     def get(self, *path: str, **query: Any) -> Any:
         """None if there is no such thing."""

@@ -64,6 +64,7 @@ def run_job(
     preempter = Preempter(preempt_after, job)
     project = path.parents[2] if path.parent.match(str(JOBS)) else current_project()
     on_interrupt()
+    began = now()
     try:
         set_up(job)
         if request.resume:
@@ -80,7 +81,8 @@ def run_job(
                     "yellow",
                 )
             _warn_of_another_environment(job)
-            _wait_for_dag(session, dag_id)
+            # A file from elsewhere was linked only now.
+            _wait_for_dag(session, dag_id, began if path.parent == session.instance.jobs_folder else now())
             if has_loose_ends and not session.instance.runs_schedules:
                 session.api.trigger(REAPER_DAG, f"mayfly__{secrets.token_hex(4)}", {})
             with pauses.unpaused(session.api, dag_id):
@@ -116,16 +118,18 @@ def _warn_of_another_environment(job: Job) -> None:
             )
 
 
-def _wait_for_dag(session: Session, dag_id: str) -> None:
+def _wait_for_dag(session: Session, dag_id: str, since: datetime) -> None:
     """Waits until Airflow has read the file as it is now."""
-    asked, deadline = now(), time.monotonic() + _PARSE_SECONDS
-    session.api.parse_jobs_soon()
+    deadline, has_asked = time.monotonic() + _PARSE_SECONDS, False
     while time.monotonic() < deadline:
         dag = session.api.get("dags", dag_id)
-        if dag and not dag["is_stale"] and datetime.fromisoformat(dag["last_parsed_time"]) > asked:
+        if dag and not dag["is_stale"] and datetime.fromisoformat(dag["last_parsed_time"]) > since:
             if "mayfly" not in {tag["name"] for tag in dag["tags"]}:
                 raise BadInputError(f"{dag['fileloc']} has a DAG named {dag_id} too. Give the job another `name`.")
             return
+        if not has_asked:
+            session.api.parse_jobs_soon()
+            has_asked = True
         session.raise_if_gone()
         time.sleep(0.2)
     errors = [each["stack_trace"] for each in session.api.get("importErrors")["import_errors"]]

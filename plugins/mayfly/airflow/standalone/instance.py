@@ -131,7 +131,7 @@ class Instance(BaseModel):
                 "simple_auth_manager_all_admins": False,
                 "simple_auth_manager_passwords_file": folder() / "keys" / "users.json",
             },
-            "database": {"sql_alchemy_conn": f"sqlite:///{database()}?timeout=30"},
+            "database": {"sql_alchemy_conn": f"sqlite:///{database()}?timeout=30", "check_migrations": False},
             "api": {
                 "host": "127.0.0.1",
                 "port": self.port,

@@ -81,6 +81,7 @@ def _wait_until_up(session: Session) -> None:
         if time.monotonic() > deadline:
             raise AirflowUnavailableError(f"Airflow did not start. See {instance.service_log('api-server')}.")
         time.sleep(0.2)
+    session.api.wake_the_task_api()
 
 
 def _wait_until_stopped() -> None:

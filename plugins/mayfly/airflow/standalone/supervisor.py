@@ -5,7 +5,6 @@ live. So a closed terminal leaves neither a cluster nor an Airflow behind.
 
 import ctypes
 import fcntl
-import gc
 import logging
 import os
 import signal
@@ -14,16 +13,13 @@ import sys
 import time
 import traceback
 from contextlib import closing, suppress
+from importlib import import_module, metadata
 from typing import NoReturn, TextIO
 
-import airflow
 import psutil
-from airflow.__main__ import main as airflow_main
 
-# Every service and task is a fork of this process, and so starts without the seconds that these imports take.
-import mayfly.airflow.dags  # noqa: F401
 from mayfly import files, processes
-from mayfly.airflow.standalone import instance, pauses
+from mayfly.airflow.standalone import instance, pauses, preloading
 
 SERVICES = {
     "api-server": ["api-server"],
@@ -36,11 +32,15 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
+    preloading.collect_garbage_less_often()
+    preloading.load("airflow.__main__")
     _migrate()
     _bury_the_last_services()
-    gc.freeze()
+    preloading.load(*preloading.FOR_ALL)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Told to stop."))
-    running = {_fork(name, arguments): name for name, arguments in SERVICES.items()}
+    running = {_fork("api-server", SERVICES["api-server"]): "api-server"}  # which takes longest
+    preloading.load(*preloading.FOR_TASKS)
+    running |= {_fork(name, arguments): name for name, arguments in SERVICES.items() if name not in running.values()}
     with instance.clients_lock().open("a") as clients:
         try:
             _supervise(running, clients)
@@ -51,14 +51,17 @@ def main() -> None:
 
 
 def _migrate() -> None:
+    version = metadata.version("apache-airflow")
     stamp = instance.folder() / instance.MIGRATION_STAMP
-    if instance.database().exists() and stamp.exists() and stamp.read_text() == airflow.__version__:
+    if instance.database().exists() and stamp.exists() and stamp.read_text() == version:
         return
-    if os.waitpid(_fork("migration", ["db", "migrate"]), 0)[1] != 0:
+    migration = _fork("migration", ["db", "migrate"])
+    preloading.load(*preloading.FOR_ALL, *preloading.FOR_THE_API)
+    if os.waitpid(migration, 0)[1] != 0:
         sys.exit(f"Its database could not be set up:\n{files.last_lines(instance.service_log('migration'))}")
     with closing(sqlite3.connect(instance.database())) as database:
         database.execute("PRAGMA journal_mode=WAL")  # readers then never wait for the writer
-    stamp.write_text(airflow.__version__)
+    stamp.write_text(version)
 
 
 def _bury_the_last_services() -> None:
@@ -108,7 +111,7 @@ def _become(name: str, arguments: list[str]) -> NoReturn:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         sys.argv = ["airflow", *arguments]
-        airflow_main()
+        import_module("airflow.__main__").main()
         code = 0
     except BaseException:
         traceback.print_exc()

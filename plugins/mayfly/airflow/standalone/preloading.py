@@ -1,0 +1,21 @@
+"""Every service and task is a fork of the supervisor, and so starts without the seconds that these imports take."""
+
+import gc
+import importlib
+from contextlib import suppress
+
+FOR_ALL = ("airflow.api_fastapi.execution_api.routes",)
+FOR_THE_API = ("airflow.api_fastapi.core_api.routes.public", "airflow.api_fastapi.core_api.routes.ui")
+FOR_TASKS = ("mayfly.airflow.dags", "airflow.dag_processing.manager", "airflow.jobs.triggerer_job_runner")
+
+
+def collect_garbage_less_often() -> None:
+    """Looking for cycles after every 700 new objects is a third of the time that Airflow takes to import."""
+    gc.set_threshold(50_000)
+
+
+def load(*modules: str) -> None:
+    for module in modules:
+        with suppress(ModuleNotFoundError):  # a later Airflow may have moved it, which only costs time
+            importlib.import_module(module)
+    gc.freeze()  # so that the forks go on sharing these pages
