@@ -13,6 +13,8 @@ from mayfly.gang.pod_status import PodRank
 from mayfly.gang.status import GangStatus
 from mayfly.lifecycle import phases, rescue
 from mayfly.state.leases import LeaseStore
+from mayfly.storage.rclone import Rclone
+from mayfly.toolchain import RCLONE
 from tests.support.stored_run import ALL_GREEN, Run
 
 
@@ -204,3 +206,13 @@ def test_files_that_only_the_pods_have_outlast_an_outage_of_the_clusters_api(tmp
 
     assert (gang.fetched, gang.released) == ([1, 0], True)
     assert [entry["path"] for entry in run.read("manifest.json")["files"]] == ["model.pt"]
+
+
+def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path):
+    rclone = Rclone(RCLONE.path())
+    (tmp_path / "loop").symlink_to("loop")
+    assert (rclone.read(f"{tmp_path}/none/a.json"), rclone.read_all(f"{tmp_path}/none")) == (None, {})
+
+    for read in (rclone.read, rclone.read_all):
+        with pytest.raises(StorageError, match=r"could not read .*loop"):
+            read(f"{tmp_path}/loop")

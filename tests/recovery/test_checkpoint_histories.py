@@ -28,6 +28,14 @@ class UnsteadyRclone(Rclone):
         self.before(arguments)
         return super().run(what, arguments, *more, **options)
 
+    def read(self, remote):
+        self.before(["cat", remote])
+        return super().read(remote)
+
+    def read_all(self, remote, **options):
+        self.before(["cat", remote])
+        return super().read_all(remote, **options)
+
 
 def refuse(_):
     raise StorageError("the store is down")

@@ -153,7 +153,9 @@ class Storage:
         self._files = cloud.storage
 
     def read_all(self, folder):
-        return {}  # the model's scripts write no checkpoints
+        effect()
+        named = {path.removeprefix(f"{folder}/"): content for path, content in self._files.items()}
+        return {name: content for name, content in named.items() if "/" not in name}
 
     def run(self, *_, **__):
         return b""

@@ -151,3 +151,14 @@ def test_the_operators_example_in_the_docs_is_a_valid_dag():
 def test_an_operator_needs_exactly_one_kind_of_program(operator, arguments):
     with pytest.raises(ValueError, match="Give either"):
         operator(task_id="t", stack_name="s", **arguments)
+
+
+def test_a_task_reads_only_its_own_file_and_finds_it_again_after_a_rename(tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.yaml").write_text("run: x")
+    JobIndex.of(tmp_path).remember()
+    assert JobIndex.for_one("a", tmp_path).paths == {"a": tmp_path / "a.yaml"}
+
+    (tmp_path / "a.yaml").write_text("name: other\nrun: x")
+    (tmp_path / "b.yaml").write_text("name: a\nrun: y")
+    assert JobIndex.for_one("a", tmp_path).jobs["a"].run == "y"

@@ -106,3 +106,14 @@ def test_half_an_install_does_not_count_and_the_next_source_is_tried(site):
 def test_the_go_module_pins_the_pulumi_that_the_build_is_stamped_with():
     assert f"github.com/pulumi/pulumi/pkg/v3 v{PULUMI_VERSION} " in (MODULE / "go.mod").read_text()
     assert "replace" not in (MODULE / "go.mod").read_text()
+
+
+def test_a_program_on_path_is_asked_for_its_version_once_until_it_changes(tmp_path):
+    program, tool = tmp_path / "tool", Tool("tool", "2", ("tool",), (), Fit(("version",), (2,)))
+    program.write_text(f"#!/bin/sh\necho >> {tmp_path}/asked; echo 2.5")
+    program.chmod(0o755)
+    assert (tool.path(), tool.path(), (tmp_path / "asked").read_text()) == (program, program, "\n")
+
+    program.write_text("#!/bin/sh\necho 1.0")
+    os.utime(program, (1, 1))
+    assert tool.find() is None
