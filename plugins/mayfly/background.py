@@ -5,26 +5,45 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _SECONDS_TO_A_RETRY = 5
 
 
+class Errand(Generic[Result]):
+    """Begins at once, in a thread that does not keep the process from ending."""
+
+    def __init__(self, work: Callable[[], Result]) -> None:
+        self._results: list[Result] = []
+        self.failure: Exception | None = None
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._run, work), daemon=True)
+        self._thread.start()
+
+    def ends_within(self, seconds: float) -> bool:
+        self._thread.join(seconds)
+        return bool(self._results) or self.failure is not None
+
+    def result(self) -> Result:
+        """Once it has ended."""
+        if self.failure is not None:
+            raise self.failure
+        return self._results[0]
+
+    def _run(self, work: Callable[[], Result]) -> None:
+        try:
+            self._results.append(work())
+        except Exception as error:
+            self.failure = error
+
+
 def failure_within(seconds: float, work: Callable[[], object]) -> Exception | None:
     """Waits for the work, but no longer than this. It then goes on unseen."""
-    failures: list[Exception] = []
-
-    def attempt() -> None:
-        try:
-            work()
-        except Exception as error:
-            failures.append(error)
-
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(attempt,), daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return next(iter(failures), None)
+    errand = Errand(work)
+    return errand.failure if errand.ends_within(seconds) else None
 
 
 @contextmanager

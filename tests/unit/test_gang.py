@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 from datetime import UTC, datetime
 
 import pytest
@@ -16,7 +17,7 @@ from mayfly.gang.support import PodSupport
 from mayfly.job import Job
 from mayfly.lease import Limits
 from mayfly.lifecycle.admission import admit
-from tests.support import make_lease
+from tests.support import make_lease, wait_for
 
 SUPPORT = PodSupport("ns", "image")
 DONE = Report(ended_at=5, exit_code=0, saved=True)
@@ -173,10 +174,25 @@ def test_the_watch_shows_each_line_once(caplog):
     gang = ScriptedGang(status(TRAINING))
     watch = gang.watch()
 
-    for gang.echoed in (["1 a", "2 100% 3"], ["2 100% 3", "Traceback of the sidecar", "3 a"]):
+    def shown():
         watch.poll()
+        return [record.getMessage() for record in caplog.records if record.name == "mayfly.output"]
 
-    assert [record.getMessage() for record in caplog.records if record.name == "mayfly.output"] == ["a", "100% 3", "a"]
+    gang.echoed = ["1 a", "2 100% 3"]
+    wait_for(shown, "the first lines")
+    gang.echoed = ["2 100% 3", "Traceback of the sidecar", "3 a"]
+    wait_for(lambda: shown()[2:], "the next")
+
+    assert shown() == ["a", "100% 3", "a"]
+
+
+def test_the_watch_goes_on_while_the_log_of_a_dead_rank_0_never_comes():
+    gang, released, asked = ScriptedGang(status(TRAINING)), threading.Event(), []
+    gang.echoed_output = lambda *_: asked.append(released.wait(60)) or []
+    watch = gang.watch()
+
+    assert (watch.poll(), watch.poll(), asked) == (None, None, [])
+    released.set()
 
 
 def masked(secrets, chunks):

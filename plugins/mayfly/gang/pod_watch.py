@@ -4,8 +4,10 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from mayfly.background import Errand
 from mayfly.errors import StorageError
 from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.client import GangClient
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_KUBELETS_REASON = 10
 _LINES_A_POLL = 1000
+_SECONDS_FOR_THE_LOG, _SECONDS_FOR_THE_LAST_LINES = 0.5, 10
 _FIRST_LOOK_BACK_SECONDS = 600  # a trigger may start well after its gang
 
 
@@ -36,6 +39,7 @@ class PodWatch(GangWatch[PodRank]):
         super().__post_init__()
         self._followed_at = self.clock() - _FIRST_LOOK_BACK_SECONDS
         self._last_line, self._trained_until, self._is_saving = 0, 0.0, False
+        self._echo: tuple[float, Errand[list[str]]] | None = None  # and when it was asked for
         self._sent_to: set[int] = set()
         self._liveness = Liveness(self.gang.node_answers, self.clock, nodes_are_local=not self.can_wait_for_nodes)
 
@@ -91,10 +95,16 @@ class PodWatch(GangWatch[PodRank]):
         leader = status.ranks[0]
         if not (leader.pod and leader.report) or self._liveness.is_in_doubt(leader):  # asking a dead node hangs
             return
-        asked_at = self.clock()
-        seconds = int(asked_at - self._followed_at) + 5
-        echoed = self.gang.echoed_output(leader.pod["metadata"]["name"], seconds, _LINES_A_POLL)
-        self._followed_at = asked_at
+        if self._echo is None or leader.report.ended:
+            seconds = int(self.clock() - self._followed_at) + 5
+            fetch = partial(self.gang.echoed_output, leader.pod["metadata"]["name"], seconds, _LINES_A_POLL)
+            self._echo = self.clock(), Errand(fetch)
+        # A node that has died just now never answers, and waiting for it would put off the restart.
+        asked_at, answer = self._echo
+        if not answer.ends_within(_SECONDS_FOR_THE_LAST_LINES if leader.report.ended else _SECONDS_FOR_THE_LOG):
+            return
+        self._echo = None
+        echoed, self._followed_at = answer.result(), asked_at
         numbered = (line.partition(" ") for line in echoed)
         new = [
             (int(number), text) for number, _, text in numbered if number.isdecimal() and int(number) > self._last_line
