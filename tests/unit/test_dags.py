@@ -51,7 +51,7 @@ def test_bad_files_are_reported_and_keep_their_tasks(tmp_path):
     assert dags["good"].task_dict["lease"].job_file == str(tmp_path / "good.yaml")
     with pytest.raises(BadInputError) as report:
         raise_for_bad_job_files(tmp_path)
-    for problem in ("a-copy.yaml: ", "typo.yaml:4: ", "binary.yml:1: ", "dangling.yaml: cannot be read"):
+    for problem in ("a-copy.yaml: ", "typo.yaml:4: ", "binary.yml:2: ", "dangling.yaml: cannot be read"):
         assert problem in str(report.value)
 
 
