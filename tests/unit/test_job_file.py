@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from mayfly.errors import BadInputError
+from mayfly.job.doubts import doubts_about
 from mayfly.lifecycle.admission import admit
 
 
@@ -124,6 +125,18 @@ def test_accelerators(load, typed, understood):
         ("run: x\nenvs: {TAGS: a,b}", 2, "put one with commas in quotes"),
         ("run: x\nenvs: {ID: ${MAYFLY_RUN_ID}}", 2, "needs quotes"),
         ("run: x\nmax_duration: 1:30", 2, "1:30 is ambiguous. Write 1h30m or 1m30s."),
+        ("run:\n  echo starting\n  python train.py", 1, "YAML joins these lines"),
+        ("run: >\n  # train\n  python t.py", 1, "YAML joins these lines"),
+        ("run: x\nsetup: pip install \\\n  a", 2, "YAML joins these lines"),
+        ('run: echo "step #1"; python t.py', 1, "YAML ends the value at ` #`"),
+        ("run: x\nenvs:\n  COLOR: #ff0000", 3, "Put it in quotes"),
+        ("run: x\nenvs:\n  QUERY: &abc", 3, "Put it in quotes"),
+        ("run: | python t.py", 1, "the text starts on the next line"),
+        ("run: x\nimage: docker:nvcr.io/nvidia/pytorch:24.01", 2, "without `docker:`"),
+        ("run: x\ntimeout: 2h", 2, "Did you mean `max_duration`?"),
+        ("run: x\nschedule: {cron: '@daily'}", 2, 'schedule: "0 2 * * *"'),
+        ("run: x\nplacements: [{target: aws}]", 2, "creates no cluster there"),
+        ("\u200brun: x", 1, "unknown key `\\u200brun`"),
         ("run: x\nmax_duration: 90", 2, "Give it a unit"),
         ("run: x\nuse_spot: true", 2, "It belongs in a placement"),
         ("run: x\nplacements:\n- target: local\n  num_nodes: 2", 4, "It belongs at the top level"),
@@ -192,6 +205,29 @@ def test_a_file_beyond_the_limits_is_refused(load, text):
 def test_an_endless_file_is_not_read_to_its_end():
     with pytest.raises(BadInputError, match="larger than 256 KB"):
         admit(Path("/dev/zero"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "command"),
+    [
+        ("python t.py\n  --lr 1\n  model=big", "python t.py --lr 1 model=big"),
+        (">-\n  cd src &&\n  python t.py", "cd src && python t.py"),
+        (">-\n  cd src\n\n  python t.py", "cd src\npython t.py"),
+        ("echo 'a' # it's fine", "echo 'a'"),
+    ],
+)
+def test_one_command_may_be_spread_over_lines(load, typed, command):
+    assert load(f"run: {typed}\nimage: docker:27\naccelerators: no").run == command
+
+
+def test_what_is_valid_and_hardly_meant_is_warned_of(load):
+    job = load("run: echo $SKYPILOT_NODE_RANK\nenvs:\n  PATH: $PATH:/x\n  ID: ${MAYFLY_RUN_ID}\n  num_nodes: 2")
+
+    assert [each.split(".")[0] for each in doubts_about(job)] == [
+        "`num_nodes` is a variable here",
+        "PATH is the very text $PATH:/x, as variables are not expanded in `envs`",
+        "Mayfly does not set SKYPILOT_NODE_RANK",
+    ]
 
 
 def test_overrides(load):

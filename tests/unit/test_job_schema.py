@@ -20,7 +20,7 @@ envs: {A: 010, B: no, C: [1], D: }
 disk_size: 256
 max_cost: $400
 wait_for_capacity: true
-file_mounts: {/a: gs://b/c, /d: {source: ../e}}
+file_mounts: {/a: gs://b/c, /d: {source: ../e, mode: COPY}}
 gate: {metric: a, min: latest}
 alerts: {email: a@example.com}
 placements: [{target: aks, zones: [1, "2"], accelerators: none}]

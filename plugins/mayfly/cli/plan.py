@@ -11,6 +11,7 @@ from mayfly.cli.project import find_job_file, request_from
 from mayfly.cli.terminal import print_json, say
 from mayfly.durations import duration_text
 from mayfly.job import Job, Placement
+from mayfly.job.doubts import doubts_about
 from mayfly.job.schedule import next_runs
 from mayfly.job.units import dollars
 from mayfly.lease import Input
@@ -32,10 +33,12 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
             shown["preview"] = steps
     times = next_runs(job.schedule, job.timezone, now(), 3) if job.schedule else []
     if as_json:
+        warnings = {"warnings": doubts_about(job)}
         upcoming = [time.isoformat() for time in times]
-        print_json({"job": job.model_dump(mode="json"), "placements": placements, "next_runs": upcoming})
+        print_json({"job": job.model_dump(mode="json"), "placements": placements, "next_runs": upcoming} | warnings)
         return
     say(f"{job.name} ({path})", "bold")
+    _row("warning", "\n".join(doubts_about(job)))
     _row("size", job.size)
     for label in ("image", "workdir", "setup", "run"):
         _row(label, str(getattr(job, label) or ""))

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from mayfly.job import yaml_advice
+from mayfly.job import pitfalls, yaml_advice
 
 Location = tuple[str | int, ...]
 
@@ -110,6 +110,9 @@ class Document:
         if isinstance(node, yaml.MappingNode):
             entries = self._entries(node, depth=0).items()
             return {name: self._convert(value, (*location, name), _line(key)) for name, (key, value) in entries}
+        check = pitfalls.in_a_script if location in {("run",), ("setup",)} else is_a_variable and pitfalls.in_a_variable
+        if check and isinstance(node, yaml.ScalarNode) and node.start_mark and (problem := check(node, self.text)):
+            raise DocumentError(line, f"{location[-1]}: {problem}")
         return {"null": Null, "int": Typed, "bool": Typed}.get(node.tag.rpartition(":")[2], str)(node.value)
 
     def _entries(self, mapping: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:

@@ -19,6 +19,8 @@ _KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs"}
 _STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config", "file_mounts", "gate", "alerts"}
 _EXAMPLES = {
     "source": "source: gs://bucket/path",
+    "schedule": 'schedule: "0 2 * * *"',
+    "registry_auth": "registry_auth: ID_OF_AN_AIRFLOW_CONNECTION",
     "metric": "metric: accuracy",
     "envs": "envs: {LR: 3e-4}",
     "secrets": "secrets: [HF_TOKEN]",
@@ -96,11 +98,13 @@ class JobFile:
             case "extra_forbidden":
                 text = unknown_key(str(location[-1]), _keys_around(model, problem["loc"]))
             case "missing" if typo := stands_for(str(location[-1]), problem["input"]):
-                location, text = (*location[:-1], typo), f"unknown key `{typo}`. Did you mean `{location[-1]}`?"
+                location, text = (*location[:-1], typo), unknown_key(typo, [str(location[-1])], is_sure=True)
             case "missing":
                 text = f"`{location[-1]}` is missing. Add it, as in `{example}`."
             case "value_error":
                 text = f"{key}: {problem['ctx']['error']}"
+            case "string_type" if key in {"schedule", "registry_auth"}:
+                text = f"{key}: write it as in `{example}`."
             case "string_type" | "path_type":
                 text = f"{key}: expected text, not a list or mapping. Put it in quotes, or several lines after `|`."
             case "dict_type" | "list_type" | "model_type" | "too_short":

@@ -19,7 +19,9 @@ _THEIR_NAMES = {
     "pod_config": "config experimental",
     "placements": "any_of ordered backends fleets compute",
     "max_cost": "max_price max_hourly_cost",
-    "max_restarts_on_errors": "job_recovery",
+    "max_duration": "timeout time_limit",
+    "schedule": "cron",
+    "max_restarts_on_errors": "job_recovery retries max_retries",
     "wait_for_capacity": "retry retry_until_up",
     "stall_timeout": "utilization_policy",
     "target": "cloud infra backend",
@@ -47,6 +49,9 @@ _OF_A_PLACEMENT = {
 _WITHOUT_A_COUNTERPART = {
     "resources": "Write `accelerators`, `disk_size`, `shm_size` and `image` at the top level, and `target`, `region`, "
     "`zone`, `instance_type` and `use_spot` in an entry of `placements`.",
+    "shell": "The image's bash runs the commands, so delete it.",
+    "stop_duration": "A script that is stopped gets 30 s, so delete it.",
+    **dict.fromkeys(["defaults", "common", "anchors"], "A key that only holds anchors must start with `x-`."),
     "type": "Every job is a task, so delete it.",
     **dict.fromkeys(
         ["ports", "service"], "Mayfly opens no port, so delete it. `mayfly kubeconfig` lets kubectl forward one."
@@ -66,11 +71,14 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 def stands_for(key: str, written: Iterable[str]) -> str | None:
     """Which of the written keys was meant to be this missing one."""
-    return next((each for each in written if _OUR_NAMES.get(each) == key), None) or nearest(key, written)
+    unknown = [each for each in written if each not in _WITHOUT_A_COUNTERPART]
+    return next((each for each in unknown if _OUR_NAMES.get(each) == key), None) or nearest(key, unknown)
 
 
-def unknown_key(key: str, valid: Collection[str]) -> str:
-    return f"unknown key `{key}`. {_hint(key, sorted(valid))}"
+def unknown_key(key: str, valid: Collection[str], *, is_sure: bool = False) -> str:
+    """If it `is_sure`, the one valid key was meant."""
+    hint = f"Did you mean `{next(iter(valid))}`?" if is_sure else _hint(key, sorted(valid))
+    return f"unknown key `{key if key.isprintable() else ascii(key)[1:-1]}`. {hint}"
 
 
 def _hint(key: str, valid: list[str]) -> str:

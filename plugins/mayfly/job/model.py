@@ -19,6 +19,7 @@ from mayfly.job.pod_config import PodConfig, overlay
 from mayfly.job.schedule import check_cron, check_timezone
 from mayfly.job.units import Dollars, Duration, Size
 
+_OFF = ("false", "no", "off", "none")
 _VARIABLES_OF_THE_GANG = {"NODE_RANK", "PET_NODE_RANK", "NNODES", "MASTER_ADDR", "JOB_COMPLETION_INDEX"}
 
 
@@ -46,6 +47,12 @@ def _check_script(script: str) -> str:
     if not script.strip():
         raise ValueError("it is empty. Give a command, such as `torchrun train.py`.")
     return script
+
+
+def _check_image(image: str, info: ValidationInfo) -> str:
+    if info.context and (prefix := re.match(r"\w+://|docker:(?=.*[/:])(?!\d+/)(?!.*@)", image)):
+        raise ValueError(f"give the image's name alone, without `{prefix[0]}`.")
+    return image
 
 
 def _from_job_folder(path: Path, info: ValidationInfo) -> Path:
@@ -96,7 +103,7 @@ def _check_mount_paths(mounts: Any, info: ValidationInfo) -> Any:
 
 
 def _parse_accelerators(value: Any) -> Any:
-    if value is None or str(value).strip().lower() in {"none", "cpu"}:
+    if value is None or str(value).strip().lower() in {"cpu", *_OFF}:
         return None
     if isinstance(value, dict) and set(value) == {"name", "count"}:
         return value
@@ -108,9 +115,6 @@ def _parse_accelerators(value: Any) -> Any:
 
 def _parse_own_accelerators(value: Any) -> Any:
     return _parse_accelerators(value) or "none"
-
-
-_OFF = ("false", "no", "off", "none")
 
 
 def _unless_off(value: Any) -> Any:
@@ -222,7 +226,7 @@ class Job(Strict):
     schedule: Annotated[str, AfterValidator(check_cron)] | None = None
     timezone: Annotated[str, AfterValidator(check_timezone)] = "UTC"
     max_active_runs: int = Field(default=1, ge=1, le=1000)
-    image: str | None = None
+    image: Annotated[str, AfterValidator(_check_image)] | None = None
     workdir: JobPath | None = None
     setup: Text | None = None
     run: Annotated[Text, AfterValidator(_check_script)]

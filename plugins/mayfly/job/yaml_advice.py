@@ -11,6 +11,8 @@ _CAUSES = {
     r"character '(.)' that cannot start": r"YAML lets no value start with \1. Put the value in quotes.",
     "mapping values are not allowed": f"a colon and a space stand inside a value. {_QUOTE_IT}",
     "undefined alias|scanning an alias": "YAML reads a leading * as an alias. If not one, put the value in quotes.",
+    "scanning a block scalar": "after a leading | or > the text starts on the next line. Or put the value in quotes.",
+    "scanning an anchor|sequence entries are not allowed": f"YAML takes a part of this line for its own. {_QUOTE_IT}",
     "escape": "in double quotes a backslash starts an escape. Use single quotes.",
     "<block end>, but found '<scalar>'": f"more follows a closing quote or bracket. {_QUOTE_IT}",
     "<block end>, but found '(<block|[-?])": "this line's indentation fits none of those above it. Line it up.",

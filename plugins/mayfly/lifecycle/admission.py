@@ -16,6 +16,7 @@ from mayfly.targets.base import ObjectionError
 from mayfly.targets.registry import target_names, target_of
 
 _TARGETS_OF_THE_CLOUDS = {"gcp": "gke", "google": "gke", "azure": "aks", "k8s": "kubernetes"}
+_REACHED_AS_AN_EXISTING_CLUSTER = {"aws", "eks"}
 
 
 def admit(path: Path, overrides: Mapping[str, str] | None = None, only_target: str | None = None) -> Job:
@@ -79,6 +80,8 @@ def _check_mount_paths(job: Job) -> None:
 
 
 def _unknown_target(name: str) -> str:
+    if name.lower() in _REACHED_AS_AN_EXISTING_CLUSTER and "eks" not in target_names():
+        return f"unknown target `{name}`. Mayfly creates no cluster there. `kubernetes` runs on one that you have."
     meant = _TARGETS_OF_THE_CLOUDS.get(name.lower().partition("/")[0]) or nearest(name, target_names())
     hint = f"Did you mean `{meant}`? " if meant else ""
     return f"unknown target `{name}`. {hint}This version has: {', '.join(target_names())}."

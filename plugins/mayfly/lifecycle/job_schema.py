@@ -50,7 +50,7 @@ class _AsTyped(GenerateJsonSchema):
 
     def literal_schema(self, schema: Any) -> JsonSchemaValue:
         words = schema["expected"]
-        return {"enum": [*words, *(int(word) for word in words if word.isdecimal())]}
+        return {"enum": [*words, *(int(word) if word.isdecimal() else word.upper() for word in words)]}
 
     def default_schema(self, schema: Any) -> JsonSchemaValue:
         """A key without a value is unset."""

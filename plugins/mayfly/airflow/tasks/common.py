@@ -25,7 +25,7 @@ def current_run(context: Context) -> str:
     """From the lease store, never from an XCom: those are wiped when a task is cleared."""
     if lease := rounds(context)[0]:
         return lease.run
-    raise AirflowFailException("This run has no lease. Clear its lease task, or check that tasks share MAYFLY_HOME.")
+    raise AirflowFailException("This run has no lease. Clear its lease task, or check that tasks share the state.")
 
 
 def handoff(context: Context) -> Handoff:

@@ -14,6 +14,7 @@ from mayfly.airflow.params import request_from
 from mayfly.airflow.tasks.cluster import ClusterOperator
 from mayfly.airflow.tasks.common import final_when_explained, handoff, resolve_secrets, rounds, with_connections
 from mayfly.errors import BadInputError, MayflyError
+from mayfly.job.doubts import doubts_about
 from mayfly.job.model import is_valid_name
 from mayfly.lease import Origin
 from mayfly.lifecycle import opening, resuming
@@ -46,8 +47,8 @@ class LeaseOperator(ClusterOperator):
             lease.owner.airflow_url = airflow_url()
             resuming.check(lease.job, origin.resumes)
             opening.open_run(lease)
-            for obstacle in alerts.obstacles(job.alerts):
-                log.warning("%s", obstacle)
+            for warning in (*doubts_about(job), *alerts.obstacles(job.alerts)):
+                log.warning("%s", warning)
         return run
 
     def _end_earlier_round(self, run: str) -> None:

@@ -1,0 +1,23 @@
+"""What a valid job most likely does not mean."""
+
+import re
+
+from mayfly.job.model import Job
+
+
+def doubts_about(job: Job) -> list[str]:
+    found = [
+        f"`{name}` is a variable here. If the key was meant, unindent it."
+        for name in job.envs
+        if name in Job.model_fields
+    ]
+    found += [
+        f"{name} is the very text {value}, as variables are not expanded in `envs`. Use `export` in `run`."
+        for name, value in job.envs.items()
+        if re.search(rf"\$\{{?{name}\b", value)
+    ]
+    foreign = set(re.findall(r"\$\{?((?:SKYPILOT|DSTACK)_\w+)", f"{job.setup} {job.run}")) - {*job.envs, *job.secrets}
+    if foreign:
+        ours = "NNODES, NODE_RANK, MASTER_ADDR and GPUS_PER_NODE"
+        found.append(f"Mayfly does not set {', '.join(sorted(foreign))}. It sets {ours}; a bare torchrun needs none.")
+    return found
