@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mayfly import settings
+from mayfly.gang.api import KubernetesApi
 from mayfly.targets.local.cluster import host
 from mayfly.targets.local.cluster.spec import HOST_LOOPBACK, IMAGE
 from mayfly.toolchain import PULUMI, TRAINING_PYTHON
@@ -45,6 +46,10 @@ def count_pulumis(folder: Path) -> Path:
     wrapper.write_text(f'#!/bin/sh\necho "$*" >> {log}\nexec {real} "$@"\n')
     wrapper.chmod(0o700)
     return starts
+
+
+def api_of(cluster: Path) -> KubernetesApi:
+    return KubernetesApi(lambda: dict(json.loads((cluster / "kubeconfig").read_text())))
 
 
 def plain_settings(root: Path) -> dict[str, Any]:

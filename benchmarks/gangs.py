@@ -1,11 +1,11 @@
 """Mayfly's calls to the cluster's API, and its memory, while a gang of 2 and one of 8 train on `local`."""
 
-import json
 import re
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.arena import api_of
 from benchmarks.recovery import cluster_of, family, is_the_sidecar
 from mayfly.gang.api import KubernetesApi
 from tests.support import wait_for
@@ -28,7 +28,7 @@ def measure(project: Project, size: int) -> dict[str, float]:
     command = project.start("run", "gang", "--set", f"num_nodes={size}")
     wait_for(lambda: len(project.gates()) == size and "The gang is up" in command.output, "the gang", pause=1)
     [cluster] = project.home.glob("clusters/*")
-    api = KubernetesApi(lambda: dict(json.loads((cluster / "kubeconfig").read_text())))
+    api = api_of(cluster)
     before, began = calls_so_far(api), time.perf_counter()
     time.sleep(SECONDS)
     calls = (calls_so_far(api) - before) / (time.perf_counter() - began)

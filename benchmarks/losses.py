@@ -1,14 +1,12 @@
 """The share of training time that is kept when a node is lost every two minutes, for ten."""
 
 import itertools
-import json
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.arena import MAYFLY, PLAIN, Arena, arena
-from mayfly.gang.api import KubernetesApi
+from benchmarks.arena import MAYFLY, PLAIN, Arena, api_of, arena
 from mayfly.targets.local.cluster import host
 from tests.support import wait_for
 
@@ -41,7 +39,7 @@ def sleep_until(moment: float) -> None:
 
 def lose_a_node(cluster: Path, turn: int) -> None:
     """The oldest and the newest in turn, which is rank 0's as often as not."""
-    api = KubernetesApi(lambda: dict(json.loads((cluster / "kubeconfig").read_text())))
+    api = api_of(cluster)
     node = sorted(each["metadata"]["name"] for each in api.items("/api/v1/nodes"))[-(turn % 2)]
     host.kill_node(cluster, node)
     time.sleep(SECONDS_UNTIL_THE_CLOUD_NOTICES)

@@ -15,11 +15,11 @@ import psutil
 from mayfly import processes
 from mayfly.airflow.api import AirflowApi
 from mayfly.airflow.standalone import instance
+from mayfly.airflow.standalone.supervisor import SERVICES
 from mayfly.cli.ui import instance_for
 from tests.support import wait_for
 from tests.support.project import Project
 
-SERVICES = ("api-server", "scheduler --skip-serve-logs", "dag-processor", "triggerer --skip-serve-logs")
 ONE_TASK = """
 from airflow.sdk import DAG, task
 with DAG("one", schedule=None, is_paused_upon_creation=False):
@@ -58,14 +58,14 @@ def by_hand(root: Path) -> float:
     wanted = instance_for(None, port=processes.free_port(), runs_schedules=False)
     env = wanted.model_copy(update={"dags_folder": root / "dags"}).prepare()
 
-    def start(arguments: str) -> psutil.Popen:
-        command = [sys.executable, "-m", "airflow", *arguments.split()]
+    def start(arguments: list[str]) -> psutil.Popen:
+        command = [sys.executable, "-m", "airflow", *arguments]
         return psutil.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     began = time.time()
     if not instance.database().exists():
-        start("db migrate").wait()
-    services = [start(each) for each in SERVICES]
+        start(["db", "migrate"]).wait()
+    services = [start(each) for each in SERVICES.values()]
     try:
         api = AirflowApi(wanted.url, instance.USER, instance.password())
         wait_for(lambda: not api.why_not_up() and api.get("dags", "one"), "Airflow", pause=0.2)

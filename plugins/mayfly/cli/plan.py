@@ -32,13 +32,15 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
         for shown, steps in zip(placements, previews, strict=True):
             shown["preview"] = steps
     times = next_runs(job.schedule, job.timezone, now(), 3) if job.schedule else []
+    doubts = doubts_about(job)
     if as_json:
-        warnings = {"warnings": doubts_about(job)}
         upcoming = [time.isoformat() for time in times]
-        print_json({"job": job.model_dump(mode="json"), "placements": placements, "next_runs": upcoming} | warnings)
+        print_json(
+            {"job": job.model_dump(mode="json"), "placements": placements, "next_runs": upcoming, "warnings": doubts}
+        )
         return
     say(f"{job.name} ({path})", "bold")
-    _row("warning", "\n".join(doubts_about(job)))
+    _row("warning", "\n".join(doubts))
     _row("size", job.size)
     for label in ("image", "workdir", "setup", "run"):
         _row(label, str(getattr(job, label) or ""))

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from mayfly.errors import BadInputError
 from mayfly.job.document import MAX_BYTES, Document, DocumentError, Location, Null
-from mayfly.job.hints import nearest, stands_for, unknown_key
+from mayfly.job.hints import mistaken_key, nearest, stands_for, unknown_key
 from mayfly.job.model import Job
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -98,7 +98,7 @@ class JobFile:
             case "extra_forbidden":
                 text = unknown_key(str(location[-1]), _keys_around(model, problem["loc"]))
             case "missing" if typo := stands_for(str(location[-1]), problem["input"]):
-                location, text = (*location[:-1], typo), unknown_key(typo, [str(location[-1])], is_sure=True)
+                location, text = (*location[:-1], typo), mistaken_key(typo, str(location[-1]))
             case "missing":
                 text = f"`{location[-1]}` is missing. Add it, as in `{example}`."
             case "value_error":

@@ -75,10 +75,16 @@ def stands_for(key: str, written: Iterable[str]) -> str | None:
     return next((each for each in unknown if _OUR_NAMES.get(each) == key), None) or nearest(key, unknown)
 
 
-def unknown_key(key: str, valid: Collection[str], *, is_sure: bool = False) -> str:
-    """If it `is_sure`, the one valid key was meant."""
-    hint = f"Did you mean `{next(iter(valid))}`?" if is_sure else _hint(key, sorted(valid))
-    return f"unknown key `{key if key.isprintable() else ascii(key)[1:-1]}`. {hint}"
+def unknown_key(key: str, valid: Collection[str]) -> str:
+    return f"unknown key `{_visibly(key)}`. {_hint(key, sorted(valid))}"
+
+
+def mistaken_key(key: str, meant: str) -> str:
+    return f"unknown key `{_visibly(key)}`. Did you mean `{meant}`?"
+
+
+def _visibly(key: str) -> str:
+    return key if key.isprintable() else ascii(key)[1:-1]
 
 
 def _hint(key: str, valid: list[str]) -> str:
