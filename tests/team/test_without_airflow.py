@@ -88,6 +88,6 @@ def test_tasks_share_nothing_but_the_state(own_service, tmp_path):
             f"state/leases/closed/{run}.json"
         ]
     used = [line.split() for line in (homes / "used").read_text().splitlines()]
-    assert {task for task, _, _ in used} >= {"lease", "provision", "train", "collect", "destroy", "verdict"}
+    assert {task for task, _, _ in used} - {"sweep"} == {"lease", "provision", "train", "collect", "destroy", "verdict"}
     assert len({home for _, home, _ in used}) == len(used)
     assert service.namespaces() == []

@@ -51,6 +51,7 @@ def reached(cap):
 @pytest.mark.parametrize(
     ("keys", "title", "step"),
     [
+        ({"cause": "train: rank 1 exited with 3"}, "nightly failed", "mayfly logs nightly-"),
         ({"cause": "train: rank 1 exited with 3"}, "nightly failed", " --rank 1`, and mend"),
         ({"cause": reached("max_cost ($50.00)")}, "nightly reached its max_cost", "Raise max_cost"),
         ({"cause": reached("max_duration (2h)")}, "nightly reached its max_duration", "run nightly --resume nightly-"),

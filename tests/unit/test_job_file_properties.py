@@ -8,7 +8,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from mayfly.errors import BadInputError
-from mayfly.job.document import Document
+from mayfly.job.document import Document, DocumentError
 from mayfly.lifecycle.admission import admit
 from tests.support import CHECKOUT
 
@@ -106,3 +106,15 @@ def test_a_damaged_file_is_a_job_or_is_refused_with_its_line(folder, text, edits
 @given(any_values)
 def test_any_quoted_text_survives(text):
     assert Document.parse(f"key: {json.dumps(text)}").value == {"key": text}
+
+
+@seed(9)
+@given(st.text("ab:-[]{},&*!|>'\"#<?% \n\t", max_size=30))
+def test_no_text_crashes_the_reader(text):
+    try:
+        Document.parse(text)
+    except DocumentError as error:
+        line = error.line
+    else:
+        line = 1
+    assert 1 <= line <= text.count("\n") + 2
