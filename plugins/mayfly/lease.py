@@ -142,9 +142,7 @@ class Input(BaseModel):
 
     @property
     def bucket(self) -> Bucket | None:
-        """Not parsed, since an artifact may have any name."""
-        scheme, is_a_url, path = self.location.partition("://")
-        return Bucket(scheme, tuple(path.split("/"))) if is_a_url else None
+        return Bucket.at(self.location) if "://" in self.location else None
 
 
 class GateCheck(BaseModel):

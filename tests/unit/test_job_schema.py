@@ -1,5 +1,4 @@
 import json
-import re
 
 import pytest
 import yaml
@@ -7,11 +6,9 @@ from jsonschema import Draft7Validator
 
 from mayfly.lifecycle.job_schema import job_schema
 from tests.support import CHECKOUT
+from tests.support.manual import JOBS_IN_THE_DOCS
 
 SHIPPED = json.loads((CHECKOUT / "include/job.schema.json").read_text())
-IN_THE_DOCS = [
-    text for page in CHECKOUT.glob("docs/*.md") for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)
-]
 AS_PEOPLE_TYPE = """
 x-anchors: {any: thing}
 run: true
@@ -38,7 +35,7 @@ def test_the_shipped_schema_is_the_models():
 
 
 def test_it_takes_every_example():
-    texts = [AS_PEOPLE_TYPE, *IN_THE_DOCS, *(path.read_text() for path in CHECKOUT.glob("include/jobs/*"))]
+    texts = [AS_PEOPLE_TYPE, *JOBS_IN_THE_DOCS, *(path.read_text() for path in CHECKOUT.glob("include/jobs/*"))]
 
     assert [fault for text in texts for fault in faults_of(text)] == []
 

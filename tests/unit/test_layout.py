@@ -12,6 +12,7 @@ from kubernetes.client import V1CronJob, V1PersistentVolumeClaim
 from mayfly.job import JobFile
 from mayfly.targets.registry import target_names
 from tests.support import CHECKOUT
+from tests.support.manual import JOBS_IN_THE_DOCS, PAGES
 
 PACKAGE = CHECKOUT / "plugins/mayfly"
 LAYERS = [
@@ -30,7 +31,6 @@ LAYERS = [
     "lease",
     "job",
 ]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
 @cache
@@ -98,9 +98,7 @@ def test_programs_and_training_code_import_nothing_from_mayfly():
     assert [name for path in CHECKOUT.glob("include/**/*.py") for name in imports_of(path) if "mayfly" in name] == []
 
 
-@pytest.mark.parametrize(
-    "text", [text for page in PAGES for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)]
-)
+@pytest.mark.parametrize("text", JOBS_IN_THE_DOCS)
 def test_the_job_files_in_the_docs_are_valid(tmp_path, text):
     (tmp_path / "job.yaml").write_text(text)
 

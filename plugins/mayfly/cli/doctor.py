@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 
-from mayfly import settings
+from mayfly import connections, settings
 from mayfly.airflow.connections import in_a_command
 from mayfly.alerts import channels, messages
 from mayfly.cli.machine import every_target, tools_of
@@ -108,6 +108,8 @@ def _account(job: Job, placement: Placement, *, insist: bool) -> Iterator[Findin
     if not target.usual_conn_id and not job.bucket:
         return
     try:
+        if not insist and (named := placement.options.get("conn_id")):
+            connections.get(named)
         if not insist and not target.has_visible_credentials(placement):
             yield None, f"no credentials are set up. `mayfly doctor {job.name}` also tries this machine's own identity."
             return

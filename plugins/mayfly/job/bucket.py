@@ -45,6 +45,12 @@ class Bucket:
                 raise ValueError(f"{part!r} cannot name a {kind}, which takes {rule}. Write {FORMS}.")
         return bucket
 
+    @classmethod
+    def at(cls, url: str) -> "Bucket":
+        """For a URL of Mayfly's own making. It is not checked, since an artifact may have any name."""
+        scheme, _, path = url.partition("://")
+        return cls(scheme, tuple(path.split("/")))
+
     @property
     def account(self) -> str | None:
         return self.parts[0] if self.scheme == "az" else None

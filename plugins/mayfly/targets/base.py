@@ -217,7 +217,7 @@ class Target(ABC):
     # The account.
 
     def has_visible_credentials(self, placement: Placement) -> bool:
-        """Whether any are set up here, short of asking a metadata server. Raises MissingConnectionError."""
+        """Whether any are set up here, short of asking a metadata server."""
         return True
 
     def examine(self, job: Job, cluster: Cluster) -> Iterator[Finding]:

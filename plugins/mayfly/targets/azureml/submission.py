@@ -132,7 +132,7 @@ class Submission:
 
 
 def _wasbs(url: str) -> str:
-    bucket = Bucket("az", tuple(url.removeprefix("az://").split("/")))
+    bucket = Bucket.at(url)
     return f"wasbs://{bucket.name}@{bucket.account}.blob.core.windows.net/{quote(bucket.path)}".rstrip("/") + "/"
 
 

@@ -119,11 +119,6 @@ class KubernetesTarget(PodTarget):
             "server": known.server_and_user(str(context))[0]["server"],
         }
 
-    def has_visible_credentials(self, placement: Placement) -> bool:
-        if conn_id := _options(placement).conn_id:
-            connections.get(conn_id)
-        return True
-
     def prepare(self, job: Job, cluster: Cluster) -> dict[str, str]:
         if (version := self._namespaces(cluster).version()) < OLDEST_KUBERNETES:
             has, needs = (".".join(map(str, each)) for each in (version, OLDEST_KUBERNETES))
