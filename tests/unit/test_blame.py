@@ -13,9 +13,10 @@ from mayfly.gang.pod.protocol import Pulse, Report
 from mayfly.gang.pod_status import PodRank
 from mayfly.gang.status import GangStatus
 from mayfly.gang.watch import Ending
-from mayfly.lease import Attempt
-from mayfly.lifecycle import attempts
+from mayfly.lease import Attempt, Phase
+from mayfly.lifecycle import attempts, verdict
 from mayfly.records import now
+from mayfly.text import blamed_rank
 from tests.support import make_lease
 from tests.unit.test_gang import DONE, SUPPORT, ScriptedGang, pod, status
 
@@ -98,6 +99,25 @@ def test_only_a_request_that_got_past_the_api_counts_against_a_node(error, answe
             raise error
 
     assert GangClient(Api(), make_lease(), SUPPORT).node_answers("pod") is answers
+
+
+@pytest.mark.parametrize(
+    "gang",
+    [
+        status(STOPPED, CRASHED),
+        status(STOPPED, Report(5, error="could not start: no rights")),
+        status(STOPPED, TRAINING, pods=[pod(0)]),
+        status(DONE, STOPPED),
+    ],
+)
+def test_alerts_and_the_page_find_the_rank_in_each_wording_of_a_cause(gang):
+    lease = make_lease()
+    lease.phases = {name: Phase(started=now(), ended=now()) for name in verdict.PHASES}
+    lease.phases["train"].error = gang.cause()
+
+    [cause] = verdict.faults(lease, dict.fromkeys(verdict.PHASES, "success"))
+
+    assert blamed_rank(cause) == 1
 
 
 def second_rank(report, its_pod):
