@@ -46,7 +46,7 @@ def runs_of(job: str) -> list[Lease]:
     if runs := [lease for lease in leases if job == lease.job.name]:
         return runs
     if not leases:
-        raise BadInputError(f"There is no run or job named {job}: nothing has run yet.")
+        raise BadInputError(f"{job} has no runs: nothing has run yet. Start one with `mayfly run`.")
     close = get_close_matches(job, {name for lease in leases for name in (lease.run, lease.job.name)}, n=1)
     advice = f"Did you mean `{close[0]}`?" if close else "`mayfly history` lists the runs."
     raise BadInputError(f"No run, and no job that has run, is named {job}. {advice}")
