@@ -35,7 +35,7 @@ typed_values = st.one_of(  # each as it is meant, and as it is written
     any_values.map(lambda text: (text, json.dumps(text))),
 )
 SPELLINGS = {
-    "max_duration": ["90m", "1h30m", "1.5h", "1 hour 30 min", "'5400s'"],
+    "max_duration": ["90m", "1h30m", "1.5h", ".5h 60m", "1 hour 30 min", "'5400s'"],
     "max_cost": ["400", "$400", "400.00", "400 USD"],
     "disk_size": ["256G", "256GB", "256 GiB", "256", "0.25T"],
     "accelerators": ["a100:8", "A100:8", "'A100: 8'"],

@@ -49,6 +49,6 @@ def _parse_dollars(value: Any) -> Any:
 
 
 Size = Annotated[str, BeforeValidator(_parse_size)]
-_DurationText = Annotated[str, Field(pattern=r"^\s*\d[\d.]*\s*[A-Za-z]")]
+_DurationText = Annotated[str, Field(pattern=r"^\s*\.?\d[\d.]*\s*[A-Za-z]")]
 Duration = Annotated[timedelta, BeforeValidator(parse_duration, _DurationText), PlainSerializer(duration_text)]
 Dollars = Annotated[float, BeforeValidator(_parse_dollars, str)]
