@@ -147,8 +147,9 @@ class Sidecar:
             self.report.stopped = self._must_stop()
             self.report.error = None if self.report.stopped else f"could not start: {_for_the_user(error)}"
             return False
-        self.report.restored = sorted(each.name for each in restored_and_damaged(RESULTS)[0])[:20]
-        self.report.restored_ids = " ".join(sorted(each.id[-6:] for each in restored_and_damaged(RESULTS)[0]))
+        restored, _ = restored_and_damaged(RESULTS)
+        self.report.restored = sorted(each.name for each in restored)[:20]
+        self.report.restored_ids = " ".join(sorted(each.id[-6:] for each in restored))
         self._post()
         self._wait(lambda: self._must_stop() or len(reports_on(self.board.entries)) >= self.size)
         # From here on Airflow takes the gang for started, so only this limit keeps its nodes from idling all night.
