@@ -12,6 +12,7 @@ from mayfly.job import Job
 from mayfly.lease import Cluster
 
 _SECONDS_TO_DELETE = 3600
+_LONGEST_PAUSE = 5
 
 
 def connection_of(found: Mapping[str, str]) -> Connection:
@@ -34,9 +35,15 @@ def kubeconfig_for(cluster: Cluster, server: Mapping[str, Any], user: Mapping[st
     }
 
 
-def wait_until_gone(what: str, is_gone: Callable[[], bool]) -> None:
-    deadline, pause = time.monotonic() + _SECONDS_TO_DELETE, 0.5
-    while not is_gone():
+def comes_true(condition: Callable[[], bool], within_seconds: float) -> bool:
+    deadline, pause = time.monotonic() + within_seconds, 0.5
+    while not condition():
         if time.monotonic() > deadline:
-            raise LeakError(f"{what} is still there an hour after its delete. Look at what holds it.")
-        time.sleep(pause := min(pause * 1.3, 10))
+            return False
+        time.sleep(pause := min(pause * 1.3, _LONGEST_PAUSE))
+    return True
+
+
+def wait_until_gone(what: str, is_gone: Callable[[], bool]) -> None:
+    if not comes_true(is_gone, _SECONDS_TO_DELETE):
+        raise LeakError(f"{what} is still there an hour after its delete. Look at what holds it.")

@@ -1,8 +1,6 @@
 """The `azureml` target: one compute in a workspace that lasts, with its jobs and its secrets."""
 
-import logging
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -35,11 +33,8 @@ if TYPE_CHECKING:
     from mayfly.targets.azureml.vault import Vault
     from mayfly.targets.azureml.workspace import Workspace
 
-log = logging.getLogger(__name__)
-
 _DESCRIBED = (INSTALLATION_LABEL, RUN_LABEL, DEADLINE_LABEL)  # Azure's pages disagree on whether a compute keeps tags
 _WITH_SECRETS = "with-secrets"
-_SECONDS_FOR_JOBS_TO_END = 300
 
 
 class AzureMlTarget(RentedTarget):
@@ -162,18 +157,18 @@ class AzureMlTarget(RentedTarget):
     def prepare(self, job: Job, cluster: Cluster) -> dict[str, str]:
         NODE_KIT.paths()
         workspace = _workspace(cluster.found)
-        region = _existing(workspace, workspace.id)["location"]
+        region = workspace.existing(workspace.id)["location"]
         pool = self.training_pool(job, cluster.placement, cluster.machines)
         size = account.size_on_offer(workspace.regional(region, "vmSizes"), pool) or {}
         found = {
             "region": region,
-            "client_id": _existing(workspace, cluster.found["identity"])["properties"]["clientId"],
+            "client_id": workspace.existing(cluster.found["identity"])["properties"]["clientId"],
             "memory_gb": str(size.get("memoryGB") or 2),
         }
         if _has_secrets(job):
             from mayfly.targets.azureml.vault import Vault
 
-            found |= _find_the_vault(workspace)
+            found |= workspace.find_the_vault()
             Vault(workspace.api, found["vault_url"], cluster.name).names()  # a refusal costs nothing yet
         return found
 
@@ -206,7 +201,7 @@ class AzureMlTarget(RentedTarget):
             if compute_name(name) == compute["name"].lower() and values[:1] == [installation]:
                 cluster = Cluster(name=name, placement=Placement(target=self.name), found=dict(found))
                 with suppress(UnreachableError):  # which must not hide a compute
-                    cluster.found |= _find_the_vault(workspace) if _WITH_SECRETS in values else {}
+                    cluster.found |= workspace.find_the_vault() if _WITH_SECRETS in values else {}
                 sightings.append(Sighting(cluster, dict(zip(_DESCRIBED, values, strict=False))))
         return sightings
 
@@ -224,7 +219,7 @@ class AzureMlTarget(RentedTarget):
         with ExitStack() as afterwards:
             afterwards.callback(wait_until_gone, cluster.name, partial(workspace.delete_or_see_gone, cluster.name))
             afterwards.callback(_clear_the_vault, cluster, workspace)
-            _end_jobs(workspace, cluster.name)
+            workspace.end_jobs(cluster.name)
 
     def gang(self, lease: Lease, cluster: Cluster) -> "JobGang":
         from mayfly.targets.azureml.gang import JobGang
@@ -279,31 +274,6 @@ def _vault(cluster: Cluster, workspace: "Workspace") -> "Vault | None":
 def _clear_the_vault(cluster: Cluster, workspace: "Workspace") -> None:
     if vault := _vault(cluster, workspace):
         vault.clear()
-
-
-def _find_the_vault(workspace: "Workspace") -> dict[str, str]:
-    vault = _existing(workspace, _existing(workspace, workspace.id)["properties"]["keyVault"])
-    return {"vault": vault["id"], "vault_url": vault["properties"]["vaultUri"]}
-
-
-def _existing(workspace: "Workspace", resource_id: str) -> dict[str, Any]:
-    if not (found := workspace.api.get(resource_id)):
-        raise UnreachableError(f"Azure no longer knows {resource_id}.")
-    return found
-
-
-def _end_jobs(workspace: "Workspace", cluster: str) -> None:
-    """What a compute's delete does to its jobs, and to the outputs that they are storing, is not documented."""
-    deadline, pause = time.monotonic() + _SECONDS_FOR_JOBS_TO_END, 0.5
-    while jobs := workspace.unfinished_jobs(cluster):
-        if time.monotonic() > deadline:
-            log.warning("The job %s is still %s. Deleting its compute all the same.", jobs[0].name, jobs[0].status)
-            return
-        for job in jobs:
-            if job.needs_a_cancel:
-                log.info("Cancelling the job %s", job.name)
-                workspace.cancel(job.name)
-        time.sleep(pause := min(pause * 1.3, 5))
 
 
 TARGET = AzureMlTarget()

@@ -23,6 +23,7 @@ from mayfly.targets.azureml.status import JobStatus, NodeRank, Silence, status_o
 from mayfly.targets.azureml.submission import Submission
 from mayfly.targets.azureml.watch import JobWatch
 from mayfly.targets.azureml.workspace import Workspace
+from mayfly.targets.remote import comes_true
 
 if TYPE_CHECKING:
     from mayfly.targets.azureml.vault import Vault
@@ -126,9 +127,7 @@ class JobGang(Gang[NodeRank]):
         self._await_the_end(_SECONDS_TO_CANCEL)  # or the next job would spend its time in the queue behind it
 
     def _await_the_end(self, seconds: float) -> None:
-        deadline, pause = time.monotonic() + seconds, 0.5
-        while (job := self.job()) and not job.is_over and time.monotonic() < deadline:
-            time.sleep(pause := min(pause * 1.3, 5))
+        comes_true(lambda: not (job := self.job()) or job.is_over, seconds)
 
     def job(self) -> JobState | None:
         return self.workspace.job(self.submission.name)

@@ -15,18 +15,30 @@ from mayfly.targets.azure_api import PUBLIC_ENDPOINT, AzureApi, asking, said, un
 from mayfly.targets.azureml.job_state import JobState
 from mayfly.targets.azureml.options import compute_name
 from mayfly.targets.azureml.symptoms import SYMPTOMS
-from mayfly.targets.remote import connection_of
+from mayfly.targets.remote import comes_true, connection_of
 
 if TYPE_CHECKING:  # it takes seconds to import, and only a submit and a cancel need it
     from azure.ai.ml import MLClient
     from azure.ai.ml.entities import Command
 
+log = logging.getLogger(__name__)
+
 _WORTH_ANOTHER_TRY = {401, 408, 409, 429}
+_SECONDS_FOR_JOBS_TO_END = 300
 
 
 class Workspace:
     def __init__(self, found: Mapping[str, str]) -> None:
         self.api, self.id = AzureApi(connection_of(found), found["subscription"]), found["workspace"]
+
+    def existing(self, resource_id: str) -> dict[str, Any]:
+        if not (found := self.api.get(resource_id)):
+            raise UnreachableError(f"Azure no longer knows {resource_id}.")
+        return found
+
+    def find_the_vault(self) -> dict[str, str]:
+        vault = self.existing(self.existing(self.id)["properties"]["keyVault"])
+        return {"vault": vault["id"], "vault_url": vault["properties"]["vaultUri"]}
 
     def compute_id(self, cluster: str) -> str:
         return f"{self.id}/computes/{compute_name(cluster)}"
@@ -85,6 +97,20 @@ class Workspace:
             except HttpResponseError:
                 if (job := self.job(name)) and job.needs_a_cancel:  # else it has just ended by itself
                     raise
+
+    def end_jobs(self, cluster: str) -> None:
+        """What a compute's delete does to its jobs, and to the outputs that they are storing, is not documented."""
+
+        def have_all_ended() -> bool:
+            jobs = self.unfinished_jobs(cluster)
+            for job in jobs:
+                if job.needs_a_cancel:
+                    log.info("Cancelling the job %s", job.name)
+                    self.cancel(job.name)
+            return not jobs
+
+        if not comes_true(have_all_ended, _SECONDS_FOR_JOBS_TO_END):
+            log.warning("A job of %s has not ended since its cancel. Deleting its compute all the same.", cluster)
 
     def _error_of(self, name: str) -> str:
         """Only the run history knows why a job has failed. It is a service of its own, and may be out of reach."""
