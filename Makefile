@@ -81,7 +81,7 @@ check-machine: check-python
 $(INSTALLED): requirements.txt pyproject.toml | check-python
 	@$(PYTHON) -m venv .venv || \
 		{ echo "This Python cannot make a virtual environment. On Debian and Ubuntu, install python3-venv." >&2; exit 1; }
-	@echo "Installing the Python packages into .venv (a minute or two, once)"
+	@echo "Installing the Python packages into .venv (2 GB and a few minutes, once)"
 	$(BIN)/python -m pip install --quiet --compile --requirement requirements.txt
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	$(BIN)/python -m compileall -q plugins

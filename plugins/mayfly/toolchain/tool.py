@@ -1,5 +1,6 @@
 """A set of programs that belong together, and how it is found or installed."""
 
+import itertools
 import logging
 import re
 import shutil
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from mayfly import files, settings
+from mayfly import background, files, settings
 from mayfly.errors import MachineError
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ class Tool:
         return self.paths()
 
     def _fetch(self) -> None:
-        log.info("Installing %s %s into %s", self.name, self.version, self.folder)
+        log.info("Installing %s into %s", self.name, self.folder)
         failures = []
         for source in self.sources:
             # Half an install is worth nothing. What was downloaded or compiled lies elsewhere, and is used again.
@@ -121,8 +122,10 @@ def _is_fit(fits: Callable[[Path], bool], program: Path) -> bool:
 
 def run_step(what: str, command: list[str | Path], cwd: Path, env: dict[str, str] | None = None) -> str:
     """Runs one step of an install and returns its output."""
+    minutes = itertools.count(1)
     try:
-        step = subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        with background.repeating(lambda: log.info("Still at work: %s, %d min so far", what, next(minutes)), 60):
+            step = subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     except OSError as error:
         raise MachineError(f"{what}: cannot run {command[0]} ({error.strerror})") from error
     if step.returncode != 0:
