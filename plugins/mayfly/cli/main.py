@@ -124,7 +124,7 @@ def ls(as_json: JsonOption = False) -> None:
 
 @app.command()
 def history(
-    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job's runs.")] = None,
+    job: Annotated[str | None, typer.Argument(metavar="JOB", help="Only this job's runs.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many runs to show.")] = 20,
     as_json: JsonOption = False,
 ) -> None:
@@ -151,7 +151,7 @@ def logs(
 def download(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or a job's: its last green run.")],
     folder: Annotated[
-        Path | None, typer.Argument(metavar="[FOLDER]", help="Default: the run's name, in this folder.")
+        Path | None, typer.Argument(metavar="FOLDER", help="Default: the run's name, in this folder.")
     ] = None,
 ) -> None:
     """Fetch a run's artifacts and verify each against its manifest. Overwrites nothing, and can be repeated."""
@@ -192,9 +192,7 @@ def reap(
 @app.command("exec")
 def exec_(
     run: RunArgument,
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Without one, a shell.")
-    ] = None,
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", help="Without one, a shell.")] = None,
     rank: Annotated[int, typer.Option(min=0, help="Whose pod.")] = 0,
 ) -> None:
     """Run a command, or a shell, beside a live run's script. Exits with the command's code."""
@@ -253,7 +251,7 @@ def setup() -> None:
 
 @app.command()
 def doctor(
-    job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job.")] = None,
+    job: Annotated[str | None, typer.Argument(metavar="JOB", help="Only this job.")] = None,
     send_alert: Annotated[bool, typer.Option("--send-alert", help="Also send a trial to each alert channel.")] = False,
 ) -> None:
     """Check this machine, the project's job files, and their credentials and quota."""
