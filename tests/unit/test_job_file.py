@@ -266,3 +266,20 @@ def test_bad_overrides(load, key, value, said):
 def test_an_unknown_target_flag(load):
     with pytest.raises(BadInputError, match="--target: unknown target `moon`"):
         load("run: x", only_target="moon")
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_missing"),
+    [
+        ("run: torchrun train.py", True),
+        ("run: torchrun --nnodes 2 --standalone ./src/train.py --lr 1\nsetup: pip install a && pip install b", True),
+        ("run: |\n  # tonight\n  export A=b\n\n  python3 -u train.py", True),
+        ("run: torchrun train.py\nworkdir: .", False),
+        ("run: torchrun /opt/train.py", False),
+        ("run: python -m trainer config.py", False),
+        ("run: cd /opt && python train.py", False),
+        ("run: python train.py\nsetup: pip install a; git clone URL .", False),
+    ],
+)
+def test_a_script_that_nothing_brings_is_doubted(load, keys, is_missing):
+    assert ["train.py. Name the folder" in each for each in doubts_about(load(keys))] == [True] * is_missing

@@ -10,6 +10,7 @@ import yaml
 from kubernetes.client import V1CronJob, V1PersistentVolumeClaim
 
 from mayfly.job import JobFile
+from mayfly.job.doubts import doubts_about
 from mayfly.targets.registry import target_names
 from tests.support import CHECKOUT
 from tests.support.manual import JOBS_IN_THE_DOCS, PAGES
@@ -102,7 +103,10 @@ def test_programs_and_training_code_import_nothing_from_mayfly():
 def test_the_job_files_in_the_docs_are_valid(tmp_path, text):
     (tmp_path / "job.yaml").write_text(text)
 
-    assert JobFile(tmp_path / "job.yaml").job().run.startswith("torchrun")
+    job = JobFile(tmp_path / "job.yaml").job()
+
+    assert job.run.startswith("torchrun")
+    assert doubts_about(job) == []
 
 
 def test_the_wheel_carries_every_file_that_the_package_reads(tmp_path):

@@ -4,6 +4,12 @@ import re
 
 from mayfly.job.model import Job
 
+# Installing packages and setting variables bring no script, and leave the folder as it is.
+_RUNS_A_SCRIPT_FROM_THE_WORKDIR = re.compile(
+    r"(?:[ \t]*(?:(?:pip3?|uv pip|apt|apt-get|export|set) [^\n;&|]*|#.*+)?(?:\n|&&|;))*+"
+    r"[ \t]*(?:torchrun|python[\d.]*)(?: +-\S+(?: +\d+)?)* +((?:\./)?\w[\w./-]*\.py)(?!\S)"
+)
+
 
 def doubts_about(job: Job) -> list[str]:
     found = [
@@ -20,4 +26,6 @@ def doubts_about(job: Job) -> list[str]:
     if foreign:
         ours = "NNODES, NODE_RANK, MASTER_ADDR and GPUS_PER_NODE"
         found.append(f"Mayfly does not set {', '.join(sorted(foreign))}. It sets {ours}; a bare torchrun needs none.")
+    if not job.workdir and (script := _RUNS_A_SCRIPT_FROM_THE_WORKDIR.match(f"{job.setup or ''}\n{job.run}")):
+        found.append(f"`run` starts in an empty folder, without {script[1]}. Name the folder that has it as `workdir`.")
     return found
