@@ -146,8 +146,8 @@ class Target(ABC):
             parts = module.split(".")  # one by one, since `find_spec` raises for a missing parent
             if not all(importlib.util.find_spec(".".join(parts[: end + 1])) for end in range(len(parts))):
                 raise BadInputError(
-                    f"The target `{self.name}` needs an extra: {module} is missing. Install Mayfly again with "
-                    f"[{self.name}] after its path, as in: pip install '/path/to/mayfly[{self.name}]'"
+                    f"The target `{self.name}` needs an extra: {module} is missing. Install Mayfly again, as in: "
+                    f"pip install '/path/to/mayfly[{self.name}]', or 'airflow-provider-mayfly[{self.name}] @ git+URL'"
                 )
 
     def check_machine(self) -> None:  # noqa: B027
