@@ -64,13 +64,15 @@ def test_with_airflow_and_the_reaper_dead_the_pods_save_and_end_by_themselves(st
         return {pod["status"]["phase"] for pod in json.loads(kubectl("get", "pods", "-o", "json"))["items"]}
 
     wait_for(lambda: phases() <= {"Succeeded", "Failed"}, "the pods to end")
-    assert checkpoints(stage, case) == ["last-0", "last-1"]
+    uploaded = project.run_folder(case.job).glob("checkpoints/.uploads/**/last-*")
+    assert {path.name: path.read_text() for path in uploaded} == {"last-0": "saved\n", "last-1": "saved\n"}
 
     wait_for(lambda: stage.is_silent(case), "the heartbeat to expire")
     assert "Would end: 1." in project.start("reap", "--dry-run").finish(0)
     stage.assert_something_is_left()
     project.start("reap").finish(0)
     assert "within its max_duration (2m)" in project.record(case.job)["cause"]
+    assert checkpoints(stage, case) == ["last-0", "last-1"]
     stage.assert_nothing_is_left()
 
 
