@@ -1,5 +1,6 @@
 """Turning job files into DAGs, beyond importing Airflow, beside building as many plain DAGs."""
 
+import gc
 import os
 import statistics
 import tempfile
@@ -11,16 +12,16 @@ from pathlib import Path
 from mayfly import settings
 
 EXAMPLES = ("demo", "nightly-gke", "nightly-aks", "nightly-azureml")
+COUNTS = (100, 1000)
+ROUNDS = 5
 
 
 def seconds_of(build: Callable[[], Sized], count: int) -> float:
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        if len(build()) != count:
-            raise SystemExit("Some DAGs are missing.")
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    gc.collect()  # a real parse is a new process, without the DAGs of the last
+    start = time.perf_counter()
+    if len(build()) != count:
+        raise SystemExit("Some DAGs are missing.")
+    return time.perf_counter() - start
 
 
 def write_jobs(folder: Path, count: int) -> None:
@@ -40,18 +41,28 @@ def main(root: Path) -> None:
     def plain_dags(count: int, settings: dict[str, object]) -> list[object]:
         return [plain_dag(f"plain-{number}", settings) for number in range(count)]
 
-    hundred = 0.0
-    for count in (100, 1000):
-        write_jobs(folder := root / f"jobs-{count}", count)
+    folders = {count: root / f"jobs-{count}" for count in COUNTS}
+    for count, folder in folders.items():
+        write_jobs(folder, count)
         raise_for_bad_job_files(folder)
-        ours = seconds_of(partial(job_dags, folder), count)
+    gc.collect()
+    gc.freeze()  # as Airflow's DAG processor does before it forks a parse
+
+    rounds: dict[int, list[tuple[float, float, float]]] = {count: [] for count in COUNTS}
+    for count in COUNTS * ROUNDS:  # in turn, since the machine's speed drifts
         plain = seconds_of(partial(plain_dags, count, plain_settings(root)), count)
+        ours = seconds_of(partial(job_dags, folders[count]), count)
+        os.environ["_AIRFLOW_PARSING_CONTEXT_DAG_ID"] = "job-1"
+        rounds[count].append((plain, ours, seconds_of(partial(job_dags, folders[count]), 1)))
+        del os.environ["_AIRFLOW_PARSING_CONTEXT_DAG_ID"]
+
+    hundred = 0.0
+    for count in COUNTS:
+        plain, ours, one = map(statistics.median, zip(*rounds[count], strict=True))
         hundred = hundred or ours
         print(f"{count:>5} DAGs: plain {plain:5.2f} s   Mayfly {ours:5.2f} s   {ours / plain:.2f}x")
         print(f"      against 100 files: {ours / hundred:.1f}x")
-        os.environ["_AIRFLOW_PARSING_CONTEXT_DAG_ID"] = "job-1"
-        print(f"      in a task, which needs one of them: {seconds_of(partial(job_dags, folder), 1):.3f} s")
-        del os.environ["_AIRFLOW_PARSING_CONTEXT_DAG_ID"]
+        print(f"      in a task, which needs one of them: {one:.3f} s")
 
 
 if __name__ == "__main__":
