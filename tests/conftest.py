@@ -20,7 +20,7 @@ for _name in [name for name in os.environ if name.startswith(_OF_THE_DEVELOPER)]
 os.environ["AIRFLOW_HOME"] = _airflow_home.name
 
 # No test may find the developer's own cloud accounts, or probe a metadata address for one.
-for _name in [name for name in os.environ if name.startswith(("ARM_", "AWS_", "AZURE_", "CLOUDSDK_", "GOOGLE_"))]:
+for _name in [name for name in os.environ if name.startswith(("ARM_", "AWS_", "AZURE", "CLOUDSDK_", "GOOGLE_"))]:
     del os.environ[_name]
 os.environ |= {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ |= dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_IP"], "127.0.0.1:9")
@@ -37,6 +37,13 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PULUMI_HOME", str(folder / "pulumi-home"))
     monkeypatch.setenv("PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION", "true")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def forget_azure_mls_cloud():
+    """Its SDK sets this. A later test's process would inherit it, and ask the real Azure about that cloud."""
+    yield
+    os.environ.pop("AZUREML_CURRENT_CLOUD", None)
 
 
 @pytest.fixture
