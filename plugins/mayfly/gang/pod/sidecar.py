@@ -15,6 +15,7 @@ from mayfly.gang.pod.arrival import SECONDS_OF_PATIENCE, Arrival
 from mayfly.gang.pod.board import Board, ConfigMapBoard
 from mayfly.gang.pod.inputs import fetch_inputs
 from mayfly.gang.pod.keeper import Keeper
+from mayfly.gang.pod.live_upload import LiveUpload
 from mayfly.gang.pod.output import Masker, Output, last_words
 from mayfly.gang.pod.progress import Progress
 from mayfly.gang.pod.protocol import (
@@ -35,7 +36,7 @@ from mayfly.gang.pod.protocol import (
 )
 from mayfly.storage.checkpoints.restoring import restored_and_damaged
 from mayfly.storage.checkpoints.shelf import Shelf
-from mayfly.storage.layout import METRICS, RunLayout
+from mayfly.storage.layout import RunLayout
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.rclone import Rclone, Remote
 from mayfly.storage.upload import KINDS, LOG, save_rank
@@ -198,7 +199,8 @@ class Sidecar:
             self._post()
         progress = Progress([RESULTS / kind for kind in KINDS], lambda: self.output.last_at, self.stall_seconds)
         ended = threading.Event()
-        uploader = threading.Thread(target=self._upload_log_until, args=(ended,))
+        live = LiveUpload(self.rclone, self.layout, self.attempt, self.rank)
+        uploader = threading.Thread(target=live.run_until if self.reaches_storage else None, args=(ended,))
         uploader.start()
         while not (CONTROL / "exit").exists() and not self.terminated:
             if not (CONTROL / "stop").exists() and (grace := self._grace_now(progress)) is not None:
@@ -238,19 +240,6 @@ class Sidecar:
         if not (self.report.stopped and self.report.last_lines):
             self.report.last_lines = last_words(list(self.output.recent_lines))
         self._post()
-
-    def _upload_log_until(self, ended: threading.Event) -> None:
-        """If the node is lost, most of its log is not. Each upload is the whole log, so a long one goes less often."""
-        places = {RESULTS / LOG: self._log}
-        if self.rank == 0:
-            places[RESULTS / "artifacts" / METRICS] = self.layout.metrics_so_far(self.attempt)
-        uploaded = dict.fromkeys(places, 0)
-        while self.reaches_storage and not ended.wait(min(5 + sum(uploaded.values()) / 100_000, 60)):
-            for file, place in places.items():
-                with suppress(StorageError, OSError):
-                    if file.is_file() and (size := file.stat().st_size) != uploaded[file]:
-                        self.rclone.copy_file(file, place, still_growing=True)
-                        uploaded[file] = size
 
     def _save(self) -> None:
         trouble_with_links = self._await_linked_files()
