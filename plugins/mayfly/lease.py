@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Literal, cast
 
 from pydantic import BaseModel
 
 from mayfly import names
 from mayfly.catalog import Machine
-from mayfly.job import Job, Placement
+from mayfly.job import Job, Placement, newer_keys
 from mayfly.job.bucket import Bucket
 from mayfly.job.units import Duration
-from mayfly.records import Reading, Record, now
+from mayfly.records import Json, NewField, NewValue, Reading, Record, now
 
 INSTALLATION_LABEL, RUN_LABEL, DEADLINE_LABEL = "mayfly-installation", "mayfly-run", "mayfly-deadline"
 _UNTIL_A_DEAD_NODE_IS_TAINTED = timedelta(seconds=90)
@@ -152,7 +152,14 @@ class GateCheck(BaseModel):
 
 
 class Lease(Record):
-    version: int = 6  # each only added fields with defaults
+    # An older reaper leaves the cluster of a newer lease alone, so raise a version here only as a last resort.
+    additions = (
+        NewField(path="job.stop_grace", default="30s", version=6),
+        NewField(path="job.artifacts_from_checkpoints", default=[], version=6, decides_outcome=True),
+        NewValue(path="job.keep_checkpoints", value="all", substitute=1000, version=6),
+    )
+
+    version: int = 6  # each earlier one only lacked fields that have defaults
     run: str
     job: Job
     owner: Owner
@@ -179,6 +186,14 @@ class Lease(Record):
     outcome: Literal["success", "failed"] | None = None
     cause: str | None = None
     closed: bool = False  # by a verdict with no cluster left. Clearing a task never rewrites a closed run.
+
+    @classmethod
+    def _before_writing(cls, data: Json) -> None:
+        newer_keys.set_aside(data, cls.additions)
+
+    @classmethod
+    def _after_reading(cls, data: Json) -> None:
+        newer_keys.put_back(data, cast(type[Job], cls.model_fields["job"].annotation))
 
     def has_ended(self, phase: str) -> bool:
         return phase in self.phases and self.phases[phase].ended is not None

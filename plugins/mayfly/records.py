@@ -1,38 +1,124 @@
-"""The base of everything that Mayfly stores as JSON: it carries a format version."""
+"""The base of everything that Mayfly stores as JSON, each record in the lowest format version that holds it."""
 
 import json
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, PlainSerializer
+import pydantic_core
+from pydantic import BaseModel, JsonValue, PlainSerializer
 
 from mayfly.errors import RecordError
 
 # JSON has no NaN and no infinity, so those are stored as text.
 Reading = Annotated[float, PlainSerializer(lambda value: value if math.isfinite(value) else json.dumps(value))]
 
+Json = dict[str, Any]
+
 
 def now() -> datetime:
     return datetime.now(UTC)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Addition:
+    """Something in a record that the oldest supported release does not know."""
+
+    path: str  # with dots, and * for each item of a list or a dict
+    version: int  # of a record that uses it. Keep the record's own if that release does no harm by ignoring it.
+    decides_outcome: bool = False  # for a job key: a Mayfly that ignores it may end the run, but not call it green
+
+    def is_used(self, value: JsonValue) -> bool:
+        raise NotImplementedError
+
+    def hide(self, parent: Json, key: str) -> None:
+        """Makes it what that release would have written."""
+        raise NotImplementedError
+
+    def places(self, data: Json) -> Iterator[tuple[Json, str]]:
+        """Each object that has it, and its key there."""
+        return _places(data, self.path.split("."))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewField(Addition):
+    """A field that is stored only when it differs from its default."""
+
+    default: JsonValue
+
+    def is_used(self, value: JsonValue) -> bool:
+        return value != self.default
+
+    def hide(self, parent: Json, key: str) -> None:
+        del parent[key]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewValue(Addition):
+    """A new value of an old field."""
+
+    value: JsonValue
+    substitute: JsonValue  # the nearest that an older Mayfly takes
+
+    def is_used(self, value: JsonValue) -> bool:
+        return value == self.value
+
+    def hide(self, parent: Json, key: str) -> None:
+        parent[key] = self.substitute
+
+
+def _places(data: Any, path: Sequence[str]) -> Iterator[tuple[Json, str]]:
+    key, *rest = path
+    if key == "*":
+        for item in data.values() if isinstance(data, dict) else data or ():
+            yield from _places(item, rest)
+    elif isinstance(data, dict) and key in data:
+        yield from _places(data[key], rest) if rest else [(data, key)]
+
+
 class Record(BaseModel):
-    """A subclass whose format changes raises the default of `version`, and migrates older data in a validator."""
+    """
+    An older Mayfly leaves a record of a newer version alone. So the default of `version` stays as it was released,
+    and whatever a subclass gains is listed in `additions`, which raise the version only where they are used.
+    """
+
+    additions: ClassVar[Sequence[Addition]] = ()
 
     version: int = 1
+
+    @classmethod
+    def newest_version(cls) -> int:
+        return max([int(cls.model_fields["version"].default), *(each.version for each in cls.additions)])
 
     @classmethod
     def parse(cls, text: str | bytes, origin: object) -> Self:
         try:
             data = json.loads(text)
-            if data["version"] > cls.model_fields["version"].default:
+            if data["version"] > cls.newest_version():
                 raise RecordError(f"{origin} is in format {data['version']}, from a newer Mayfly. Upgrade to read it.")
+            cls._after_reading(data)
             return cls.model_validate(data)
         except (ValueError, KeyError, TypeError) as error:
             reason = " ".join(str(error).split())[:200]
             raise RecordError(f"{origin} is damaged, and was left alone ({reason}). Mend it.") from error
 
     def to_json(self) -> str:
-        current = self.model_copy(update={"version": type(self).model_fields["version"].default})
-        return current.model_dump_json(indent=2) + "\n"
+        data = json.loads(self.model_dump_json()) | {"version": type(self).model_fields["version"].default}
+        for addition in self.additions:
+            for parent, key in addition.places(data):
+                if addition.is_used(parent[key]):
+                    data["version"] = max(data["version"], addition.version)
+                elif isinstance(addition, NewField):
+                    addition.hide(parent, key)
+        self._before_writing(data)
+        return pydantic_core.to_json(data, indent=2).decode() + "\n"
+
+    @classmethod
+    def _before_writing(cls, data: Json) -> None:
+        """For a subclass whose stored form differs from its fields."""
+
+    @classmethod
+    def _after_reading(cls, data: Json) -> None:
+        """The reverse of `_before_writing`."""

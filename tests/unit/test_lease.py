@@ -39,7 +39,7 @@ SAMPLES = Path(__file__).with_name("formats")
 
 @pytest.mark.parametrize(
     ("name", "version"),
-    [(name, version + 1) for name, kind in FORMATS.items() for version in range(kind.model_fields["version"].default)],
+    [(name, version + 1) for name, kind in FORMATS.items() for version in range(kind.newest_version())],
 )
 def test_every_version_of_every_stored_format_opens_whole(name, version):
     path = SAMPLES / f"{name}-v{version}.json"
