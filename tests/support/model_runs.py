@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from mayfly.errors import MayflyError, StateError, UnreachableError
 from mayfly.gang.api import API_ERRORS
-from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.lifecycle import attempts, keeping, opening, phases, provisioning, recovery, removal, verdict
 from mayfly.lifecycle.collecting import collect, collect_if_nobody_has
 from mayfly.state import heartbeats
@@ -109,7 +108,7 @@ class Run:
                 if lease.taken_over and lease.completed("train"):
                     return
                 if gang:
-                    gang.request_stop(GRACE_WHEN_CANCELLED)
+                    gang.request_stop(gang.lease.job.stop_grace_seconds)
                 raise
             phases.end(self.name, "train")
 

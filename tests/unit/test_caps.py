@@ -48,6 +48,8 @@ def test_what_is_no_amount_is_refused_rather_than_misread(job_file, typed):
         (CLOUD + "max_cost: 3", r":4: max_cost: \$3.00 buys 18m at \$10.00 an hour, .* 23m .* above \$3.84"),
         (CLOUD + "max_duration: 20m", ":4: max_duration: 20m is too short"),
         (CLOUD.replace("n2-custom", "n9-unknown") + "max_cost: 300", ":4: max_cost: the catalog has no price"),
+        (CLOUD + "max_duration: 30m\nstop_grace: 10m", ":4: max_duration: 30m .* 32m30s .* a stop_grace of 10m"),
+        ("run: x\nstop_grace: 90", ":2: stop_grace: .* Give it a unit"),
         ("run: x\nname: mayfly_reaper", ":2: name: .* is the reaper's DAG"),
     ],
 )
@@ -100,6 +102,17 @@ def test_a_placement_gets_what_the_failed_ones_have_left_and_the_clean_up_fits_w
     )
 
 
+@pytest.mark.parametrize(("stop_grace", "to_save", "when_deleted"), [("10s", 180, 100), ("10m", 750, 690)])
+def test_the_upload_keeps_its_time_after_a_long_stop_grace(stop_grace, to_save, when_deleted):
+    lease, cluster = after_a_failed_placement(30, max_cost=50, stop_grace=stop_grace)
+    cluster.limits, cluster.state = caps.limits_of(lease, cluster), "ready"
+
+    pod = GangManifests(lease.at(cluster), PodSupport("mayfly", "image")).leader()["spec"]
+
+    assert (cluster.limits.destroy - cluster.limits.stop).total_seconds() == to_save
+    assert pod["terminationGracePeriodSeconds"] == when_deleted
+
+
 def test_a_placement_for_which_too_little_is_left_is_not_started():
     with pytest.raises(ProvisionError, match=r"too little is left of the run's max_cost \(\$50.00\)"):
         caps.limits_of(*after_a_failed_placement(48, max_cost=50))
@@ -121,7 +134,7 @@ def test_the_pods_and_the_labels_carry_the_deadline_of_the_nearer_cap():
     workers = gang.owned_by_leader("uid")[1]["spec"]
     for spec in (gang.leader()["spec"], workers, workers["template"]["spec"]):
         assert 0 < spec["activeDeadlineSeconds"] <= 2 * 3600
-    env = {each["name"]: each["value"] for each in gang.leader()["spec"]["initContainers"][-1]["env"]}
+    env = {each["name"]: each.get("value") for each in gang.leader()["spec"]["initContainers"][-1]["env"]}
     assert float(env["MAYFLY_STOP_AT"]) == cluster.limits.stop.timestamp()
     assert gang.lease.labels["mayfly-deadline"] == str(int(cluster.limits.deadline.timestamp()))
 

@@ -148,7 +148,7 @@ class ScriptedGang:
     def watch(self):
         stop, destroy, deadline = (datetime.fromtimestamp(seconds, UTC) for seconds in (1000, 1100, 1200))
         limits = Limits(cap="max_cost ($5.00)", stop=stop, destroy=destroy, deadline=deadline)
-        return PodWatch(self, start_deadline=100, limits=limits, check_cluster=list, clock=lambda: self.time)
+        return PodWatch(self, 100, limits, stop_grace_seconds=90, check_cluster=list, clock=lambda: self.time)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +167,21 @@ def test_the_watch_gives_up_only_when_its_time_is_over(answer, patient_until, ca
     assert (watch.poll(), gang.stops) == (None, [])
     gang.time += 1
     assert watch.poll().cause == cause
+
+
+@pytest.mark.parametrize(
+    ("time", "peer", "stops"),
+    [(1001, TRAINING, [90]), (5, Report(5, 1), [5]), (5, Report(5, 143, stopped=True), [])],
+    ids=["a cap", "a failure", "a cancel that one rank has heard of"],
+)
+def test_the_watch_gives_the_scripts_their_stop_grace_unless_a_rank_has_failed(time, peer, stops):
+    gang = ScriptedGang(status(TRAINING, peer))
+    watch = gang.watch()
+
+    gang.time = time
+    watch.poll()
+
+    assert gang.stops == stops
 
 
 def test_the_watch_shows_each_line_once(caplog):

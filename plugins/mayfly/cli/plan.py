@@ -94,6 +94,7 @@ def _recovery(job: Job) -> str:
     if job.stall_timeout:
         in_vain = ", which max_duration leaves no time for" if job.stall_timeout >= job.max_duration else ""
         lines.append(f"stopped after {duration_text(job.stall_timeout)} without progress{in_vain}")
+    lines.append(f"on a cancel or at a cap, the script has {duration_text(job.stop_grace)} to save")
     if waiting := job.wait_for_capacity:
         lines.append(f"waits for capacity {'within its caps' if waiting is True else f'for {duration_text(waiting)}'}")
     return "\n".join(lines)

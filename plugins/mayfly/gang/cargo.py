@@ -23,7 +23,7 @@ POD_CODE = tuple(
         "storage/upload.py",
         "storage/checkpoints/[a-z]*.py",
         "gang/pod/[a-z]*.py",
-        "gang/pod/entrypoint.sh",
+        "gang/pod/*.sh",
     )
     for path in sorted(PACKAGE.glob(pattern))
 )

@@ -9,7 +9,7 @@ MASTER_PORT = 29500
 
 
 def train_environment(lease: Lease, addresses: Sequence[str]) -> dict[str, str]:
-    """A pod's. The entrypoint adds NODE_RANK and PET_NODE_RANK. Secrets come by reference, never through here."""
+    """A pod's. The entrypoint adds those that differ by rank. Secrets come by reference, never through here."""
     job = lease.job
     ours = place_variables(RESULTS, addresses[0], job.envs.get("MASTER_PORT", str(MASTER_PORT)))
     if job.tpus_per_node and job.num_nodes > 1:
@@ -25,6 +25,9 @@ def job_variables(lease: Lease) -> dict[str, str]:
         **identity,
         "NNODES": str(job.num_nodes),
         "GPUS_PER_NODE": str(job.gpus_per_node),
+        "MAYFLY_NUM_GPUS": str(job.num_nodes * job.gpus_per_node),
+        "MAYFLY_STOP_GRACE": str(job.stop_grace_seconds),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.stop_grace_seconds),  # or torchrun kills its workers after 30 s
         "PET_NNODES": str(job.num_nodes),
         "PET_NPROC_PER_NODE": str(job.gpus_per_node or 1),
         "PYTHONUNBUFFERED": "1",  # output goes to a pipe, and would show up late
@@ -41,6 +44,7 @@ def sidecar_variables(lease: Lease, location: str, start_seconds: int) -> dict[s
         "MAYFLY_WORKDIR_SHA256": lease.workdir_sha256 or "",
         "MAYFLY_START_SECONDS": str(start_seconds),
         "MAYFLY_STOP_AT": str(lease.limits.stop.timestamp()),
+        "MAYFLY_STOP_GRACE": str(lease.job.stop_grace_seconds),
         "MAYFLY_DESTROY_AT": str(lease.limits.destroy.timestamp()),
         "MAYFLY_DEADLINE": str(lease.limits.deadline.timestamp()),
         "MAYFLY_LIMIT": lease.limits.reached,

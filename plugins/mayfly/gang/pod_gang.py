@@ -80,8 +80,8 @@ class PodGang(Gang[PodRank]):
         if checkpoint := self.checkpoint_archive:
             archives = [Path(layout_of(lease).workdir)] if lease.workdir_sha256 else []
             archives += [checkpoint] if checkpoint.exists() else []
-        can_wait = self.patience is not None
-        return PodWatch(self._client, self._start_deadline, lease.limits, self.kubeconfig, archives, can_wait)
+        grace, can_wait = lease.job.stop_grace_seconds, self.patience is not None
+        return PodWatch(self._client, self._start_deadline, lease.limits, grace, self.kubeconfig, archives, can_wait)
 
     def status(self) -> GangStatus[PodRank]:
         return self._client.status()

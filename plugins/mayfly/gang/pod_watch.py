@@ -30,6 +30,7 @@ class PodWatch(GangWatch[PodRank]):
     gang: GangClient
     start_deadline: float
     limits: Limits
+    stop_grace_seconds: int
     check_cluster: Callable[[], object]  # raises if the target knows that the cluster has ended
     archives_to_send: Sequence[Path] = ()  # to pods that cannot fetch them
     can_wait_for_nodes: bool = False  # which only those of this machine need not

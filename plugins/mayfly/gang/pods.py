@@ -30,7 +30,7 @@ SIDECAR_CONTAINER = "mayfly"
 PLACEHOLDERS = "placeholders"
 PULL_SECRET = "mayfly-registry"
 GPU, TPU = "nvidia.com/gpu", "google.com/tpu"
-_SECONDS_TO_SAVE_WHEN_DELETED = 120
+_SECONDS_TO_UPLOAD_WHEN_DELETED = 90
 _KEEP_THE_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 _SCRATCH: Manifest = {"emptyDir": {}}
 
@@ -81,7 +81,7 @@ class Pods:
         spec = {
             "subdomain": self.name,
             "activeDeadlineSeconds": self.seconds_left,  # the kubelet's backstop, should the sidecar fail to keep it
-            "terminationGracePeriodSeconds": _SECONDS_TO_SAVE_WHEN_DELETED,
+            "terminationGracePeriodSeconds": self.lease.job.stop_grace_seconds + _SECONDS_TO_UPLOAD_WHEN_DELETED,
             "initContainers": [*self._tool_copiers(volumes), *self._room_makers(volumes), self._sidecar(volumes)],
             "containers": [self._train_container(volumes)],
         }
@@ -231,7 +231,7 @@ class Pods:
             "image": machine.sidecar_image if machine else PYTHON_IMAGE,
             "restartPolicy": "Always",  # makes this init container a sidecar
             "command": self.support.sidecar_command("sidecar"),
-            "env": _env(env),
+            "env": [*_env(env), {"name": "MAYFLY_NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": _mounts(volumes, self._shared_volumes() | own, from_node),
         }

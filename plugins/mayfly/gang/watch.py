@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Generic
 
 from mayfly.gang.api import API_ERRORS, said_by
-from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE, GRACE_WHEN_CANCELLED
+from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE
 from mayfly.gang.status import Blame, GangStatus, RankType
 from mayfly.lease import Limits
 
@@ -32,6 +32,7 @@ class Ending:
 
 class GangWatch(ABC, Generic[RankType]):
     limits: Limits
+    stop_grace_seconds: int
     clock: Callable[[], float]
 
     def __post_init__(self) -> None:
@@ -86,11 +87,13 @@ class GangWatch(ABC, Generic[RankType]):
         if self._failure is None:
             cause, overdue = status.cause(), self._ending_at_a_cap(status) or self._ending_if_late(status)
             if overdue and cause in {None, overdue.cause}:
-                self._request_stop(GRACE_WHEN_CANCELLED)
+                self._request_stop(self.stop_grace_seconds)
                 return overdue
             if not cause:
                 return None
-            self._request_stop(GRACE_AFTER_A_FAILURE)
+            # A rank that was stopped ends the others by itself. Asking again would cut short a cancel's grace.
+            if not any(rank.report and rank.report.stopped and not rank.report.preempted for rank in status.ranks):
+                self._request_stop(GRACE_AFTER_A_FAILURE)
             self._failure = self.clock(), cause
         noticed, first_cause = self._failure
         if self.clock() < noticed + self._seconds_to_place_the_blame(status):

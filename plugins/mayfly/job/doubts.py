@@ -2,6 +2,7 @@
 
 import re
 
+from mayfly.job.launchers import doubts_about_launchers
 from mayfly.job.model import Job
 
 # Installing packages and setting variables bring no script, and leave the folder as it is.
@@ -24,8 +25,8 @@ def doubts_about(job: Job) -> list[str]:
     ]
     foreign = set(re.findall(r"\$\{?((?:SKYPILOT|DSTACK)_\w+)", f"{job.setup} {job.run}")) - {*job.envs, *job.secrets}
     if foreign:
-        ours = "NNODES, NODE_RANK, MASTER_ADDR and GPUS_PER_NODE"
+        ours = "NNODES, NODE_RANK, MASTER_ADDR, GPUS_PER_NODE and MAYFLY_NODE_IPS"
         found.append(f"Mayfly does not set {', '.join(sorted(foreign))}. It sets {ours}; a bare torchrun needs none.")
     if not job.workdir and (script := _RUNS_A_SCRIPT_FROM_THE_WORKDIR.match(f"{job.setup or ''}\n{job.run}")):
         found.append(f"`run` starts in an empty folder, without {script[1]}. Name the folder that has it as `workdir`.")
-    return found
+    return found + doubts_about_launchers(job)

@@ -24,6 +24,7 @@ _THEIR_NAMES = {
     "max_restarts_on_errors": "job_recovery retries max_retries",
     "wait_for_capacity": "retry retry_until_up",
     "stall_timeout": "utilization_policy",
+    "stop_grace": "stop_duration",
     "target": "cloud infra backend",
     "region": "regions",
     "zones": "availability_zones",
@@ -50,7 +51,6 @@ _WITHOUT_A_COUNTERPART = {
     "resources": "Write `accelerators`, `disk_size`, `shm_size` and `image` at the top level, and `target`, `region`, "
     "`zone`, `instance_type` and `use_spot` in an entry of `placements`.",
     "shell": "The image's bash runs the commands, so delete it.",
-    "stop_duration": "A script that is stopped gets 30 s, so delete it.",
     **dict.fromkeys(["defaults", "common", "anchors"], "A key that only holds anchors must start with `x-`."),
     "type": "Every job is a task, so delete it.",
     **dict.fromkeys(

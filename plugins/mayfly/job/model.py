@@ -19,6 +19,7 @@ from mayfly.job.pod_config import PodConfig, overlay
 from mayfly.job.schedule import check_cron, check_timezone
 from mayfly.job.units import Dollars, Duration, Size
 
+USUAL_STOP_GRACE = timedelta(seconds=30)
 _OFF = ("false", "no", "off", "none")
 _VARIABLES_OF_THE_GANG = {"NODE_RANK", "PET_NODE_RANK", "NNODES", "MASTER_ADDR", "JOB_COMPLETION_INDEX"}
 
@@ -252,6 +253,7 @@ class Job(Strict):
     keep_checkpoints: int = Field(default=3, ge=1, le=1000)
     max_restarts_on_errors: int = Field(default=0, ge=0, le=1000)
     stall_timeout: Annotated[Duration | None, BeforeValidator(_unless_off, str)] = None
+    stop_grace: Duration = USUAL_STOP_GRACE
     gate: Annotated[list[Gate], BeforeValidator(_one_or_more, Gate | list[Gate])] = []
     alerts: Alerts | None = None
 
@@ -280,6 +282,10 @@ class Job(Strict):
     @property
     def tpus_per_node(self) -> int:
         return self.accelerators.count if self.accelerators and self.accelerators.are_tpus else 0
+
+    @property
+    def stop_grace_seconds(self) -> int:
+        return int(self.stop_grace.total_seconds())
 
     @property
     def size(self) -> str:

@@ -6,6 +6,7 @@ from datetime import timedelta
 from mayfly.durations import duration_text
 from mayfly.errors import ProvisionError
 from mayfly.job import Job, Placement
+from mayfly.job.model import USUAL_STOP_GRACE
 from mayfly.job.units import dollars
 from mayfly.lease import Cluster, Lease, Limits
 from mayfly.records import now
@@ -24,29 +25,39 @@ class Allowance:
     key: str  # of the cap that decides
     amount: str
     overhead: Overhead
+    extra_grace: timedelta
 
     @property
     def to_save(self) -> timedelta:
-        return max(self.overhead.save, _whole(min(self.span * _SHARE_FOR_SAVING, _LONGEST_SAVE)))
+        return max(self.overhead.save, _whole(min(self.span * _SHARE_FOR_SAVING, _LONGEST_SAVE))) + self.extra_grace
 
     @property
     def until_stop(self) -> timedelta:
         return self.span - self.to_save - self.overhead.destroy
 
     @property
+    def least(self) -> timedelta:
+        return self.overhead.total + self.extra_grace
+
+    @property
     def is_enough(self) -> bool:
-        return self.span >= self.overhead.total
+        return self.span >= self.least
+
+
+def extra_grace(job: Job) -> timedelta:
+    """What a long `stop_grace` adds to a target's overhead, so that the upload keeps its time."""
+    return max(job.stop_grace - USUAL_STOP_GRACE, timedelta())
 
 
 def allowance(job: Job, placement: Placement, price: float | None, lease: Lease | None = None) -> Allowance:
     """With a lease, of what that run has left."""
-    overhead = target_of(placement).overhead
+    overhead, extra = target_of(placement).overhead, extra_grace(job)
     time_left = _whole(lease.deadline - now()) if lease else job.max_duration
     if job.max_cost is not None and price:
         seconds_bought = (job.max_cost - ((lease.cost or 0) if lease else 0)) / price * 3600
         if seconds_bought < time_left.total_seconds():
-            return Allowance(timedelta(seconds=int(seconds_bought)), "max_cost", dollars(job.max_cost), overhead)
-    return Allowance(time_left, "max_duration", duration_text(job.max_duration), overhead)
+            return Allowance(timedelta(seconds=int(seconds_bought)), "max_cost", dollars(job.max_cost), overhead, extra)
+    return Allowance(time_left, "max_duration", duration_text(job.max_duration), overhead, extra)
 
 
 def check(job: Job, placement: Placement) -> None:
@@ -58,8 +69,9 @@ def check(job: Job, placement: Placement) -> None:
     allowed = allowance(job, placement, price)
     if allowed.is_enough:
         return
-    least = allowed.overhead.total
+    least = allowed.least
     needs = f"a run on {placement.target} needs {duration_text(least)} only to start, save its work and be destroyed"
+    needs += f", with a stop_grace of {duration_text(job.stop_grace)}" if allowed.extra_grace else ""
     if allowed.key == "max_duration" or not price:
         raise ObjectionError(f"{allowed.amount} is too short: {needs}. Raise it.", allowed.key)
     bought = f"{allowed.amount} buys {duration_text(allowed.span) or '0s'} at {dollars(price)} an hour"

@@ -5,6 +5,7 @@ from datetime import timedelta
 from mayfly import names
 from mayfly.errors import BadImageError, ProvisionError, StockOutError
 from mayfly.lease import Cluster, Lease, Search
+from mayfly.lifecycle.caps import extra_grace
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore, despite_a_blip
 from mayfly.targets.registry import target_of
@@ -59,7 +60,8 @@ class Itinerary:
         waiting, again = lease.job.wait_for_capacity, _worth_another_try(lease)
         if not waiting or not again:
             return None
-        last_start = lease.deadline - min(target_of(each.placement).overhead.total for each in again)
+        least = min(target_of(each.placement).overhead.total for each in again) + extra_grace(lease.job)
+        last_start = lease.deadline - least
         until = last_start if waiting is True else min(last_start, self._search.began + waiting)
         pause = min(self._search.pause, until - now() - timedelta(seconds=5))
         return pause if pause >= timedelta(seconds=1) else None

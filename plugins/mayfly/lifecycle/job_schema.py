@@ -36,6 +36,7 @@ _MEANINGS = {
     "keep_checkpoints": "How many of each series stay in storage.",
     "max_restarts_on_errors": "How often the gang restarts after a failure of the script. Preemptions do not count.",
     "stall_timeout": "Stops a job that has printed nothing and changed no file for this long.",
+    "stop_grace": "How long a script may save after SIGTERM, on a cancel or at a cap. Default: 30s.",
     "gate": "What the last metrics must be for a green run, as in {metric: accuracy, min: 0.95}.",
     "alerts": "Who hears of a failure, in place of the team.",
 }

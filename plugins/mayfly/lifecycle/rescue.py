@@ -26,7 +26,6 @@ from mayfly.errors import (
 )
 from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.base import Gang
-from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.status import GangStatus, Rank
 from mayfly.lease import Lease
 from mayfly.lifecycle.training import gang_of
@@ -37,7 +36,7 @@ from mayfly.storage.upload import save_rank
 
 log = logging.getLogger(__name__)
 
-_SECONDS_FOR_UPLOADS = 3600
+_LEAST_SECONDS_FOR_UPLOADS, _SECONDS_FOR_UPLOADS = 30, 3600
 _FETCH_ERRORS = (*API_ERRORS, StorageError, tarfile.TarError)
 _FETCHED = ".fetched"  # written last, with the reason
 
@@ -46,14 +45,14 @@ def empty_the_pods(
     lease: Lease,
     done: Container[int],
     raise_if_stopped: Callable[[], None],
-    grace: int = GRACE_WHEN_CANCELLED,
+    grace: int | None = None,
     *,
     for_good: bool = True,
 ) -> GangStatus[Rank] | None:
     """None if the cluster is gone. Unless it is `for_good`, a pod that goes while it is read is one more lost node."""
     try:
         gang = gang_of(lease.run)
-        gang.request_stop(grace)
+        gang.request_stop(lease.job.stop_grace_seconds if grace is None else grace)
         status = _wait_for_uploads(gang, raise_if_stopped)
     except (TrainingError, ProvisionError):
         log.warning("The cluster is gone, so only what the ranks had stored by then is kept.")
@@ -135,7 +134,8 @@ def _rank_of(folder: Path) -> str:
 def _wait_for_uploads(gang: Gang[Any], raise_if_stopped: Callable[[], None]) -> GangStatus[Rank]:
     lease = gang.lease
     within_the_cap = (lease.limits.destroy - now()).total_seconds()
-    deadline = time.monotonic() + min(max(within_the_cap, GRACE_WHEN_CANCELLED), _SECONDS_FOR_UPLOADS)
+    grace = lease.job.stop_grace_seconds
+    deadline = time.monotonic() + min(max(within_the_cap, _LEAST_SECONDS_FOR_UPLOADS), grace + _SECONDS_FOR_UPLOADS)
     look = gang.observer()
     while True:
         status = look()

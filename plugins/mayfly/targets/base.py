@@ -47,7 +47,7 @@ class Overhead:
     """What a run's caps must allow for besides the training."""
 
     start: timedelta
-    save: timedelta  # the script's 30 s after SIGTERM, and the upload
+    save: timedelta  # the usual `stop_grace`, and the upload
     destroy: timedelta
 
     @property

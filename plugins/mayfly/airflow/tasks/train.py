@@ -24,7 +24,6 @@ from mayfly.airflow.tasks.common import current_run, resolve_secrets, with_conne
 from mayfly.errors import MayflyError, ProvisionError, StateError, StockOutError, StoppedError
 from mayfly.gang.api import API_ERRORS, tolerating_old_authorities
 from mayfly.gang.base import Gang, Kubeconfig
-from mayfly.gang.pod.protocol import GRACE_WHEN_CANCELLED
 from mayfly.gang.pods import GANG_LABEL
 from mayfly.gang.support import Manifest
 from mayfly.gang.watch import Ending
@@ -217,7 +216,7 @@ class TrainOperator(KubernetesPodOperator):
                 return
             if self._gang:
                 with suppress(MayflyError, *API_ERRORS):  # `collect` asks again
-                    self._gang.request_stop(GRACE_WHEN_CANCELLED)
+                    self._gang.request_stop(lease.job.stop_grace_seconds)
             cause = lease.taken_over or phases.describe(error)
             raise AirflowFailException(cause) from (None if isinstance(error, MayflyError) else error)
         phases.end(run, "train")

@@ -19,6 +19,8 @@ fi
 
 tool() { $MAYFLY_RANK_ROOT/tools/busybox "$@"; }
 
+. $MAYFLY_RANK_ROOT/code/mayfly/gang/pod/launchers.sh
+
 signal() {
   echo "$2" >"$MAYFLY_CONTROL/$1.draft"
   tool mv "$MAYFLY_CONTROL/$1.draft" "$MAYFLY_CONTROL/$1"
@@ -26,9 +28,11 @@ signal() {
 
 run_steps() {
   if command -v bash >/dev/null; then set -- bash; else set -- $MAYFLY_RANK_ROOT/tools/busybox sh; fi
+  describe_the_gang
   for MAYFLY_STEP in setup run; do
     [ -e $MAYFLY_RANK_ROOT/scripts/$MAYFLY_STEP ] || continue
     echo $MAYFLY_STEP >$MAYFLY_CONTROL/step
+    [ $MAYFLY_STEP = setup ] || link_accelerate_config
     # In a session of its own, or a script's `kill 0` would reach this shell, and pass for a preemption.
     tool setsid "$@" -e -o pipefail $MAYFLY_RANK_ROOT/scripts/$MAYFLY_STEP || return
   done
@@ -102,7 +106,7 @@ while kill -0 $MAYFLY_SCRIPT 2>/dev/null; do
   if [ -e $MAYFLY_CONTROL/stop ] || [ $MAYFLY_TERMINATED = yes ]; then
     MAYFLY_STOPPED=yes
     signal stopping "$(open_files)"
-    end_all_others "$(tool cat $MAYFLY_CONTROL/stop 2>/dev/null || echo 30)"
+    end_all_others "$(tool cat $MAYFLY_CONTROL/stop 2>/dev/null || echo $MAYFLY_STOP_GRACE)"
     break
   fi
   answer_for 0.1

@@ -22,6 +22,7 @@ TOOLS = ROOT / "tools"
 SHELL = TOOLS / "busybox"
 RCLONE = TOOLS / "rclone"
 CONTROL = ROOT / "control"  # files by which the sidecar and entrypoint.sh signal each other
+NODE_IPS = CONTROL / "node-ips"  # one a line, by rank
 WORKDIR_ARCHIVE = CONTROL / "workdir.tar.gz"
 CHECKPOINT_ARCHIVE = CONTROL / "checkpoint.tar"  # for a pod that cannot reach the storage
 RESULTS = ROOT / "results"
@@ -35,7 +36,6 @@ STOP = "stop"  # the board's key; its value is the seconds between SIGTERM and S
 RELEASE = "release"  # the board's key, once `collect` needs nothing more from the pods
 ROUND = "round"  # the board's key, by which rank 0 asks for the parts of a checkpoint
 GRACE_AFTER_A_FAILURE = 5
-GRACE_WHEN_CANCELLED = 30
 
 
 @dataclass
@@ -55,6 +55,7 @@ class Report:
     stalled_for: float | None = None
     restored: list[str] = field(default_factory=list)  # the checkpoints' names
     restored_ids: str = ""
+    ip: str = ""  # at which the other ranks reach it
 
     @property
     def ended(self) -> bool:

@@ -21,7 +21,7 @@ from mayfly.gang.pod.progress import Progress
 from mayfly.gang.pod.protocol import (
     CONTROL,
     GRACE_AFTER_A_FAILURE,
-    GRACE_WHEN_CANCELLED,
+    NODE_IPS,
     RCLONE,
     RELEASE,
     REMOTE,
@@ -63,7 +63,8 @@ class Sidecar:
         self.destroy_at = float(os.environ["MAYFLY_DESTROY_AT"])
         self.keep_seconds = int(os.environ["MAYFLY_KEEP_SECONDS"])
         self.stall_seconds = float(os.environ["MAYFLY_STALL_SECONDS"])
-        self.report, self.idle = Report(), 0.0
+        self.stop_grace = int(os.environ["MAYFLY_STOP_GRACE"])
+        self.report, self.idle = Report(ip=os.environ["MAYFLY_NODE_IP"]), 0.0
         self.news: list[tuple[float, str, bool]] = []
         self.board = self._open_the_board()
         # Kubernetes sends this only once the main container has ended.
@@ -185,14 +186,16 @@ class Sidecar:
         return self.terminated or (CONTROL / "exit").exists() or self._grace_if_stopping() is not None
 
     def _grace_if_stopping(self) -> int | None:
-        if time.time() < self.stop_at:
+        # A rank whose clock is ahead reaches the cap first, and its end must not pass for a failure.
+        if time.time() < self.stop_at and not any(each.limit for each in reports_on(self.board.entries).values()):
             return grace_if_stopping(self.board.entries)
         self.report.limit = os.environ["MAYFLY_LIMIT"]
-        return GRACE_WHEN_CANCELLED
+        return self.stop_grace
 
     def _watch(self) -> None:
         self.keeper.start()
         if not (CONTROL / "go").exists():
+            NODE_IPS.write_text("".join(f"{each.ip}\n" for _, each in sorted(reports_on(self.board.entries).items())))
             _signal("go")
         self.report.started_at = (CONTROL / "go").stat().st_mtime
         if not (CONTROL / "exit").exists():

@@ -35,7 +35,7 @@ class JobWatch(GangWatch[NodeRank]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.limits = self.gang.lease.limits
+        self.limits, self.stop_grace_seconds = self.gang.lease.limits, self.gang.lease.job.stop_grace_seconds
         self._silence = Silence(self.clock)
         self._status: JobStatus | None = None
         self._next_look = self._next_reason = 0.0

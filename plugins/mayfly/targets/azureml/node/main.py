@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -39,6 +40,7 @@ class Node:
         # A job of one node may get none of these.
         self.rank = int(os.environ.get("NODE_RANK", "0"))
         self.master = os.environ.get("MASTER_ADDR", "127.0.0.1")
+        self.ip = _own_ip(self.master)
         self._spare = SpareCopy(RESULTS, CONTROL, Path(KEPT_FILES, f"rank-{self.rank}"))
 
     def run(self) -> int:
@@ -66,7 +68,7 @@ class Node:
         for folder in (protocol.SECRETS, protocol.REMOTE.parent, inputs.ORDERS.parent):
             folder.mkdir(mode=0o700)
         with zipfile.ZipFile(self.folder / CODE) as code:
-            code.extract("mayfly/gang/pod/entrypoint.sh", protocol.CODE)
+            code.extractall(protocol.CODE, [name for name in code.namelist() if name.endswith(".sh")])
         texts = {protocol.SCRIPTS / step: text for step, text in self.orders.scripts.items()}
         texts |= {protocol.SECRETS / name: value for name, value in access.secrets.items()}
         texts |= {protocol.REMOTE: json.dumps(access.remote), inputs.ORDERS: json.dumps(access.copies)}
@@ -97,7 +99,7 @@ class Node:
 
     def _supervise(self, entrypoint: subprocess.Popen[bytes]) -> int:
         signal.signal(signal.SIGTERM, lambda *_: entrypoint.terminate())
-        own = {"MAYFLY_BOARD": self.orders.board, "MASTER_ADDR": self.master}
+        own = {"MAYFLY_BOARD": self.orders.board, "MASTER_ADDR": self.master, "MAYFLY_NODE_IP": self.ip}
         command = [sys.executable, "-I", "-S", "-B", "-X", "utf8", str(self.folder / CODE), "sidecar", str(self.rank)]
         for _ in range(_SIDECAR_STARTS):
             sidecar = subprocess.Popen(
@@ -122,6 +124,14 @@ class Node:
             (CONTROL / "release").touch()
             entrypoint.terminate()
         return entrypoint.wait() and 1
+
+
+def _own_ip(master: str) -> str:
+    """The one on the route to rank 0, or else this node's name. Connecting a datagram socket sends nothing."""
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((master, 1))
+        return str(probe.getsockname()[0])
+    return socket.gethostname()
 
 
 def _link(path: Path, data: Path) -> None:

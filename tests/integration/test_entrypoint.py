@@ -1,0 +1,59 @@
+"""What a script is told about its gang, and how it is stopped."""
+
+import pytest
+import yaml
+
+from tests.support.entrypoint import loopback_gang
+
+CONFIG = "accelerate/default_config.yaml"
+
+
+@pytest.mark.parametrize(
+    ("own", "slots"), [({}, 4), ({"PET_NPROC_PER_NODE": "2"}, 2), ({"PET_NPROC_PER_NODE": "gpu"}, 4)]
+)
+def test_setup_and_run_see_the_whole_gang(tmp_path, own, slots):
+    show = 'echo $MAYFLY_NUM_GPUS $MAYFLY_NODE_IPS; cat "$MAYFLY_HOSTFILE"'
+
+    with loopback_gang(tmp_path, setup=show, run=show, num_nodes=2, accelerators="T4:4", envs=own) as ranks:
+        for number, rank in enumerate(ranks):
+            assert rank.finish() == f"8 127.0.0.1 127.0.0.2\n127.0.0.1 slots={slots}\n127.0.0.2 slots={slots}\n" * 2
+            config = yaml.safe_load((rank.home / ".cache/huggingface" / CONFIG).read_text())
+            assert (config["machine_rank"], config["num_machines"], config["num_processes"]) == (number, 2, 2 * slots)
+
+
+@pytest.mark.parametrize(
+    ("envs", "folder"), [({"HF_HOME": "~/my hf"}, "my hf"), ({"XDG_CACHE_HOME": "home/xdg"}, "xdg/huggingface")]
+)
+def test_accelerates_config_is_where_the_jobs_variables_put_it(tmp_path, envs, folder):
+    with loopback_gang(tmp_path, run="echo accelerate launch", num_nodes=2, envs=envs) as ranks:
+        assert ranks[1].finish() == "accelerate launch\n"
+        assert "machine_rank: 1" in (ranks[1].home / folder / CONFIG).read_text()
+
+
+def test_the_users_own_config_and_variables_win(tmp_path):
+    setup = f"mkdir -p hf/accelerate; echo mine > hf/{CONFIG}"
+    run = f"cat hf/{CONFIG}; echo $ACCELERATE_USE_CPU $TORCH_ELASTIC_SHUTDOWN_TIMEOUT # accelerate launch"
+    envs = {"HF_HOME": "hf", "ACCELERATE_USE_CPU": "false", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "7"}
+
+    with loopback_gang(tmp_path, setup=setup, run=run, num_nodes=2, envs=envs) as ranks:
+        warning, *lines = ranks[0].finish().splitlines()
+
+    assert lines == ["mine", "false 7"]
+    assert f"hf/{CONFIG} exists" in warning
+    assert "--machine_rank $NODE_RANK" in warning
+
+
+def test_a_job_of_one_node_keeps_accelerates_own_defaults(tmp_path):
+    with loopback_gang(tmp_path, run="echo accelerate launch $ACCELERATE_USE_CPU") as [rank]:
+        assert rank.finish() == "accelerate launch\n"
+        assert list(rank.home.iterdir()) == []
+
+
+def test_a_script_whose_pod_is_deleted_is_killed_after_its_stop_grace(tmp_path):
+    script = "trap 'sleep 20; echo too late' TERM; echo training; sleep 1000 & wait"
+
+    with loopback_gang(tmp_path, run=script, stop_grace="1s") as [rank]:
+        rank.wait_to_print("training")
+        rank.process.terminate()
+
+        assert "too late" not in rank.finish(143)

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from mayfly.gang.cargo import PACKAGE
+from mayfly.job import Job
+from mayfly.job.launchers import ACCELERATE_FLAGS, DEEPSPEED_FLAGS, doubts_about_launchers
+from tests.support import CHECKOUT
+
+
+def warnings_for(run, **keys):
+    return doubts_about_launchers(
+        Job.model_validate({"name": "job", "run": run, "num_nodes": 2, "accelerators": "A100:8"} | keys)
+    )
+
+
+@pytest.mark.parametrize(
+    ("run", "advice"),
+    [
+        ("deepspeed train.py --no_ssh", DEEPSPEED_FLAGS),
+        ("cd src && NCCL_DEBUG=INFO .venv/bin/deepspeed --num_gpus 8 \\\n  train.py", DEEPSPEED_FLAGS),
+        ("uv run deepspeed --hostfile $MAYFLY_HOSTFILE --no_ssh_check train.py", DEEPSPEED_FLAGS),
+        ("accelerate launch \\\n  --config_file fsdp.yaml train.py", ACCELERATE_FLAGS),
+        ("python -m accelerate.commands.launch --config-file=fsdp.yaml train.py", ACCELERATE_FLAGS),
+        ("export HF_HOME=/data/hf\naccelerate launch train.py", "`run` sets HF_HOME"),
+        ("accelerate launch --cpu train.py", "With `--cpu`"),
+        ("accelerate launch --num_processes 8 train.py", "--num_processes over all nodes: 16, not 8"),
+        ('accelerate launch --num-processes="$GPUS_PER_NODE" train.py', "16, not $GPUS_PER_NODE"),
+        ("accelerate launch --num_machines 1 train.py", "--num_machines over all nodes: 2, not 1"),
+    ],
+)
+def test_a_command_that_would_not_join_the_nodes_is_warned_of(run, advice):
+    [warning] = warnings_for(run)
+
+    assert advice in warning
+    assert warnings_for(run, num_nodes=1) == []
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        "accelerate launch --mixed_precision bf16 --num_processes 16 train.py --config_file mine.yaml --cpu",
+        f"accelerate launch --config_file fsdp.yaml {ACCELERATE_FLAGS} train.py",
+        f'FLAGS="{ACCELERATE_FLAGS}"\naccelerate launch --config_file fsdp.yaml $FLAGS train.py',
+        "echo machine_rank: $NODE_RANK >> c.yaml; accelerate launch --config_file c.yaml train.py",
+        f"deepspeed {DEEPSPEED_FLAGS} train.py",
+        "pip install accelerate \\\n  deepspeed wandb\ntorchrun train.py --deepspeed zero.json",
+        "# not: cd src; deepspeed train.py\ntorchrun train.py",
+        "python - <<END\nimport deepspeed\ndeepspeed = deepspeed.initialize()\nEND",
+    ],
+)
+def test_one_that_would_is_not(run):
+    assert warnings_for(run) == []
+
+
+def test_a_config_that_setup_makes_hides_ours():
+    [warning] = warnings_for("accelerate launch train.py", setup="accelerate config default")
+
+    assert ACCELERATE_FLAGS in warning
+
+
+def test_plan_looks_into_the_script_that_run_names(tmp_path, mayfly):
+    (tmp_path / "job.yaml").write_text("num_nodes: 2\nworkdir: .\nrun: bash missing.sh; bash ./train.sh")
+    (tmp_path / "train.sh").write_bytes(b"#!/bin/bash\r\n# caf\xe9\r\ndeepspeed train.py\r\n")
+
+    [warning] = json.loads(mayfly("plan", "job.yaml", "--json"))["warnings"]
+
+    assert DEEPSPEED_FLAGS in warning
+
+
+def test_the_manual_and_the_nodes_give_the_same_flags():
+    manual, script = (CHECKOUT / "docs/job-file.md").read_text(), (PACKAGE / "gang/pod/launchers.sh").read_text()
+
+    assert ACCELERATE_FLAGS in manual
+    assert DEEPSPEED_FLAGS in manual
+    assert ACCELERATE_FLAGS in script.replace("' \\\n    '", " ")
