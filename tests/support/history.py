@@ -8,6 +8,7 @@ from mayfly import names
 from mayfly.job import Job
 from mayfly.lease import Attempt, Cluster, Lease, Owner, Phase
 from mayfly.lifecycle import gate
+from mayfly.lifecycle.metrics import Metrics
 from mayfly.lifecycle.phases import PHASES
 from mayfly.records import now
 from mayfly.state import heartbeats, store
@@ -39,7 +40,7 @@ def past_run(job, started, hours=2.0, usd_per_hour=10.0, metrics=None, cause=Non
         lost = started + took * 0.4
         lease.attempts[1] = Attempt(started=moments[2], ended=lost, ended_by="preemption", cause="rank 1 was lost.")
         lease.attempt, lease.attempts[2] = 2, Attempt(started=lost + took * 0.05)
-    lease.gate = [] if cause else gate.judge(spec.gate, lease.metrics, None)
+    lease.gate = [] if cause else gate.judge(spec.gate, Metrics(last=lease.metrics), None)
     lease.cause = cause or next((f"gate: {check.finding}" for check in lease.gate if not check.passed), None)
     lease.outcome, lease.ended, lease.ending, lease.closed = (
         "failed" if lease.cause else "success",

@@ -9,14 +9,15 @@ from mayfly.errors import BadInputError
 from mayfly.job import JobFile
 from mayfly.job.gate import Gate
 from mayfly.lifecycle.gate import judge
+from mayfly.lifecycle.metrics import Metrics
 from mayfly.lifecycle.run_record import Latest
 from mayfly.records import now
-from mayfly.storage.metrics import Metrics, _parse
+from mayfly.storage.metrics.jsonl import parse
+from tests.support.metrics import Rank
 
 
 def read(tmp_path, content, *wanted):
-    (tmp_path / "metrics.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Metrics.read(tmp_path / "metrics.jsonl", wanted)
+    return Rank(tmp_path).write("artifacts/metrics.jsonl", content).metrics(*wanted)
 
 
 def gates_of(tmp_path, text):
@@ -44,7 +45,7 @@ def test_a_broken_line_is_skipped_with_a_warning(tmp_path, broken):
     metrics = read(tmp_path, b'{"loss": 2}\n' + broken + b'\n{"accuracy": 1}\n')
 
     assert metrics.last == {"loss": 2, "accuracy": 1}
-    assert metrics.warnings == ["metrics.jsonl: line 2 is no JSON object, and was skipped."]
+    assert metrics.warnings == ["artifacts/metrics.jsonl: line 2 is no JSON object, and was skipped."]
 
 
 @pytest.mark.parametrize("spelling", ["NaN", "nan", '"nan"', "-nan", '"tensor(nan)"', 'nan, "by_class": [nan, 1]'])
@@ -90,7 +91,7 @@ def test_a_nan_counts_however_many_metrics_come_before_it(tmp_path):
     )
 )
 def test_any_line_gives_numbers_or_is_broken(line):
-    assert all(isinstance(value, float | None) for value in (_parse(line) or {}).values())
+    assert all(isinstance(value, float | None) for value in (parse(line) or {}).values())
 
 
 def test_a_long_file_gives_a_thinned_curve_with_its_ends(tmp_path):
@@ -126,7 +127,9 @@ def test_the_gates_metric_is_read_however_many_come_before_it(tmp_path):
     ],
 )
 def test_a_value_is_held_against_its_bound(bounds, value, passed, finding):
-    [check] = judge([Gate(metric="m", **bounds)], {"m": value}, Latest(run="before", ended=now(), metrics={"m": 0.8}))
+    latest = Latest(run="before", ended=now(), metrics={"m": 0.8})
+
+    [check] = judge([Gate(metric="m", **bounds)], Metrics(last={"m": value}), latest)
 
     assert (check.passed, check.finding) == (passed, finding)
 
@@ -136,7 +139,7 @@ def test_a_value_is_held_against_its_bound(bounds, value, passed, finding):
     [({}, "the run left no metrics"), ({"acuracy": 1}, "Did you mean `acuracy`?"), ({"loss": 1}, "It has: loss.")],
 )
 def test_a_metric_that_never_appears_misses_the_gate(metrics, said):
-    [check] = judge([Gate(metric="accuracy", min="latest")], metrics, None)
+    [check] = judge([Gate(metric="accuracy", min="latest")], Metrics(last=metrics), None)
 
     assert not check.passed
     assert check.finding.startswith("accuracy never appeared")

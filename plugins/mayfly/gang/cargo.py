@@ -21,6 +21,7 @@ POD_CODE = tuple(
         "storage/rclone.py",
         "storage/trees.py",
         "storage/upload.py",
+        "storage/metrics/[a-z]*.py",
         "storage/checkpoints/[a-z]*.py",
         "gang/pod/[a-z]*.py",
         "gang/pod/*.sh",

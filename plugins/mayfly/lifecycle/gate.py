@@ -1,22 +1,17 @@
-"""Reads a run's metrics, and holds them against its gate and against the latest green run's."""
+"""Holds a run's last metrics against its gate, and against the latest green run's."""
 
 import logging
 import math
-import tempfile
-from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator
 
-from mayfly import files
-from mayfly.errors import RecordError, StorageError
+from mayfly.errors import RecordError
 from mayfly.job import nearest
 from mayfly.job.gate import Gate
 from mayfly.job.model import is_valid_name
 from mayfly.lease import GateCheck, Lease
+from mayfly.lifecycle.metrics import Metrics, last_values_in, metrics_of
 from mayfly.lifecycle.run_record import Latest
 from mayfly.storage.layout import METRICS, RunLayout
-from mayfly.storage.manifest import Manifest
-from mayfly.storage.metrics import Metrics
-from mayfly.storage.rclone import Rclone
 from mayfly.storage.run_files import RunFiles
 
 log = logging.getLogger(__name__)
@@ -25,38 +20,27 @@ log = logging.getLogger(__name__)
 def last_metrics(lease: Lease, storage: RunFiles) -> dict[str, float]:
     if not lease.manifest_sha256:
         return {}
-    metrics = verified_metrics(storage.rclone, storage.layout, [each.metric for each in lease.job.gate])
+    metrics = metrics_of(lease, storage, for_the_verdict=True)
     for warning in metrics.warnings:
         log.warning("%s", warning)
     return metrics.last
 
 
-def verified_metrics(rclone: Rclone, layout: RunLayout, wanted: Collection[str]) -> Metrics:
-    """Empty if the run has no manifest, or that lists no metrics."""
-    manifest = rclone.read(layout.manifest)
-    listed = Manifest.parse(manifest, layout.manifest).files if manifest else []
-    if not (entry := next((each for each in listed if each.path == METRICS), None)):
-        return Metrics()
-    with tempfile.TemporaryDirectory() as scratch:
-        rclone.fetch_files(layout.tree("artifacts"), [METRICS], scratch)
-        if not (copy := Path(scratch, METRICS)).is_file() or files.sha256_of(copy) != entry.sha256:
-            raise StorageError(f"{layout.tree('artifacts')}/{METRICS} is missing, or is not what the run wrote.")
-        return Metrics.read(copy, wanted)
-
-
 def checks(lease: Lease, storage: RunFiles) -> list[GateCheck]:
-    """Of `lease.metrics`."""
-    gates = lease.job.gate
+    """Of `lease.metrics`. Where one is NaN or missing, the stored metrics tell what that means."""
+    gates, values = lease.job.gate, lease.metrics
     compared = {gate.metric for gate in gates if gate.needs_the_latest}
-    return judge(gates, lease.metrics, _latest(storage, compared) if compared else None)
+    is_plain = all(gate.metric in values for gate in gates) and not any(map(math.isnan, values.values()))
+    metrics = Metrics(last=values) if is_plain else metrics_of(lease, storage, for_the_verdict=True)
+    return judge(gates, metrics, _latest(storage, compared) if compared else None)
 
 
-def judge(gates: Collection[Gate], metrics: Mapping[str, float], latest: Latest | None) -> list[GateCheck]:
+def judge(gates: Collection[Gate], metrics: Metrics, latest: Latest | None) -> list[GateCheck]:
     gated = {gate.metric for gate in gates}
     diverged = [
         GateCheck(metric=name, passed=False, finding=f"{name} ended as NaN.")
-        for name, value in metrics.items()
-        if math.isnan(value) and name not in gated
+        for name, value in metrics.last.items()
+        if math.isnan(value) and name not in gated and name not in metrics.harmless_nans
     ]
     return [
         GateCheck(metric=gate.metric, passed=passed, finding=finding)
@@ -65,9 +49,9 @@ def judge(gates: Collection[Gate], metrics: Mapping[str, float], latest: Latest 
     ] + diverged
 
 
-def _findings(gate: Gate, metrics: Mapping[str, float], latest: Latest | None) -> Iterator[tuple[bool, str]]:
-    if (value := metrics.get(gate.metric)) is None:
-        yield False, _never_appeared(gate.metric, metrics)
+def _findings(gate: Gate, metrics: Metrics, latest: Latest | None) -> Iterator[tuple[bool, str]]:
+    if (value := metrics.last.get(gate.metric)) is None:
+        yield False, _has_no_value(gate.metric, metrics)
     elif not math.isfinite(value):
         yield False, f"{gate.metric} ended as {'NaN' if math.isnan(value) else 'infinite'}."
     else:
@@ -93,14 +77,18 @@ def _compare(metric: str, value: float, side: str, bound: float, tolerance: floa
     return passed, f"{metric} is {ours}, {relation} {whose.format(theirs)}."
 
 
-def _never_appeared(metric: str, metrics: Collection[str]) -> str:
-    if not metrics:
+def _has_no_value(metric: str, metrics: Metrics) -> str:
+    if why := metrics.stale.get(metric):
+        return f"{metric} {why}. Have the script log it once more at its end."
+    if not (names := list(metrics.last)):
         return (
-            f"{metric} never appeared: the run left no metrics. "
-            f'Append lines such as {{"{metric}": 0.9}} to $MAYFLY_OUTPUT_DIR/{METRICS}.'
+            f"{metric} never appeared: the run left no metrics. Let the framework log below $MAYFLY_CHECKPOINT_DIR, "
+            f'or append lines such as {{"{metric}": 0.9}} to $MAYFLY_OUTPUT_DIR/{METRICS}.'
         )
-    hint = f"Did you mean `{meant}`?" if (meant := nearest(metric, metrics)) else f"It has: {', '.join(metrics)[:300]}."
-    return f"{metric} never appeared in {METRICS}. {hint}"
+    if longer := [f"`{name}`" for name in names if name.endswith(f"/{metric}")]:
+        return f"{metric} never appeared among the run's metrics. Did you mean {' or '.join(longer[:5])}?"
+    hint = f"Did you mean `{meant}`?" if (meant := nearest(metric, names)) else f"It has: {', '.join(names)[:300]}."
+    return f"{metric} never appeared among the run's metrics. {hint}"
 
 
 def _latest(storage: RunFiles, wanted: Collection[str]) -> Latest | None:
@@ -112,5 +100,5 @@ def _latest(storage: RunFiles, wanted: Collection[str]) -> Latest | None:
         raise RecordError(f"{path} is damaged: {latest.run!a} is no run's name. Mend or delete it.")
     if not latest.metrics.keys() >= set(wanted):  # as where an earlier release wrote it
         theirs = RunLayout(f"{path.rpartition('/')[0]}/{latest.run}")
-        latest.metrics |= verified_metrics(storage.rclone, theirs, wanted).last
+        latest.metrics = last_values_in(storage.rclone, theirs, wanted) | latest.metrics
     return latest

@@ -61,7 +61,15 @@ class RunLayout:
     def log(self, attempt: int, rank: int) -> str:
         return f"{self.root}/logs/attempt-{attempt}/rank-{rank}.log"
 
+    @property
+    def metric_digests(self) -> str:
+        return f"{self.root}/logs/metrics"
+
+    def metric_digest(self, attempt: int, rank: int) -> str:
+        return f"{self.metric_digests}/attempt-{attempt}-rank-{rank}.json"
+
     def metrics_so_far(self, attempt: int) -> str:
+        """Only the pods of an earlier release, which store no digests, write this."""
         return f"{self.root}/logs/attempt-{attempt}/{METRICS}"
 
     def receipt(self, attempt: int, rank: int) -> str:

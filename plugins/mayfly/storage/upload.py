@@ -10,6 +10,7 @@ from mayfly.storage import trees
 from mayfly.storage.checkpoints.settling import store_last_versions
 from mayfly.storage.checkpoints.shelf import Shelf
 from mayfly.storage.layout import RunLayout
+from mayfly.storage.metrics.scanner import store_last_digest
 from mayfly.storage.rclone import Rclone
 
 KINDS = ("artifacts", "checkpoints")
@@ -39,6 +40,7 @@ def save_rank(
         lambda: store_last_versions(Shelf(rclone, layout), folder, attempt, rank, fetched=fetched),
         lambda: rclone.copy_file(folder / LOG, layout.log(attempt, rank), still_growing=True),
         store_artifacts,
+        lambda: store_last_digest(rclone, folder, layout, attempt, rank),
     )
     for step in steps:
         try:

@@ -17,9 +17,10 @@ from mayfly.errors import MayflyError
 from mayfly.lease import Lease
 from mayfly.lifecycle import cancelling
 from mayfly.lifecycle.handoff import Handoff
+from mayfly.lifecycle.metrics import metrics_of
 from mayfly.state.leases import LeaseStore
-from mayfly.storage.metrics import STEP_NAMES
-from mayfly.storage.run_files import layout_of
+from mayfly.storage.metrics.curves import STEP_NAMES
+from mayfly.storage.run_files import RunFiles, layout_of
 from mayfly.text import blamed_rank
 from mayfly.ui import dag_runs, stored
 from mayfly.ui.charts import Plot
@@ -74,7 +75,7 @@ def run(viewer: CurrentViewer, run: str) -> Response:
 def curves(viewer: CurrentViewer, run: str) -> Response:
     lease = viewer.lease(run)
     with _connections_of(lease):
-        metrics = stored.metrics_of(lease)
+        metrics = metrics_of(lease, RunFiles(lease))
     bounds: dict[str, list[float]] = {}
     for gate in lease.job.gate:
         bounds.setdefault(gate.metric, []).extend(gate.fixed_bounds)

@@ -15,7 +15,7 @@ from mayfly.errors import MayflyError, RecordError
 from mayfly.job.gate import Gate
 from mayfly.lease import Lease
 from mayfly.state.leases import LeaseStore
-from mayfly.storage.metrics import STEP_NAMES
+from mayfly.storage.metrics.curves import STEP_NAMES
 from mayfly.text import headline
 
 log = logging.getLogger(__name__)

@@ -1,19 +1,14 @@
-"""What the page shows of a run's storage: curves, logs and artifacts."""
+"""What the page shows of a run's storage: logs and artifacts."""
 
 import hashlib
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from mayfly.errors import StorageError
 from mayfly.lease import Lease
-from mayfly.lifecycle import gate
 from mayfly.lifecycle.rank_log import RankLog
 from mayfly.storage import stored_log
-from mayfly.storage.layout import METRICS
 from mayfly.storage.manifest import Manifest, ManifestEntry
-from mayfly.storage.metrics import Metrics
 from mayfly.storage.run_files import RunFiles
 from mayfly.text import without_controls
 
@@ -24,16 +19,6 @@ class Tail(NamedTuple):
     text: str
     size: int
     is_cut: bool
-
-
-def metrics_of(lease: Lease) -> Metrics:
-    storage, gated = RunFiles(lease), [each.metric for each in lease.job.gate]
-    if lease.manifest_sha256 and (verified := gate.verified_metrics(storage.rclone, storage.layout, gated)).has_lines:
-        return verified
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = storage.layout.metrics_so_far(lease.attempt).removesuffix(f"/{METRICS}")
-        storage.rclone.fetch_files(folder, [METRICS], scratch)
-        return Metrics.read(copy, gated) if (copy := Path(scratch, METRICS)).is_file() else Metrics()
 
 
 def log_of(lease: Lease, attempt: int, rank: int, last: int | None = None) -> tuple[int, Iterator[bytes]] | None:

@@ -1,32 +1,54 @@
 """Uploads a rank's log and metrics while its script runs. If the node is lost, most of them is not."""
 
 import threading
+import time
 from contextlib import suppress
-from dataclasses import dataclass
+from pathlib import Path
 
 from mayfly.errors import StorageError
-from mayfly.gang.pod.protocol import RESULTS
-from mayfly.storage.layout import METRICS, RunLayout
+from mayfly.storage.layout import RunLayout
+from mayfly.storage.metrics.scanner import Scanner
 from mayfly.storage.rclone import Rclone
 from mayfly.storage.upload import LOG
 
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 5, 60
+_BYTES_A_SECOND = 100_000
+_PAUSE_FOR_A_SECONDS_WORK = 20  # so that a folder of many files takes little from the training
 
-@dataclass
+
 class LiveUpload:
-    rclone: Rclone
-    layout: RunLayout
-    attempt: int
-    rank: int
+    def __init__(self, rclone: Rclone | None, results: Path, layout: RunLayout, attempt: int, rank: int) -> None:
+        """Without `rclone` the pod cannot reach the storage, and only follows its metrics for the last upload."""
+        self.metrics = Scanner(results, attempt, rank)
+        self._rclone, self._log = rclone, results / LOG
+        self._stored_log, self._stored_digest = layout.log(attempt, rank), layout.metric_digest(attempt, rank)
+        self._log_size, self._digest = 0, b""
 
     def run_until(self, ended: threading.Event) -> None:
-        """Each upload is the whole file, so long ones go less often."""
-        places = {RESULTS / LOG: self.layout.log(self.attempt, self.rank)}
-        if self.rank == 0:
-            places[RESULTS / "artifacts" / METRICS] = self.layout.metrics_so_far(self.attempt)
-        uploaded = dict.fromkeys(places, 0)
-        while not ended.wait(min(5 + sum(uploaded.values()) / 100_000, 60)):
-            for file, place in places.items():
-                with suppress(StorageError, OSError):
-                    if file.is_file() and (size := file.stat().st_size) != uploaded[file]:
-                        self.rclone.copy_file(file, place, still_growing=True)
-                        uploaded[file] = size
+        pause: float = _SHORTEST_PAUSE
+        while not ended.wait(pause):
+            pause = self.step(ended)
+        if not self._rclone:  # the files' times do not travel with them
+            self.metrics.look()
+        self.metrics.save_notes()
+
+    def step(self, ended: threading.Event) -> float:
+        """Returns the seconds until the next. Each upload is the whole log or digest, so long ones go less often."""
+        with suppress(StorageError, OSError):
+            if self._rclone and (size := self._log.stat().st_size) != self._log_size:
+                self._rclone.copy_file(self._log, self._stored_log, still_growing=True)
+                self._log_size = size
+        began = time.thread_time()
+        self.metrics.look(must_stop=ended.is_set)
+        with suppress(StorageError, OSError):
+            if self._rclone and not ended.is_set():
+                self._upload_the_digest(self._rclone)
+        for_the_work = (time.thread_time() - began) * _PAUSE_FOR_A_SECONDS_WORK
+        for_the_bytes = (self._log_size + len(self._digest)) / _BYTES_A_SECOND
+        return min(_SHORTEST_PAUSE + max(for_the_work, for_the_bytes), _LONGEST_PAUSE)
+
+    def _upload_the_digest(self, rclone: Rclone) -> None:
+        digest = self.metrics.digest()
+        if (digest.sources or self._digest) and (content := digest.to_json()) != self._digest:
+            rclone.write(self._stored_digest, content)
+            self._digest = content

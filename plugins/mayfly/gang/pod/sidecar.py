@@ -194,7 +194,9 @@ class Sidecar:
 
     def _watch(self) -> None:
         self.keeper.start()
+        live = LiveUpload(self.rclone if self.reaches_storage else None, RESULTS, self.layout, self.attempt, self.rank)
         if not (CONTROL / "go").exists():
+            live.metrics.note_what_was_restored()
             NODE_IPS.write_text("".join(f"{each.ip}\n" for _, each in sorted(reports_on(self.board.entries).items())))
             _signal("go")
         self.report.started_at = (CONTROL / "go").stat().st_mtime
@@ -202,8 +204,7 @@ class Sidecar:
             self._post()
         progress = Progress([RESULTS / kind for kind in KINDS], lambda: self.output.last_at, self.stall_seconds)
         ended = threading.Event()
-        live = LiveUpload(self.rclone, self.layout, self.attempt, self.rank)
-        uploader = threading.Thread(target=live.run_until if self.reaches_storage else None, args=(ended,))
+        uploader = threading.Thread(target=live.run_until, args=(ended,))
         uploader.start()
         while not (CONTROL / "exit").exists() and not self.terminated:
             if not (CONTROL / "stop").exists() and (grace := self._grace_now(progress)) is not None:
