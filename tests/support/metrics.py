@@ -1,10 +1,42 @@
+import json
+import struct
 from pathlib import Path
 
 from mayfly.lifecycle.metrics import Metrics
 from mayfly.storage.metrics.digest import Digest
 from mayfly.storage.metrics.scanner import Scanner
+from mayfly.storage.metrics.tfrecords import masked_crc32c
 
 SAMPLES = Path(__file__).parents[1] / "unit/metric_samples"
+EVENTS = "checkpoints/logs/events.out.tfevents.1.node"
+
+
+def sample(pattern):
+    [path] = SAMPLES.glob(pattern)
+    return path.read_bytes()
+
+
+def state(history):
+    """A trainer_state.json, from the values by step."""
+    entries = [values | {"step": step} for step, values in history.items()]
+    return json.dumps({"global_step": max(history), "log_history": entries}, indent=2)
+
+
+def record(data):
+    parts = (struct.pack("<Q", len(data)), data)
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+
+def event(step, **values):
+    def varint(number):
+        return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+    def nested(key, content):
+        return key + varint(len(content)) + content
+
+    scalars = (nested(b"\x0a", tag.encode()) + b"\x15" + struct.pack("<f", value) for tag, value in values.items())
+    summary = b"".join(nested(b"\x0a", each) for each in scalars)
+    return record(b"\x09" + struct.pack("<d", 1.7e9) + b"\x10" + varint(step) + nested(b"\x2a", summary))
 
 
 class Rank:

@@ -7,7 +7,6 @@ C. Xiong, J. Bradbury and R. Socher drew from articles by Wikipedia's authors.
 """
 
 import argparse
-import json
 import math
 import os
 from pathlib import Path
@@ -165,13 +164,12 @@ def main() -> None:
     rank = f"rank {arguments.process_index} of {arguments.world_size} ({arguments.device}, bf16: {arguments.bf16})"
     print(f"{rank}: {len(train)} blocks, starting from {checkpoint or options.model}", flush=True)
     trainer.train(resume_from_checkpoint=checkpoint)
-    loss = trainer.evaluate()["eval_loss"]
+    trainer.evaluate()
+    trainer.save_state()  # the last checkpoint's trainer_state.json lacks that evaluation
 
     if trainer.is_world_process_zero():
         model.save_pretrained(output / "model")
         tokenizer.save_pretrained(output / "model")
-        metrics = {"steps": trainer.state.global_step, "held_out_loss": loss, "history": trainer.state.log_history}
-        (output / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()

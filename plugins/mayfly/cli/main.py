@@ -13,7 +13,7 @@ from mayfly.errors import BadInputError, MayflyError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _READERS_OF_THE_STATE = {
-    *("ls", "history", "logs", "download", "cost-report"),
+    *("ls", "history", "logs", "metrics", "download", "cost-report"),
     *("cancel", "down", "reap", "exec", "kubeconfig"),
 }
 
@@ -145,6 +145,17 @@ def logs(
     from mayfly.cli.logs import show_logs
 
     raise typer.Exit(show_logs(run, rank, attempt, follow))
+
+
+@app.command()
+def metrics(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or a job's: its live run, else its newest.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Show a run's metrics and their curves over all its attempts, live or past."""
+    from mayfly.cli.metrics import show_metrics
+
+    show_metrics(run, as_json)
 
 
 @app.command()

@@ -12,6 +12,7 @@ from mayfly.errors import RecordError, StorageError
 from mayfly.lease import Lease
 from mayfly.storage.layout import METRICS, RunLayout
 from mayfly.storage.manifest import Manifest
+from mayfly.storage.metrics.curves import STEP_NAMES
 from mayfly.storage.metrics.digest import Digest
 from mayfly.storage.metrics.merging import Track, merge
 from mayfly.storage.metrics.scanner import MAIN_FILE, Scanner
@@ -56,6 +57,11 @@ class Metrics:
         metrics._excuse_nans(judged, wanted)
         metrics._keep_within_limits(wanted)
         return metrics
+
+    def curves_to_show(self, gated: Collection[str]) -> dict[str, Track]:
+        """The gate's first, and none of the steps themselves."""
+        others = (name for name in self.curves if name not in STEP_NAMES)
+        return {name: self.curves[name] for name in (*gated, *others) if name in self.curves}
 
     def _check_the_wanted(
         self, judged: Mapping[str, Track], digests: Collection[Digest], wanted: Collection[str]

@@ -19,7 +19,6 @@ from mayfly.lifecycle import cancelling
 from mayfly.lifecycle.handoff import Handoff
 from mayfly.lifecycle.metrics import metrics_of
 from mayfly.state.leases import LeaseStore
-from mayfly.storage.metrics.curves import STEP_NAMES
 from mayfly.storage.run_files import RunFiles, layout_of
 from mayfly.text import blamed_rank
 from mayfly.ui import dag_runs, stored
@@ -79,8 +78,7 @@ def curves(viewer: CurrentViewer, run: str) -> Response:
     bounds: dict[str, list[float]] = {}
     for gate in lease.job.gate:
         bounds.setdefault(gate.metric, []).extend(gate.fixed_bounds)
-    others = (name for name in metrics.curves if name not in STEP_NAMES)
-    shown = {name: metrics.curves[name] for name in (*bounds, *others) if name in metrics.curves}
+    shown = metrics.curves_to_show(bounds)
     plots = {name: (curve, Plot(curve.points, bounds.get(name, []))) for name, curve in shown.items()}
     return render("curves", lease=lease, plots=plots, warnings=metrics.warnings)
 

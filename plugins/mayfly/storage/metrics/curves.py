@@ -1,5 +1,7 @@
 """A metric's values over the steps, thinned so that a file of any length takes little memory."""
 
+import json
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,3 +46,8 @@ class Curve:
 def thinned(points: list[Point], stride: int) -> list[Point]:
     """Keeps both ends."""
     return [*points[:-1:stride], points[-1]]
+
+
+def for_json(points: list[Point]) -> list[tuple[float, float | str]]:
+    """JSON has no NaN and no infinity, so those become text."""
+    return [(x, y if math.isfinite(y) else json.dumps(y)) for x, y in points]

@@ -1,12 +1,11 @@
 """What one rank's metric files held in one attempt, as it is stored: small, however large those files are."""
 
 import json
-import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mayfly.errors import RecordError
-from mayfly.storage.metrics.curves import Point
+from mayfly.storage.metrics.curves import Point, for_json
 
 VERSION = 1
 
@@ -70,11 +69,7 @@ class Digest:
 
 
 def _dump(table: dict[str, Series]) -> dict[str, Any]:
-    """JSON has no NaN and no infinity, so those are stored as text."""
-    return {
-        name: {"axis": axis, "points": [(x, y if math.isfinite(y) else json.dumps(y)) for x, y in points]}
-        for name, (axis, points) in table.items()
-    }
+    return {name: {"axis": axis, "points": for_json(points)} for name, (axis, points) in table.items()}
 
 
 def _load(table: dict[str, Any]) -> dict[str, Series]:

@@ -21,18 +21,15 @@ _PLACEHOLDER = ("hp_metric", -1)  # which Lightning logs at step 0 of every star
 
 
 def rows(file: BinaryIO, cursor: Cursor, size: int, is_final: bool) -> Iterator[Row]:
-    for record in tfrecords.records(file, cursor, size, is_final):
+    for start, data in tfrecords.records(file, cursor, size, is_final):
         try:
-            event = dict(_fields(record.data))
+            event = dict(_fields(data))
             values = dict(_scalars(event.get(_EVENT_SUMMARY, b"")))
             step = _varint(event.get(_EVENT_STEP, b"\0"), 0)[0]
         except (IndexError, ValueError, struct.error):
-            cursor.skip(record.start)
-            continue
-        if values and not record.is_intact:
-            cursor.skip(record.start)
+            cursor.skip(start)
         else:
-            yield Row(record.start, {"step": step - (step >> 63 << 64)}, values)
+            yield Row(start, {"step": step - (step >> 63 << 64)}, values)  # an int64 has a sign
 
 
 def complaint(cursor: Cursor) -> str:
@@ -41,9 +38,9 @@ def complaint(cursor: Cursor) -> str:
 
 def began(file: BinaryIO, size: int) -> float:
     """The time of its first event. Unlike the file's own time, it survives a copy."""
-    for record in tfrecords.records(file, Cursor(), size, False):
-        if record.data[:1] == bytes([_EVENT_TIME]) and len(record.data) > _DOUBLE.size:
-            time: float = _DOUBLE.unpack_from(record.data, 1)[0]
+    for _, data in tfrecords.records(file, Cursor(), size, False):
+        if data[:1] == bytes([_EVENT_TIME]) and len(data) > _DOUBLE.size:
+            time: float = _DOUBLE.unpack_from(data, 1)[0]
             return time if math.isfinite(time) else 0
     return 0
 

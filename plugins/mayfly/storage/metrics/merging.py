@@ -84,8 +84,7 @@ def _layer(digests: Iterable[Digest], is_restored: bool) -> Layer:
                     ((_kind_of(source), name), folder),
                     Track(axis, points, source, digest.attempt, is_restored),
                 )
-                if key not in own or not _is_the_start_of(track, own[key]):
-                    own[key] = _joined(own.get(key), track)
+                own[key] = _followed_by(own[key], track) if key in own else track
         for (metric, folder), track in own.items():
             layer[metric].setdefault(folder, track)
     return layer
@@ -123,8 +122,18 @@ def _is_the_start_of(part: Track, whole: Track) -> bool:
     return is_proof and all(repr(float(ours[step])) == repr(float(theirs[step])) for step in shared)  # NaN too
 
 
-def _joined(earlier: Track | None, later: Track) -> Track:
-    if not earlier or earlier.axis != later.axis:
+def _followed_by(earlier: Track, later: Track) -> Track:
+    """Within one attempt."""
+    if _is_the_start_of(later, earlier):
+        return earlier
+    if len(later.points) == 1 and later.last[0] == 0 and earlier.axis == later.axis:
+        # A last report without a step, as from `add_hparams` or a new Trainer's `validate`, repeats no training.
+        return later._replace(points=[*earlier.points, (earlier.last[0], later.last[1])])
+    return _joined(earlier, later)
+
+
+def _joined(earlier: Track, later: Track) -> Track:
+    if earlier.axis != later.axis:
         return later
     return later._replace(points=[each for each in earlier.points if each[0] < later.points[0][0]] + later.points)
 

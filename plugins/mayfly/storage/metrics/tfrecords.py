@@ -4,46 +4,35 @@ import re
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from mayfly.storage.metrics.rows import Cursor, UnreadableError
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 _LARGEST_RECORD = 1 << 20  # a larger one is an image, a graph or a video, and is stepped over
-_LARGEST_CHECKED = 1 << 16  # Python takes a second for 10 MB
+_LARGEST_CHECKED = 1 << 12  # Python takes a second for 10 MB, and a scalar is some 50 bytes
 # A length below 4 GiB, its checksum, and the key of an event's time.
 _POSSIBLE_START = re.compile(rb"(?=(?!\0{4}).{4}\0{4}.{4}\x09)", re.DOTALL)
 _CHUNK = 1 << 20
 
 
-class Record(NamedTuple):
-    start: int
-    data: bytes
-    checksum: int
-
-    @property
-    def is_intact(self) -> bool:
-        return len(self.data) > _LARGEST_CHECKED or masked_crc32c(self.data) == self.checksum
-
-
-def records(file: BinaryIO, cursor: Cursor, size: int, is_final: bool) -> Iterator[Record]:
-    """A short last record is not yet written, until `is_final`. After damage it goes on with the next whole one."""
+def records(file: BinaryIO, cursor: Cursor, size: int, is_final: bool) -> Iterator[tuple[int, bytes]]:
+    """Each with its offset. A short last one is not yet written, until `is_final`. Damage is stepped over."""
     while (start := cursor.offset) + _HEADER.size <= size:
         file.seek(start)
-        if (length := _length_in(file.read(_HEADER.size))) is None:
-            if start == 0:
-                raise UnreadableError("is no TensorBoard event file")
-            if (following := _next_start(file, start + 1, size)) is None:
-                break
+        length = _length_in(file.read(_HEADER.size))
+        if length is None and start == 0:
+            raise UnreadableError("is no TensorBoard event file")
+        if (end := start + _HEADER.size + (length or 0) + _CHECKSUM.size) > size:
+            break
+        if length is not None and length > _LARGEST_RECORD:
+            cursor.offset = end
+        elif length is not None and (data := _data(file, length)) is not None:
+            cursor.offset = end
+            yield start, data
+        elif (following := _next_start(file, start + 1, size)) is not None:
             cursor.skip(start)
             cursor.offset = following
-        elif (end := start + _HEADER.size + length + _CHECKSUM.size) > size:
-            break
-        elif length > _LARGEST_RECORD:
-            cursor.offset = end
-        elif len(rest := file.read(length + _CHECKSUM.size)) == length + _CHECKSUM.size:
-            cursor.offset = end
-            yield Record(start, rest[:length], *_CHECKSUM.unpack_from(rest, length))
         else:
             break
     if is_final and cursor.offset < size:
@@ -74,6 +63,11 @@ def _length_in(header: bytes) -> int | None:
         return None
     length, checksum = _HEADER.unpack(header)
     return int(length) if masked_crc32c(header[:8]) == checksum else None
+
+
+def _data(file: BinaryIO, length: int) -> bytes | None:
+    data, checksum = file.read(length), file.read(_CHECKSUM.size)
+    return data if length > _LARGEST_CHECKED or _CHECKSUM.pack(masked_crc32c(data)) == checksum else None
 
 
 def _next_start(file: BinaryIO, offset: int, size: int) -> int | None:
