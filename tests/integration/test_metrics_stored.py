@@ -1,12 +1,16 @@
 """Metrics on their way through real storage, from the sidecar's uploads to the verdict and the command."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 
 import pytest
 
 from mayfly.gang.pod.live_upload import LiveUpload
+from mayfly.lifecycle import rescue
 from mayfly.lifecycle.metrics import metrics_of
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.metrics.scanner import Scanner
@@ -62,6 +66,22 @@ def test_the_run_that_it_resumes_cannot_pass_a_runs_gate(tmp_path):
 
     assert lease.cause.startswith("gate: accuracy was logged only before")
     assert run.read("run.json")["metrics"] == {}
+
+
+def test_results_that_airflow_fetches_still_tell_what_was_restored_from_what_was_written(tmp_path):
+    run, pod = Run(tmp_path), tmp_path / "pod/results"
+    with LeaseStore().edit(run.lease.run) as lease:
+        lease.origin.resumes = "another"
+    put(pod, EVENTS, event(1, loss=2, accuracy=0.99))
+    Scanner(pod, 1, 0).note_what_was_restored()
+    put(pod, EVENTS, event(2, loss=1))
+    with (tmp_path / "fetched.tar").open("wb") as archive:
+        env = os.environ | {"MAYFLY_RANK_ROOT": str(pod.parent)}
+        subprocess.run([sys.executable, "-m", "mayfly.gang.pod.pack"], env=env, stdout=archive, check=True)
+
+    rescue._unpack(tmp_path / "fetched.tar", run.ranks[0])
+
+    assert finish(run).metrics == {"loss": 1}
 
 
 def test_a_run_whose_pods_stored_no_digest_is_drawn_and_judged_by_its_metrics_jsonl(tmp_path):

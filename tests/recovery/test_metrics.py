@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.support import wait_for
 from tests.support.metrics import SAMPLES
 from tests.support.project import WAIT_FOR_GATE
@@ -34,3 +36,12 @@ def test_event_files_give_live_curves_that_span_a_preemption_and_pass_the_gate(p
     assert steps() == [3, 7, 11, 15]
     assert project.record("curves")["metrics"]["val_acc"] == 0.875
     project.assert_nothing_is_left()
+
+
+@pytest.mark.thorough
+def test_a_warm_start_cannot_pass_the_gate_with_the_numbers_that_it_was_given(project):
+    given = {"/init": str(SAMPLES / "trainer")}
+    script = "cp /init/trainer_state.json $MAYFLY_OUTPUT_DIR"
+    project.write_job("warm", file_mounts=given, run=script, gate={"metric": "eval_accuracy", "min": 0.9})
+
+    project.assert_red(project.start("run", "warm"), "warm", "eval_accuracy was logged only before")

@@ -79,6 +79,8 @@ def test_the_demo_trains_on_two_nodes_that_have_only_their_identity(clouds):
         )
     assert clouds.stored("az", "nightly", "checkpoints/epoch-30.pt")
     assert b"rank 1 of 2" in clouds.stored("az", "nightly", "logs/attempt-1/rank-1.log")
+    assert json.loads(clouds.stored("az", "nightly", "logs/metrics/attempt-1-rank-0.json"))["is_final"]
+    assert clouds.record("az", "nightly")["metrics"]["epoch"] == 30
     record = clouds.record("az", "nightly")
     assert (record["outcome"], record["placement"]["instance_type"]) == ("success", "Standard_NC4as_T4_v3")
     assert not [path for path in clouds.stores["az"].paths() if ".mayfly" in path]

@@ -29,6 +29,7 @@ def test_the_first_run_is_green_from_a_laptop_and_its_model_is_announced(service
 @pytest.mark.thorough
 def test_a_run_that_misses_its_gate_is_red_keeps_its_files_and_is_told(service, received):
     lines = """printf '{"accuracy": 0.5}\\n{"accur' > $MAYFLY_OUTPUT_DIR/metrics.jsonl"""
+    lines += "; printf 'step,accuracy,loss\\n1,0.99,0.25\\n' > $MAYFLY_CHECKPOINT_DIR/metrics.csv"
     service.serve_job("weak", run=lines, gate={"metric": "accuracy", "min": 0.9})
 
     command = service.run_remotely("weak")
@@ -36,6 +37,7 @@ def test_a_run_that_misses_its_gate_is_red_keeps_its_files_and_is_told(service, 
     service.assert_red(command, "weak", "gate: accuracy is 0.5, below the gate's min of 0.9.")
 
     assert "line 2 is no JSON object" in command.output
+    assert service.record("weak")["metrics"]["loss"] == 0.25  # from pods that cannot reach the storage
     assert (service.run_folder("weak") / "artifacts/metrics.jsonl").exists()
     assert service.api.get("assets", "events", source_dag_id="weak")["asset_events"] == []
     [mail] = received.about("weak missed its gate")

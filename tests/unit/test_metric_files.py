@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mayfly.storage.metrics import jsonl, tfrecords
+from mayfly.storage.metrics.digest import Digest
 from tests.support.metrics import EVENTS, SAMPLES, Rank, event, record, sample, state
 
 READ_BY_TENSORBOARD = json.loads((SAMPLES / "expected.json").read_text())
@@ -225,3 +226,9 @@ def test_a_digest_is_strict_json(tmp_path):
     digest = Rank(tmp_path).write(EVENTS, event(1, loss=math.nan, scale=math.inf)).final()
 
     assert json.loads(digest.to_json(), parse_constant=pytest.fail)["version"] == 1
+
+
+def test_a_stored_digest_of_the_first_format_opens_whole():
+    text = (SAMPLES.with_name("formats") / "metric-digest-v1.json").read_bytes()
+
+    assert json.loads(Digest.parse(text, "the sample").to_json()) == json.loads(text)

@@ -98,6 +98,12 @@ def test_a_last_report_without_a_step_counts_and_leaves_the_curve(tmp_path):
     assert (metrics.curves["acc"].points, metrics.last["acc"]) == ([(4, 0.5), (8, 0.6), (8, 0.7)], 0.7)
 
 
+def test_an_attempt_that_only_validates_leaves_the_other_curves_whole(tmp_path):
+    rank = Rank(tmp_path, 2, restored={EVENTS: event(0, loss=9, accuracy=0.1) + event(8, loss=1, accuracy=0.6)})
+
+    assert rank.write(f"{EVENTS}.2", event(0, accuracy=0.7)).metrics().last == {"loss": 1, "accuracy": 0.7}
+
+
 @pytest.mark.parametrize("logger", ["csv", "events"])
 @pytest.mark.parametrize("is_restored", [True, False])
 def test_lightnings_resumed_attempt_replaces_the_steps_that_it_repeats(tmp_path, logger, is_restored):
@@ -158,7 +164,7 @@ def test_another_runs_numbers_are_drawn_and_never_judged(tmp_path, pattern, then
     elif then == "copies it":
         rank.write(f"artifacts/model/{path.rpartition('/')[2]}", content)
 
-    metrics = rank.metrics("accuracy", is_resumed=True)
+    metrics = rank.metrics("accuracy", may_inherit=True)
 
     assert metrics.curves["accuracy"].points == [(20, 0.97)]
     assert missed(metrics, "accuracy")[0].startswith("accuracy was logged only before")
@@ -170,9 +176,20 @@ def test_in_a_resumed_run_what_its_own_earlier_attempt_wrote_is_judged(tmp_path,
     theirs, ours = file_of(pattern, FIRST_HALF), file_of(pattern, FIRST_HALF | {30: {"loss": 1, "accuracy": 0.92}})
     first = Rank(tmp_path, restored=dict([theirs])).write(*ours).live()
 
-    metrics = Rank(tmp_path, 2, restored=dict([ours])).metrics("accuracy", others=[first], is_resumed=True)
+    metrics = Rank(tmp_path, 2, restored=dict([ours])).metrics("accuracy", others=[first], may_inherit=True)
 
     assert metrics.last["accuracy"] == 0.92
+
+
+@every_format
+def test_the_numbers_in_a_warm_start_are_not_judged(tmp_path, pattern):
+    given = Rank(tmp_path, rank=9).write(*file_of(pattern, FIRST_HALF)).results
+    rank = Rank(tmp_path)
+    rank.scanner.note_what_was_restored([given])
+
+    metrics = rank.write(*file_of(pattern, FIRST_HALF | {30: {"loss": 1}})).metrics("accuracy", may_inherit=True)
+
+    assert (metrics.last["loss"], "accuracy" in metrics.last) == (1, False)
 
 
 def test_a_rank_whose_script_never_started_does_not_take_the_restored_files_for_its_own(tmp_path):

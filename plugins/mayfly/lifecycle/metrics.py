@@ -34,13 +34,16 @@ class Metrics:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, digests: Collection[Digest], attempt: int, wanted: Collection[str], is_resumed: bool) -> "Metrics":
-        """`attempt` is the run's last. The `wanted` ones are kept however many there are, and must end as numbers."""
+    def of(cls, digests: Collection[Digest], attempt: int, wanted: Collection[str], may_inherit: bool) -> "Metrics":
+        """
+        `attempt` is the run's last. The `wanted` ones are kept however many there are, and must end as numbers.
+        A run that `may_inherit` was given files, which can hold another run's metrics.
+        """
         metrics = cls(curves=merge(digests, wanted))
         ended = [each for each in digests if each.attempt == attempt and each.is_final]
         current = [replace(each, sources=[one for one in each.sources if not one.outdated]) for each in ended]
         judged = merge(current, wanted)
-        if is_resumed:
+        if may_inherit:
             earlier = [each for each in digests if each.attempt < attempt]
             judged = {name: each for name, each in judged.items() if _is_this_runs(name, each, earlier)}
         metrics.warnings = list(
@@ -112,15 +115,16 @@ def metrics_of(lease: Lease, storage: RunFiles, *, for_the_verdict: bool = False
     if not for_the_verdict:
         lacking = set(range(1, lease.attempt + 1)) - {each.attempt for each in digests}
         digests += _digests_of_live_copies(storage.rclone, storage.layout, lacking)
-    metrics = Metrics.of(digests, lease.attempt, [each.metric for each in lease.job.gate], bool(lease.origin.resumes))
+    gated, may_inherit = [each.metric for each in lease.job.gate], bool(lease.origin.resumes or lease.inputs)
+    metrics = Metrics.of(digests, lease.attempt, gated, may_inherit)
     metrics.warnings += map(str, damaged.values())
     return metrics
 
 
 def last_values_in(rclone: Rclone, layout: RunLayout, wanted: Collection[str]) -> dict[str, float]:
-    """Of another run, by its storage alone. That does not tell what it resumed, so nothing restored counts."""
+    """Of another run, by its storage alone. That does not tell whether it resumed one, so that is assumed."""
     digests = _stored_digests(rclone, layout)[0] or _digest_of_the_artifact(rclone, layout, 1)
-    return Metrics.of(digests, max((each.attempt for each in digests), default=1), wanted, is_resumed=True).last
+    return Metrics.of(digests, max((each.attempt for each in digests), default=1), wanted, may_inherit=True).last
 
 
 def _stored_digests(rclone: Rclone, layout: RunLayout) -> tuple[list[Digest], dict[str, RecordError]]:
@@ -169,7 +173,7 @@ def _digest_of(results: Path, attempt: int, *, is_final: bool) -> Digest:
 
 
 def _is_this_runs(name: str, track: Track, earlier: Collection[Digest]) -> bool:
-    """A restored value may come from the run that this one resumes, unless an earlier attempt was seen to write it."""
+    """A restored value may be another run's, unless an earlier attempt was seen to write it."""
     written = (pair for each in earlier for source in each.sources for pair in source.written.items())
     return not track.is_restored or any(name.endswith(tag) and track.last in series.points for tag, series in written)
 
@@ -180,7 +184,9 @@ def _why_stale(track: Track, attempt: int) -> str:
     if track.source.outdated:
         return f"is in {track.source.path}, but may be out of date: {track.source.outdated}"
     if track.is_restored:
-        return "was logged only before this attempt, and is not known to be of the model that it left"
+        return (
+            f"was logged only before this attempt, in {track.source.path}, and may be of another run or another model"
+        )
     return f"is in {track.source.path}, whose last values did not reach storage"
 
 

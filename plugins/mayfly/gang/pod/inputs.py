@@ -62,6 +62,10 @@ def fetch_inputs(must_stop: Callable[[], bool]) -> None:
             return done.result()
 
 
+def fetched_copies() -> list[Path]:
+    return [mark.with_name(DATA) for mark in INPUTS.glob("*/whole")]
+
+
 def fetch_all(copies: list[Copy], inputs: Path, program: Path, must_stop: Callable[[], bool]) -> None:
     for copy in copies:
         folder = inputs / copy.name

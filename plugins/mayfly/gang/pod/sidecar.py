@@ -13,7 +13,7 @@ from contextlib import suppress
 from mayfly.errors import MayflyError, StorageError
 from mayfly.gang.pod.arrival import SECONDS_OF_PATIENCE, Arrival
 from mayfly.gang.pod.board import Board, ConfigMapBoard
-from mayfly.gang.pod.inputs import fetch_inputs
+from mayfly.gang.pod.inputs import fetch_inputs, fetched_copies
 from mayfly.gang.pod.keeper import Keeper
 from mayfly.gang.pod.live_upload import LiveUpload
 from mayfly.gang.pod.output import Masker, Output, last_words
@@ -196,7 +196,7 @@ class Sidecar:
         self.keeper.start()
         live = LiveUpload(self.rclone if self.reaches_storage else None, RESULTS, self.layout, self.attempt, self.rank)
         if not (CONTROL / "go").exists():
-            live.metrics.note_what_was_restored()
+            live.metrics.note_what_was_restored(fetched_copies())
             NODE_IPS.write_text("".join(f"{each.ip}\n" for _, each in sorted(reports_on(self.board.entries).items())))
             _signal("go")
         self.report.started_at = (CONTROL / "go").stat().st_mtime

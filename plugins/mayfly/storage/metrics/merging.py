@@ -84,7 +84,10 @@ def _layer(digests: Iterable[Digest], is_restored: bool) -> Layer:
                     ((_kind_of(source), name), folder),
                     Track(axis, points, source, digest.attempt, is_restored),
                 )
-                own[key] = _followed_by(own[key], track) if key in own else track
+                if key not in own:
+                    own[key] = track
+                elif not _is_the_start_of(track, own[key]):
+                    own[key] = _joined(own[key], track)
         for (metric, folder), track in own.items():
             layer[metric].setdefault(folder, track)
     return layer
@@ -122,28 +125,25 @@ def _is_the_start_of(part: Track, whole: Track) -> bool:
     return is_proof and all(repr(float(ours[step])) == repr(float(theirs[step])) for step in shared)  # NaN too
 
 
-def _followed_by(earlier: Track, later: Track) -> Track:
-    """Within one attempt."""
-    if _is_the_start_of(later, earlier):
-        return earlier
-    if len(later.points) == 1 and later.last[0] == 0 and earlier.axis == later.axis:
-        # A last report without a step, as from `add_hparams` or a new Trainer's `validate`, repeats no training.
-        return later._replace(points=[*earlier.points, (earlier.last[0], later.last[1])])
-    return _joined(earlier, later)
+def _is_a_last_report(track: Track) -> bool:
+    """One value without a step, as from `add_hparams` or a new Trainer's `validate`. It repeats no training."""
+    return len(track.points) == 1 and track.last[0] == 0
 
 
 def _joined(earlier: Track, later: Track) -> Track:
     if earlier.axis != later.axis:
         return later
+    if _is_a_last_report(later) and not _is_the_start_of(later, earlier):
+        return later._replace(points=[*earlier.points, (earlier.last[0], later.last[1])])
     return later._replace(points=[each for each in earlier.points if each[0] < later.points[0][0]] + later.points)
 
 
 def _continued(earlier: dict[Metric, Track], later: dict[Metric, Track]) -> dict[Metric, Track]:
     """What a resumed attempt repeats is replaced, also in a metric that it has not logged again."""
     resumed_at: dict[tuple[str, str], float] = {}
-    # By the densest curve: a rare one starts late, and one value may be a setting that every start logs at step 0.
+    # By the densest curve: a rare one starts late, and may count other steps.
     for (kind, name), track in sorted(later.items(), key=lambda each: len(each[1].points)):
-        if (kind, name) in earlier and name not in STEP_NAMES and not track.is_restored:
+        if (kind, name) in earlier and name not in STEP_NAMES and not (track.is_restored or _is_a_last_report(track)):
             resumed_at[kind, track.axis] = track.points[0][0]
     tracks = {}
     for metric, track in earlier.items():

@@ -6,9 +6,10 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -57,12 +58,15 @@ class Scanner:
                 self._files = {each["path"]: FollowedFile.of(each) for each in notes["files"]}
                 self._baseline = Baseline(notes["restored_files"], set(notes["restored_histories"]))
 
-    def note_what_was_restored(self) -> None:
-        """Before the script starts. Without this the checkpoint folder is not read: it could all be another run's."""
+    def note_what_was_restored(self, inputs: Iterable[Path] = ()) -> None:
+        """
+        Before the script starts. Without this the checkpoint folder is not read: it could all be another run's.
+        The `inputs` are folders from which the script may take a warm start.
+        """
         self._baseline = Baseline()
-        for path in self._find():
-            with suppress(OSError, UnreadableError), (self._results / path).open("rb") as file:
-                self._baseline.add(path.rpartition("/")[2], file)
+        for path in _metric_files_in([self._results / "checkpoints", *inputs]):
+            with suppress(OSError, UnreadableError), path.open("rb") as file:
+                self._baseline.add(path.name, file)
         self.save_notes()
 
     def save_notes(self) -> None:
@@ -101,18 +105,13 @@ class Scanner:
 
     def _find(self) -> Iterator[str]:
         """Each file once: under its own name rather than a link's, unless it is the main file."""
-        paths = [
-            os.path.relpath(f"{folder}/{name}", self._results)
-            for kind in ("artifacts", "checkpoints")[: 2 if self._baseline else 1]
-            for folder, _, names in os.walk(self._results / kind)
-            for name in names
-            if format_of(name)
-        ]
-        seen = set()
-        for path in sorted(paths, key=lambda path: (path != MAIN_FILE, os.path.islink(self._results / path), path)):  # noqa: PTH114
-            if os.path.isfile(real := os.path.realpath(self._results / path)) and real not in seen:  # noqa: PTH113
+        folders = ["artifacts", "checkpoints"] if self._baseline else ["artifacts"]
+        paths = _metric_files_in(self._results / each for each in folders)
+        main, seen = self._results / MAIN_FILE, set()
+        for path in sorted(paths, key=lambda path: (path != main, os.path.islink(path), path)):  # noqa: PTH114
+            if (real := os.path.realpath(path)) not in seen:
                 seen.add(real)
-                yield path
+                yield path.relative_to(self._results).as_posix()
 
     def _guarded(self, path: str, read: Callable[[str, BinaryIO], None]) -> None:
         """No file, whatever it holds, may keep the others from being read or the results from being stored."""
@@ -186,6 +185,13 @@ def store_last_digest(rclone: Rclone, results: Path, layout: RunLayout, attempt:
     scanner.look(is_final=True)
     if (digest := scanner.digest(is_final=True)).sources:
         rclone.write(layout.metric_digest(attempt, rank), digest.to_json())
+
+
+def _metric_files_in(folders: Iterable[Path]) -> Iterator[Path]:
+    """Nothing that vanishes or may not be read raises."""
+    for folder, _, names in chain.from_iterable(map(os.walk, folders)):
+        paths = (Path(folder, name) for name in names if format_of(name))
+        yield from filter(os.path.isfile, paths)  # opening a pipe would block
 
 
 def _may_be_newer(other: FollowedFile, state: FollowedFile) -> bool:
