@@ -4,6 +4,7 @@ import itertools
 import json
 from dataclasses import dataclass
 from datetime import timedelta
+from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import urlparse
 
@@ -152,10 +153,10 @@ class Storage:
     def __init__(self, cloud):
         self._files = cloud.storage
 
-    def read_all(self, folder):
+    def read_all(self, folder, *, pattern="*.json", are_changing=False):
         effect()
         named = {path.removeprefix(f"{folder}/"): content for path, content in self._files.items()}
-        return {name: content for name, content in named.items() if "/" not in name}
+        return {name: content for name, content in named.items() if "/" not in name and fnmatch(name, pattern)}
 
     def run(self, *_, **__):
         return b""

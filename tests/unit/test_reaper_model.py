@@ -246,13 +246,13 @@ def fixed_and_varied_histories(monkeypatch):
     monkeypatch.setattr(engine.ConjectureRunner, "generate_mutations_from", lambda *_: None)
 
 
-def explore(examples, phases=(Phase.generate, Phase.shrink)):
-    """Returns what happened in any of the histories."""
+def explore(examples, *, shrinks=False):
+    """Returns what happened in any of the histories. Shrinking a failure can take a quarter of an hour."""
     seen = set()
     limits = settings(
         max_examples=examples,
         stateful_step_count=15,
-        phases=phases,
+        phases=[Phase.generate, Phase.shrink] if shrinks else [Phase.generate],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
@@ -296,7 +296,7 @@ RARE = [
 
 
 def test_nothing_leaks_and_no_healthy_run_is_reaped():
-    seen = "\n".join(explore(EXAMPLES))
+    seen = "\n".join(explore(EXAMPLES, shrinks=IS_LONG))
 
     assert [each for each in COMMON + RARE * IS_LONG if each not in seen] == [], "no history got this far"
 
@@ -324,4 +324,4 @@ def test_the_model_notices_when(monkeypatch, sabotage):
     monkeypatch.setattr(*replacement)
 
     with pytest.raises(AssertionError, match=complaint):
-        explore(500, phases=[Phase.generate])
+        explore(500)
