@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+SLICE := .ci/slice.txt
+PROGRESS := .pytest_cache/test-all.txt
+LONG_MODEL := MAYFLY_MODEL_EXAMPLES=500
+QUICK_SUITES := tests/unit/ tests/integration/ tests/e2e/
+SUITES := $(QUICK_SUITES) $(filter-out $(QUICK_SUITES) tests/real_cloud/,$(sort $(dir $(wildcard tests/*/test_*.py))))
 
-.PHONY: demo ui test test-unit test-e2e test-team test-targets test-recovery test-faults test-cloud test-install lint setup emulators bench bench-speed bench-losses bench-team bench-recovery requirements check-python check-machine
+.PHONY: demo ui test test-unit test-slice test-all test-integration test-e2e test-team test-targets test-recovery test-upgrade test-frameworks test-faults test-cloud test-install lint setup emulators bench bench-speed bench-losses bench-team bench-recovery requirements check-python check-machine
 .NOTPARALLEL:
 
 demo: check-machine $(INSTALLED)
@@ -18,10 +23,26 @@ emulators: $(INSTALLED)
 	$(BIN)/python -m tests.standins.emulators
 
 test: setup emulators
-	$(BIN)/pytest -m "not thorough" tests/unit tests/integration tests/e2e tests/team tests/targets/test_*_program.py
+	$(BIN)/pytest -m "not thorough" $(QUICK_SUITES)
 
 test-unit: $(INSTALLED)
-	$(BIN)/pytest tests/unit
+	$(BIN)/pytest -m "not thorough" tests/unit
+
+# Here and in test-all each suite gets a process, so that its Airflow does not idle beside the next one's.
+test-slice: setup emulators
+	@failed=; for suite in $$(grep -o '^tests/[^/]*' $(SLICE) | uniq); do \
+		grep "^$$suite/" $(SLICE) | tr '\n' '\0' | xargs -0 $(BIN)/pytest || failed="$$failed $$suite"; \
+	done; \
+	[ -z "$$failed" ] || { echo "Failed in:$$failed" >&2; exit 1; }
+
+# Goes on where it was stopped, unless the code has changed since. KEEP=1 goes on even then.
+test-all: lint setup emulators
+	@failed=; for suite in $(SUITES); do \
+		$(LONG_MODEL) $(BIN)/pytest -p tests.progress --progress=$(PROGRESS) $(if $(KEEP),--keep-progress) $$suite; \
+		case $$? in 0) ;; 1) failed="$$failed $$suite";; *) exit 1;; esac; \
+	done; \
+	[ -z "$$failed" ] || { echo "Failed in:$$failed. Another \`make test-all\` tries those tests again." >&2; exit 1; }
+	@rm $(PROGRESS)
 
 test-e2e: setup emulators
 	$(BIN)/pytest tests/e2e tests/integration/test_local_cluster.py
@@ -29,14 +50,11 @@ test-e2e: setup emulators
 test-team: setup emulators
 	$(BIN)/pytest tests/team tests/integration/test_alerts_arrive.py
 
-test-targets: setup emulators
-	$(BIN)/pytest tests/targets
-
-test-recovery: setup emulators
-	$(BIN)/pytest tests/recovery
+test-integration test-targets test-recovery test-upgrade test-frameworks: test-%: setup emulators
+	$(BIN)/pytest tests/$*
 
 test-faults: setup emulators
-	MAYFLY_MODEL_EXAMPLES=500 $(BIN)/pytest tests/unit/test_reaper_model.py tests/faults
+	$(LONG_MODEL) $(BIN)/pytest tests/unit/test_reaper_model.py tests/faults
 
 # Spends money. JOB is a job file whose storage and placements are yours.
 test-cloud: $(INSTALLED)

@@ -90,6 +90,7 @@ def write_wheel(path):
         wheel.writestr("extra-1.dist-info/RECORD", "")
 
 
+@pytest.mark.thorough
 def test_every_rank_sees_the_promised_world(project):
     workdir = project.folder / "code"
     (workdir / "cache").mkdir(parents=True)

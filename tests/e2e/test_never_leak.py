@@ -6,8 +6,8 @@ from tests.support.faults import matrix
 from tests.support.faults.stage import local_stage
 from tests.support.project import SAVES_WHEN_STOPPED
 
-SAMPLE = ["provision: SIGKILL of the Pulumi CLI", "train: The DAG is paused", "train: The run is marked success"]
 CASES = {case.id: case for case in matrix.cases("On `local`")}
+SAMPLE = [CASES["provision: SIGKILL of the Pulumi CLI"]]
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def stage(tmp_path_factory):
         yield stage
 
 
-@pytest.mark.parametrize(("fault", "target", "task", "expected"), [CASES[name] for name in SAMPLE])
+@pytest.mark.parametrize(("fault", "target", "task", "expected"), SAMPLE)
 def test_a_sample_of_the_matrix(stage, fault, target, task, expected):
     matrix.run_case(stage, fault, target, task, expected)
 

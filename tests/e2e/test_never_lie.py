@@ -28,10 +28,9 @@ def test_run_exits_non_zero(project):
     assert (project.run_folder("обучение") / "artifacts/so-far.txt").read_text() == "partial\n"
 
 
-@pytest.mark.parametrize("has_bash", [pytest.param(True, marks=pytest.mark.thorough), False], ids=["bash", "no-bash"])
-@pytest.mark.parametrize(
-    "failure", [pytest.param("(exit 7)", marks=pytest.mark.thorough), "(exit 7) | cat"], ids=["line", "pipe"]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("has_bash", [True, False], ids=["bash", "no-bash"])
+@pytest.mark.parametrize("failure", ["(exit 7)", "(exit 7) | cat"], ids=["line", "pipe"])
 def test_an_early_failure_in_run(project, failure, has_bash):
     job = f"early-{len(failure)}-{has_bash}"
     script = f'echo "shell: ${{BASH_VERSION:+bash}}"\n{failure}\necho went on'
@@ -74,6 +73,7 @@ def test_the_error_of_a_torchrun_worker_is_shown_rather_than_torchruns_banner(pr
     assert "ChildFailedError" in project.log("buried", 0)
 
 
+@pytest.mark.thorough
 def test_rank_1_fails_after_rank_0_has_succeeded(project):
     project.write_job(
         "late", num_nodes=2, run=f"if [ $NODE_RANK = 1 ]; then {WAIT_FOR_GATE}; echo late; exit 5; fi; echo fine"
@@ -87,6 +87,7 @@ def test_rank_1_fails_after_rank_0_has_succeeded(project):
     assert [project.log("late", rank) for rank in (0, 1)] == ["fine\n", "late\n"]
 
 
+@pytest.mark.thorough
 def test_the_final_upload_fails(project):
     script = f"head -c 5000000 /dev/zero > $MAYFLY_OUTPUT_DIR/model.pt; echo trained; {WAIT_FOR_GATE}"
     project.write_job("unsaved", run=script)

@@ -53,6 +53,7 @@ def backend(project):
     return folder
 
 
+@pytest.mark.thorough
 def test_a_stack_goes_through_its_life_without_showing_a_secret(project, backend, tmp_path):
     notes.install(project.bin)
     project.api.trigger("notes", "whole", {"folder": str(tmp_path)})

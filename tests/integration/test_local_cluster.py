@@ -22,6 +22,8 @@ from mayfly.targets.local.cluster.spec import IMAGE, ClusterSpec
 from mayfly.toolchain import CLUSTER_TOOLS
 from tests.support import make_lease, needs_local_clusters, processes_of, stacks_in, wait_for
 
+pytestmark = pytest.mark.thorough
+
 PROVISION = """
 import sys
 from mayfly.lifecycle import provisioning, removal
@@ -87,7 +89,6 @@ def state_of_the_host():
     return sorted(psutil.net_if_addrs()), mounts, settings, list(Path("/sys/fs/cgroup").glob("**/k*pods*"))
 
 
-@pytest.mark.thorough
 def test_two_clusters_at_once_keep_to_themselves(home):
     before = state_of_the_host()
     own_python = [{"target": "local", "python": sys.executable}]

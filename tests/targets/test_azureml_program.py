@@ -64,7 +64,6 @@ def test_a_run_makes_one_compute_that_scales_to_zero_and_has_no_public_ssh(azure
     assert (azure.inventory(), run.states, stacks_in(home / "pulumi/state")) == (lasting, ["gone"], [])
 
 
-@pytest.mark.thorough
 def test_every_key_of_the_placement_reaches_the_compute(azure, lasting, tmp_path):
     identity = azure.add_identity("shared", "trainers")
     options = {"use_spot": True, "min_nodes": 1, "max_nodes": 4, "idle_scale_down": "5m", "subnet": SUBNET}
@@ -78,7 +77,6 @@ def test_every_key_of_the_placement_reaches_the_compute(azure, lasting, tmp_path
     assert compute["identity"]["userAssignedIdentities"] == [identity]
 
 
-@pytest.mark.thorough
 def test_a_compute_beyond_the_quota_is_explained_and_removed(azure, lasting, tmp_path):
     azure.fail("quota")
     run = start(tmp_path, {})
@@ -167,7 +165,6 @@ def test_the_reaper_cancels_an_abandoned_job_before_it_deletes_its_compute_and_s
     assert (azure.inventory(), azure.secrets.live, azure.ml.computes_deleted_under_a_job) == (lasting, {}, [])
 
 
-@pytest.mark.thorough
 def test_a_compute_whose_lease_is_lost_goes_once_its_job_has_ended_and_a_foreign_one_stays(azure, queued, home):
     [ours] = [each for each in azure.inventory() if "/computes/" in each]
     copy = azure.find(ours).properties | {"computeName": "copied"}
@@ -182,7 +179,6 @@ def test_a_compute_whose_lease_is_lost_goes_once_its_job_has_ended_and_a_foreign
     assert azure.secrets.live == {}
 
 
-@pytest.mark.thorough
 def test_a_vault_that_refuses_keeps_the_lease_open_while_it_exists_but_not_the_compute(azure, lasting, queued):
     azure.fail("vault-forbidden")
 

@@ -93,7 +93,6 @@ def test_the_morning_view_tells_how_the_night_went_in_light_and_dark(nights, in_
     picture(tab, "past-run-dark")
 
 
-@pytest.mark.thorough
 def test_a_run_is_started_by_the_form_watched_and_cancelled(service, nights, log_in):
     service.serve_job("watched", run=USES_ITS_NOTE_EVERYWHERE + SAVES_WHEN_STOPPED, envs={"NOTE": "plain"})
     tab = log_in()
@@ -140,7 +139,6 @@ def test_a_run_is_started_by_the_form_watched_and_cancelled(service, nights, log
     expect(tab.get_by_role("link", name="provision").first).to_be_visible()
 
 
-@pytest.mark.thorough
 def test_a_cluster_that_cannot_be_destroyed_is_shown_and_told_until_it_is_gone(service, received, log_in):
     service.serve_job("stuck", run="true")
     tab = log_in()
@@ -160,7 +158,6 @@ def test_a_cluster_that_cannot_be_destroyed_is_shown_and_told_until_it_is_gone(s
     assert service.namespaces() == []
 
 
-@pytest.mark.thorough
 def test_a_role_sees_and_cancels_only_its_own_dags(service, nights, in_the_service, log_in):
     may_read = [("can_read", each) for each in ("Website", "Plugins", "DAG:ranker", "DAG Runs")]
     actions = [{"action": {"name": action}, "resource": {"name": resource}} for action, resource in may_read]

@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from tests.support import wait_for
 from tests.support.inbox import WEBHOOK_SECRET
 from tests.support.project import WAIT_FOR_GATE
@@ -26,7 +24,6 @@ def test_the_first_run_is_green_from_a_laptop_and_its_model_is_announced(service
     service.assert_nothing_is_left()
 
 
-@pytest.mark.thorough
 def test_a_run_that_misses_its_gate_is_red_keeps_its_files_and_is_told(service, received):
     lines = """printf '{"accuracy": 0.5}\\n{"accur' > $MAYFLY_OUTPUT_DIR/metrics.jsonl"""
     lines += "; printf 'step,accuracy,loss\\n1,0.99,0.25\\n' > $MAYFLY_CHECKPOINT_DIR/metrics.csv"
@@ -56,7 +53,6 @@ def test_a_mistyped_key_is_refused_before_anything_exists_and_is_told(service, r
     assert service.json("history", "typo") == []
 
 
-@pytest.mark.thorough
 def test_a_remote_run_names_each_mistake_and_starts_nothing(service):
     service.serve_job("asleep", run="true", schedule="@yearly")
 
@@ -68,7 +64,6 @@ def test_a_remote_run_names_each_mistake_and_starts_nothing(service):
     assert service.json("ls") == []
 
 
-@pytest.mark.thorough
 def test_ctrl_c_on_the_laptop_cancels_the_remote_run(service, received):
     service.serve_job("unwanted", run=f"echo training; {WAIT_FOR_GATE}")
     command = service.run_remotely("unwanted")
@@ -80,7 +75,6 @@ def test_ctrl_c_on_the_laptop_cancels_the_remote_run(service, received):
     assert received.about("unwanted") == []
 
 
-@pytest.mark.thorough
 def test_down_and_up_in_mid_run_lose_no_lease(service):
     service.serve_job("lasting", run=f"{WAIT_FOR_GATE}; echo whole > $MAYFLY_OUTPUT_DIR/model")
     service.api.trigger("lasting", "one", {})

@@ -11,8 +11,6 @@ from tests.support.deployment import AIRFLOW, Deployment
 from tests.support.inbox import inbox
 from tests.support.project import WAIT_FOR_GATE
 
-pytestmark = pytest.mark.thorough
-
 A_NEW_HOME_FOR_EVERY_FORK = """
 import os, tempfile
 
