@@ -12,9 +12,12 @@ from functools import partial
 from pathlib import Path
 
 from mayfly import processes
-from mayfly.storage import trees
-from mayfly.storage.checkpoints.pins import Pin
-from mayfly.storage.checkpoints.shelf import Shelf
+from mayfly.checkpoints.contribution import Contribution
+from mayfly.checkpoints.detection.open_files import Moment, OpenFiles
+from mayfly.checkpoints.detection.tracker import Script, Tracker
+from mayfly.checkpoints.restore import Restored
+from mayfly.checkpoints.selection import Retention
+from mayfly.checkpoints.store import CheckpointStore
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.rclone import Rclone, Remote
@@ -24,6 +27,17 @@ from mayfly.toolchain import RCLONE
 SHAPES = {"1 GB in one file": (1, 10**9), "10,000 files of 4 kB": (10_000, 4096)}
 REPEATS = 3
 BUCKET = "s3://models"
+
+
+class NoWriters:
+    def ask(self) -> None:
+        pass
+
+    def answer(self) -> OpenFiles:
+        return OpenFiles()
+
+    def at(self, moment: Moment) -> OpenFiles:
+        return OpenFiles()
 
 
 def fill(folder: Path, count: int, size: int) -> None:
@@ -45,10 +59,12 @@ def as_artifacts(rclone: Rclone, results: Path, root: str) -> None:
 
 
 def as_a_checkpoint(rclone: Rclone, results: Path, root: str) -> None:
-    pin = Pin(results, "rank-0-1")
-    pin.create(trees.files_in(results / "checkpoints")[0])
-    Shelf(rclone, RunLayout(root)).store_part(1, pin)
-    pin.drop()
+    """Goes the way of a sidecar's last upload: finds, pins and examines the files, and stores them and their list."""
+    tracker = Tracker(results, 0, Script(NoWriters()), most_cuts=1)
+    tracker.start(())
+    tracker.finish("well")
+    last = Contribution(tracker, 1, 1, Retention(None), Restored()).last_upload()
+    last.store(CheckpointStore(rclone, RunLayout(root)), results, 1, 0)
 
 
 def compare(label: str, rclone: Rclone, options: dict[str, str], results: Path, root: str) -> None:

@@ -64,7 +64,7 @@ def test_with_airflow_and_the_reaper_dead_the_pods_save_and_end_by_themselves(st
         return {pod["status"]["phase"] for pod in json.loads(kubectl("get", "pods", "-o", "json"))["items"]}
 
     wait_for(lambda: phases() <= {"Succeeded", "Failed"}, "the pods to end")
-    uploaded = project.run_folder(case.job).glob("checkpoints/.uploads/**/last-*")
+    uploaded = project.run_folder(case.job).glob("checkpoints/.mayfly-uploads/**/last-*")
     assert {path.name: path.read_text() for path in uploaded} == {"last-0": "saved\n", "last-1": "saved\n"}
 
     wait_for(lambda: stage.is_silent(case), "the heartbeat to expire")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from mayfly.checkpoints.detection.journal import NEWEST_CUTS
 from tests.support.checkpoints import Gang
 
 STEP_1 = {"step-1/model": "1", "step-1/DONE": ""}
@@ -53,7 +54,7 @@ def test_a_file_is_whole_once_its_writer_has_closed_it_and_lives_on(gang, rank):
 
 
 @pytest.mark.parametrize("ending", [None, "failed", "stopped"])
-@pytest.mark.parametrize(("one", "two"), [("step-1.pt", "step-2.pt"), ("last.pt", "last.pt"), ("é 1", "é 2")])
+@pytest.mark.parametrize(("one", "two"), [("step-1.pt", "step-2.pt"), ("last.pt", "last.pt"), ("é step 1", "é step 2")])
 def test_a_killed_writers_file_never_counts(gang, rank, one, two, ending):
     save(rank, {one: "1"})
     with rank.writing(two):
@@ -70,7 +71,7 @@ def test_a_killed_writers_folder_does_not_count_by_its_newer_sibling(gang, rank)
     save(rank, {"step-3/model": "3"})
 
     assert gang.whole("failed") == STEP_1
-    assert rank.tracker.not_stored == {"checkpoints/step-2": "it was not finished"}
+    assert "killed" in rank.tracker.unsaved()["step-2/model"]
 
 
 def test_a_file_that_an_exception_closed_does_not_count_while_torchrun_lingers(gang, rank):
@@ -95,7 +96,7 @@ def test_a_cut_zip_never_counts_and_is_not_examined_over_and_over(gang, rank, pa
 
     assert rank.processes.looks == looks
     assert gang.whole(ending) == {}
-    assert "cut short" in rank.tracker.not_stored[f"checkpoints/{path.partition('/')[0]}"]
+    assert "cut short" in rank.tracker.unsaved()[path]
 
 
 def test_a_save_in_place_that_begins_while_the_last_is_being_pinned_is_not_taken_for_it(gang, rank):
@@ -142,7 +143,7 @@ def test_the_files_of_one_save_count_together(gang, rank, draft):
         gang.wait(0)
     if draft != "optimizer.pt":
         rank.rename(draft, "optimizer.pt")
-    gang.wait()
+    gang.wait(11)
 
     assert gang.whole() == {"model.pt": "1", "optimizer.pt": "1"}
 
@@ -152,7 +153,9 @@ def test_a_log_that_stays_open_does_not_hold_up_later_saves(gang, rank):
         gang.wait()
         save(rank, {"model.pt": "1"})
 
-        assert gang.whole() == {"model.pt": "1"}
+        gang.wait(10)
+
+        assert gang.whole() == {"model.pt": "1", "train.log": "half"}
 
 
 @pytest.mark.parametrize(
@@ -194,30 +197,23 @@ def test_latest_vouches_for_a_folder_that_was_written_just_before_it(gang, rank)
         assert gang.whole() == {f"step-{step}/model": step, "latest": f"step-{step}"}
 
 
-@pytest.mark.parametrize("target", ["step-1", "step-2"])
-def test_a_link_that_is_made_anew_after_a_crash_vouches_for_nothing(gang, rank, target):
-    """entrypoint.sh does that to every link."""
+def test_a_link_vouches_only_for_its_target(gang, rank):
     save(rank, STEP_1)
-    (rank.folder / "step-2").mkdir()
-    rank.link("latest", target)
-    gang.wait()
     save(rank, {"step-2/model": "2"})
-    rank.link("latest", target)
+    rank.link("latest", "step-1")
 
     assert "step-2/model" not in gang.whole("failed")
 
 
 @pytest.mark.parametrize("ending", ["well", "stopped"])
-def test_links_in_folders_that_are_made_anew_at_the_end_change_neither_order_nor_wholeness(gang, rank, ending):
+def test_a_link_in_a_folder_that_is_renamed_into_place_comes_back_with_it(gang, rank, ending):
     for step in "12":
         rank.write({"tmp/model": step})
         rank.link("tmp/alias", "model")
         rank.rename("tmp", f"step-{step}")
         gang.wait()
-    for step in "21":
-        rank.link(f"step-{step}/alias", "model")
 
-    assert gang.whole(ending) == {"step-2/model": "2", "step-2/alias": "2"}
+    assert gang.whole(ending) == {"step-2/model": "2", "step-2/alias": "-> step-2/model"}
 
 
 def test_adding_to_an_old_checkpoint_does_not_make_it_the_newest(gang, rank):
@@ -229,30 +225,31 @@ def test_adding_to_an_old_checkpoint_does_not_make_it_the_newest(gang, rank):
 
 
 def test_two_folders_may_take_turns(gang, rank):
+    expected = {}
     for step in range(4):
         files = {f"slot-{step % 2}/model": str(step), f"slot-{step % 2}/DONE": ""}
         save(rank, files)
+        expected |= files
 
-        assert gang.whole() == files
+        assert gang.whole() == expected
 
 
-def test_a_folder_that_is_half_removed_counts_as_it_was_saved(gang, rank):
+def test_a_folder_that_the_script_was_removing_as_it_died_counts_as_it_was_saved(gang, rank):
     save(rank, STEP_1)
     (rank.folder / "step-1/model").unlink()
-    gang.wait()
+    gang.wait(1)
 
     assert gang.whole("failed") == STEP_1
 
 
-@pytest.mark.parametrize(("ending", "is_stored"), [("well", True), ("failed", False)])
-def test_a_folder_that_loses_a_file_right_after_its_marker_is_stored_or_reported(gang, rank, ending, is_stored):
+@pytest.mark.parametrize("ending", ["well", "failed"])
+def test_a_folder_may_lose_a_file_right_after_its_marker(gang, rank, ending):
     save(rank, {"step-1/scratch": ""})
     rank.write(STEP_1)
     (rank.folder / "step-1/scratch").unlink()
     gang.wait()
 
-    assert gang.whole(ending) == (STEP_1 if is_stored else {})
-    assert bool(rank.tracker.not_stored) != is_stored
+    assert gang.whole(ending) == STEP_1
 
 
 def test_what_the_script_has_rotated_away_does_not_fill_the_disk(gang, rank):
@@ -261,7 +258,7 @@ def test_what_the_script_has_rotated_away_does_not_fill_the_disk(gang, rank):
         shutil.rmtree(rank.folder / f"checkpoint-{step - 1}", ignore_errors=True)
         gang.wait(60)
 
-    assert len(rank.pins) == 3
+    assert len(rank.pins) == 2 * (NEWEST_CUTS + 1)
 
 
 def test_a_restarted_sidecar_finds_the_saves_again_and_frees_its_old_pins(gang, rank):
@@ -270,7 +267,7 @@ def test_a_restarted_sidecar_finds_the_saves_again_and_frees_its_old_pins(gang, 
     gang.wait()
 
     assert gang.whole() == STEP_1
-    assert len(rank.pins) == 1
+    assert rank.pins == []
 
 
 def test_saves_that_the_kernel_had_no_room_to_report_are_found(gang, rank):
@@ -279,9 +276,7 @@ def test_saves_that_the_kernel_had_no_room_to_report_are_found(gang, rank):
     shutil.rmtree(rank.folder / "gone")
     save(rank, {"last.pt": "2", "step-1/DONE": ""})
 
-    assert gang.whole().items() >= {"last.pt": "2", **STEP_1}.items()
-    now = {each.name: each.generation for each in rank.tracker.offer().versions if each.present}
-    assert now == {"last.pt": 2, "step-1": 1}
+    assert gang.whole() == {"last.pt": "2", **STEP_1}
 
 
 def test_a_torn_file_stays_torn_when_the_kernels_queue_overflows(gang, rank):
@@ -297,23 +292,22 @@ def test_a_torn_file_stays_torn_when_the_kernels_queue_overflows(gang, rank):
 
 @pytest.mark.parametrize("ending", [None, "well"])
 @pytest.mark.parametrize("path", ["caf\udce9/model", "step-1/caf\udce9"])
-def test_a_name_that_storage_cannot_take_is_reported_and_holds_up_nothing_else(gang, rank, path, ending):
-    save(rank, {path: "1"})
-    save(rank, {"other/DONE": ""})
+def test_a_name_that_is_not_utf_8_comes_back(gang, rank, path, ending):
+    files = {path: "1", f"{path.partition('/')[0]}/DONE": ""}
+    save(rank, files)
 
-    assert gang.whole(ending) == {"other/DONE": ""}
-    assert ["UTF-8" in why for why in rank.tracker.not_stored.values()] == [True]
+    assert gang.whole(ending) == files
+    assert (gang.restart().first.folder / path).read_text() == "1"
 
 
 def test_what_is_no_file_is_reported(gang, rank):
     rank.write(STEP_1)
-    rank.link("step-1/broken", "nowhere")
-    rank.link("loop", "loop")
+    rank.link("outside", "/nowhere")
     os.mkfifo(rank.folder / "pipe")
     gang.wait()
 
     assert gang.whole("well") == STEP_1
-    assert set(rank.tracker.not_stored) == {f"checkpoints/{path}" for path in ("step-1/broken", "loop", "pipe")}
+    assert set(rank.tracker.unsaved()) == {"outside", "pipe"}
 
 
 def test_a_rank_that_added_to_the_last_save_is_waited_for(pair):

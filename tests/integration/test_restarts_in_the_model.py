@@ -4,10 +4,10 @@ from itertools import count
 
 import pytest
 
+from mayfly.checkpoints.finalize import RunCheckpoints
 from mayfly.gang.client import GangClient
 from mayfly.lifecycle import recovery
 from mayfly.state.leases import LeaseStore
-from mayfly.storage.checkpoints import settling
 from tests.support.model_cloud import MINUTE
 from tests.support.model_world import World
 
@@ -182,8 +182,8 @@ def test_a_run_of_the_last_release_is_found_again_and_can_be_restarted(world):
 
 @pytest.mark.parametrize("then", ["it is retried", "it is cancelled", "Airflow stays dead"])
 def test_a_task_can_be_killed_anywhere_in_a_failover(monkeypatch, then):
-    settled, settle = set(), settling.settle
-    monkeypatch.setattr(settling, "settle", lambda *given: settled.add(given[1]) or settle(*given))
+    settled, commit = set(), RunCheckpoints.commit_pending
+    monkeypatch.setattr(RunCheckpoints, "commit_pending", lambda self: settled.add(self.attempt) or commit(self))
     for effects in count(1, 3):
         world = World()
         settled.clear()

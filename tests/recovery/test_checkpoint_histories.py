@@ -1,20 +1,18 @@
 """Checkpoints over several rounds and attempts, with real rclone on a folder and no cluster."""
 
-import json
 import os
 import random
 import shutil
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from mayfly.checkpoints.store import UPLOADS
 from mayfly.errors import ConflictError, StorageError
-from mayfly.storage.checkpoints import settling
-from mayfly.storage.checkpoints.shelf import Shelf
-from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
-from tests.support.checkpoints import Gang, contents, rclone
+from tests.support.checkpoints import Gang, contents, rclone, store_in
 
 
 class UnsteadyRclone(Rclone):
@@ -42,7 +40,7 @@ def refuse(_):
 
 
 def gang_in(folder, size=1, keep=3):
-    return Gang(folder, size, keep, shelf=Shelf(UnsteadyRclone(), RunLayout(str(folder / "storage"))))
+    return Gang(folder, size, keep, store=store_in(folder, UnsteadyRclone()))
 
 
 def save(gang, files):
@@ -55,21 +53,21 @@ def step(number):
 
 
 def uploads(gang, pattern):
-    return list(gang.folder.glob(f"storage/checkpoints/.uploads/*/*/{pattern}"))
+    return list(gang.folder.glob(f"storage/checkpoints/{UPLOADS}/*/*/{pattern}"))
 
 
 def test_a_trainers_rotation_loses_nothing_and_only_the_newest_are_kept(tmp_path):
     gang, kept = gang_in(tmp_path, size=2, keep=2), {}
-    for number in (5, 10, 15):
+    for number in (5, 10, 15, 20):
         files = {f"checkpoint-{number}/{name}": str(number) for name in ("rng_state_1.pth", "model.safetensors")}
         files[f"checkpoint-{number}/trainer_state.json"] = "{}"
         for path, text in files.items():
             gang.ranks["rng" in path].write({path: text})
-        shutil.rmtree(gang.first.folder / f"checkpoint-{number - 5}", ignore_errors=True)  # save_total_limit=1
+        shutil.rmtree(gang.first.folder / f"checkpoint-{number - 15}", ignore_errors=True)  # save_total_limit=3
         gang.upload()
-        kept |= files if number > 5 else {}
-    assert gang.stored() == ["checkpoint-10", "checkpoint-15"]
-    assert uploads(gang, "checkpoint-5") == []
+        kept |= files if number > 10 else {}
+    assert gang.stored() == ["checkpoint-15", "checkpoint-20"]
+    assert uploads(gang, "checkpoint-5/*") == uploads(gang, "checkpoint-10/*") == []
 
     gang = gang.restart()
     assert [contents(rank.folder) for rank in gang.ranks] == [files, files]
@@ -87,7 +85,7 @@ def test_what_the_script_deletes_or_overwrites_during_its_upload_arrives_as_it_w
             gang.first.write({"last.pt": "half"})
             gang.first.look()
 
-    gang.shelf.rclone.before = go_on
+    gang.store.rclone.before = go_on
     save(gang, step(1) | {"last.pt": "1"})
 
     assert contents(gang.restart().first.folder) == step(1) | {"last.pt": "1"}
@@ -98,17 +96,17 @@ def test_a_numbered_file_that_is_overwritten_during_its_upload_does_not_count_an
 
     def overwrite(arguments):
         if "--copy-links" in arguments:
-            gang.first.write({"slot-1.pt": "another"})
+            gang.first.write({"step-1.pt": "another"})
             gang.first.look()
 
-    gang.shelf.rclone.before = overwrite
-    save(gang, {"slot-1.pt": "1"})
+    gang.store.rclone.before = overwrite
+    save(gang, {"step-1.pt": "1"})
     assert (gang.stored(), gang.told) == ([], [])
-    gang.shelf.rclone.before = lambda _: None
+    gang.store.rclone.before = lambda _: None
     gang.upload(10)
 
     assert gang.first.pins == []
-    assert contents(gang.restart().first.folder) == {"slot-1.pt": "another"}
+    assert contents(gang.restart().first.folder) == {"step-1.pt": "another"}
 
 
 def test_a_restored_folder_that_each_rank_rewrites_in_place_keeps_what_nobody_touched(tmp_path):
@@ -143,7 +141,8 @@ def test_damage_falls_back_to_the_save_before_with_its_latest(tmp_path, damage):
 def test_the_files_of_one_save_fall_back_together_and_at_last_to_nothing(tmp_path):
     gang = gang_in(tmp_path)
     for text in "12":
-        save(gang, {"model.pt": text, "optimizer.pt": text})
+        gang.first.write({"model.pt": text, "optimizer.pt": text})
+        gang.upload(12)
     shutil.rmtree(max(uploads(gang, "optimizer.pt")).parent)
     gang = gang.restart()
     assert contents(gang.first.folder) == {"model.pt": "1", "optimizer.pt": "1"}
@@ -154,20 +153,15 @@ def test_the_files_of_one_save_fall_back_together_and_at_last_to_nothing(tmp_pat
     assert "training starts from the beginning" in gang.told[-1]
 
 
-def test_a_save_of_two_files_whose_node_dies_between_their_records_is_not_half_restored(tmp_path):
-    gang, records = gang_in(tmp_path), []
-
-    def die_at_the_second_record(arguments):
-        records.extend(each for each in arguments if "checkpoint-index/attempt" in each)
-        if len(records) > 1:
-            raise StorageError("the node is gone")
-
+def test_a_save_whose_node_dies_before_its_record_is_recorded_by_the_next_attempt(tmp_path):
+    gang = gang_in(tmp_path)
     save(gang, {"model.pt": "1", "optimizer.pt": "1"})
-    gang.shelf.rclone.before = die_at_the_second_record
+    gang.upload(12)
+    gang.store.rclone.before = lambda given: any("index/snapshot" in each for each in given) and refuse(given)
     save(gang, {"model.pt": "2", "optimizer.pt": "2"})
-    gang.shelf.rclone.before = lambda _: None
+    gang.store.rclone.before = lambda _: None
 
-    assert len(records) == 2
+    assert "could not be recorded" in gang.told[-1]
     assert contents(gang.restart().first.folder) == {"model.pt": "2", "optimizer.pt": "2"}
 
 
@@ -192,7 +186,7 @@ def test_a_conflict_in_the_last_save_is_raised_and_leaves_the_one_before(tmp_pat
     gang.end("well")
 
     with pytest.raises(ConflictError, match=r"checkpoints/step-2\.pt"):
-        settling.settle(gang.shelf, 1, 2, 3, pytest.fail)
+        gang.checkpoints.commit_pending()
 
     assert gang.stored() == ["step-1.pt"]
 
@@ -202,7 +196,7 @@ def test_a_zombie_neither_adds_nor_removes_a_checkpoint(tmp_path):
     save(zombie, {"last.pt": "1"})
     gang = zombie.restart()
     save(zombie, {"last.pt": "zombie"})
-    assert [each.id for each in gang.shelf.checkpoints()] == gang.resumes
+    assert gang.store.snapshots() == gang.resumes
     assert "1" in [file.read_text() for file in uploads(gang, "last.pt")]
 
     save(gang, {"last.pt": "2"})
@@ -216,45 +210,44 @@ def test_a_zombie_neither_adds_nor_removes_a_checkpoint(tmp_path):
 def test_uploads_go_on_after_an_outage_which_never_passes_for_damage(tmp_path):
     gang = gang_in(tmp_path)
     save(gang, step(1))
-    gang.shelf.rclone.before = refuse
+    gang.store.rclone.before = refuse
     for number in range(2, 9):
         gang.first.write(step(number))
         gang.upload(60)
     assert "Training goes on" in gang.told[-1]
-    assert len(gang.first.pins) == 3
-    gang.shelf.rclone.before = lambda _: None
+    gang.store.rclone.before = lambda _: None
     gang.upload(60)
-    assert gang.stored() == ["step-1", "step-8"]
+    assert gang.stored() == ["step-6", "step-7", "step-8"]
 
-    gang.shelf.rclone.before = lambda arguments: "--files-from-raw" in arguments and refuse(arguments)
+    gang.store.rclone.before = lambda arguments: "--files-from-raw" in arguments and refuse(arguments)
     with pytest.raises(StorageError, match="the store is down"):
         gang.restart()
 
 
-def test_a_good_end_stores_what_links_lead_to_or_says_that_it_does_not(tmp_path):
+def test_a_good_end_stores_what_links_lead_to_or_says_that_it_does_not(tmp_path, caplog):
     gang = gang_in(tmp_path, keep=1)
-    for number in (1, 2):
-        gang.first.write({f"epoch-{number}.pt": str(number), f"step-{number}/model": str(number)})
-    for link, target in {"best.pt": "epoch-1.pt", "last": "step-2", "first": "step-1"}.items():
+    for number in (1, 2, 3):
+        gang.first.write({f"epoch-{number}.pt": str(number)})
+    for link, target in {"best.pt": "epoch-1.pt", "first": "epoch-0.pt"}.items():
         gang.first.link(link, target)
     gang.end("well")
 
-    assert gang.publish() == {"epoch-2.pt": "2", "best.pt": "1", "step-2/model": "2", "last/model": "2"}
-    assert gang.told == ["checkpoints/first is not stored: it links to step-1, which is not kept."]
+    assert gang.publish() == {"epoch-1.pt": "1", "epoch-3.pt": "3", "best.pt": "1"}
+    assert "checkpoints/first links to epoch-0.pt, which is not kept." in caplog.text
 
 
-def test_what_may_be_torn_is_stored_with_a_warning_and_not_taken_over(tmp_path):
+def test_what_may_be_torn_is_stored_with_a_warning_and_not_taken_over(tmp_path, caplog):
     gang = gang_in(tmp_path)
-    save(gang, step(1))
+    save(gang, {"step-1.pt": "1"})
     gang.first.write({"step-2/model": "half"})
     gang.wait()
     gang.end("failed")
 
-    assert gang.publish() == step(1) | {"step-2/model": "half"}
-    assert "step-2 is stored, but was not known to be whole" in gang.told[-1]
-    shelf = replace(gang.shelf, layout=RunLayout(str(tmp_path / "next/storage")))
-    ids = [each.id for each in settling.take_over(gang.shelf, shelf, pytest.fail)]
-    assert contents(Gang(tmp_path / "next", resumes=ids).first.folder) == step(1)
+    assert gang.publish(ended_well=False) == {"step-1.pt": "1", "step-2/model": "half"}
+    assert "step-2 is stored, but was not known to be whole" in caplog.text
+    resuming = replace(gang.checkpoints, store=store_in(tmp_path / "next"))
+    resuming.copy_from_run(gang.checkpoints)
+    assert contents(Gang(tmp_path / "next", resumes=resuming.snapshots()).first.folder) == {"step-1.pt": "1"}
 
 
 def test_a_folder_that_a_crash_cut_off_is_reported(tmp_path):
@@ -262,7 +255,7 @@ def test_a_folder_that_a_crash_cut_off_is_reported(tmp_path):
     gang.first.write({"step-1/model": "half"})
     gang.end("failed")
 
-    assert gang.first.tracker.not_stored == {"checkpoints/step-1": "the script ended as it was being written"}
+    assert list(gang.first.tracker.unsaved()) == ["step-1/model"]
     assert gang.publish() == {}
 
 
@@ -338,12 +331,11 @@ class History:
 
     def upload(self):
         gang = self.gang
-        gang.shelf.rclone.before = lambda arguments: self.random.random() < 0.05 and refuse(arguments)
+        gang.store.rclone.before = lambda arguments: self.random.random() < 0.05 and refuse(arguments)
         gang.upload(self.random.choice([0, 2, 5]))
-        gang.shelf.rclone.before = lambda _: None
-        for record in gang.folder.glob("storage/checkpoint-index/*.json"):
-            file = json.loads(record.read_text())["files"][0]
-            text = (gang.folder / "storage/checkpoints" / file["part"] / file["path"]).read_text()
+        gang.store.rclone.before = lambda _: None
+        for entry in (entry for snapshot in gang.store.snapshots()[:1] for entry in snapshot.entries):
+            text = Path(gang.store.root, *entry.place).read_text()
             self.counted = max(self.counted, int(text.split()[0]))
 
 

@@ -2,7 +2,8 @@
 
 import subprocess
 
-from mayfly.storage.checkpoints.archives import examine
+from mayfly.checkpoints.torch_zip import examine
+
 from mayfly.toolchain.catalog import TRAINING_PYTHON
 from tests.support.recovery import checkpoint_is_stored, kill_node_of
 

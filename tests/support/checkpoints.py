@@ -2,30 +2,37 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
-from mayfly.gang.pod.checkpointer import Coordinator, Uploader
-from mayfly.gang.pod.protocol import Pulse
-from mayfly.gang.pod.tracker import Tracker
-from mayfly.gang.pod.writers import Sight
+from mayfly.checkpoints import selection
+from mayfly.checkpoints.contribution import Contribution
+from mayfly.checkpoints.detection.open_files import OpenFiles
+from mayfly.checkpoints.detection.pins import PINS
+from mayfly.checkpoints.detection.tracker import Script, Tracker
+from mayfly.checkpoints.doubts import Doubts
+from mayfly.checkpoints.finalize import RunCheckpoints
+from mayfly.checkpoints.model import Inventory, to_json
+from mayfly.checkpoints.names import title_of
+from mayfly.checkpoints.restore import Restored, restore
+from mayfly.checkpoints.rounds import Coordinator, RankState, Uploader
+from mayfly.checkpoints.selection import Retention
+from mayfly.checkpoints.store import CheckpointStore
 from mayfly.storage import trees
-from mayfly.storage.checkpoints import choosing, settling
-from mayfly.storage.checkpoints.pins import PINS, Pin
-from mayfly.storage.checkpoints.restoring import restore, restored_and_damaged
-from mayfly.storage.checkpoints.shelf import Shelf
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
-from mayfly.toolchain.catalog import BUSYBOX, RCLONE
+from mayfly.toolchain.catalog import RCLONE
 
-busybox, rclone = cache(BUSYBOX.path), cache(RCLONE.path)
+rclone = cache(RCLONE.path)
 
 _WRITER = """
 import sys
-with open(sys.argv[1], "w") as file:
+with open(sys.argv[1], sys.argv[2]) as file:
     print("half", end="", file=file, flush=True)
     print("writing", flush=True)
     file.truncate(file.seek(0) + file.write(input()))
@@ -38,8 +45,37 @@ def contents(folder):
     return {path: (folder / path).read_text() for path in trees.files_in(folder)[0]}
 
 
-def shelf_in(folder):
-    return Shelf(Rclone(rclone()), RunLayout(str(folder / "storage")))
+class LocalRclone(Rclone):
+    """Copies within this machine by itself, for tests that are about what is copied: rclone takes 0.1 s to start."""
+
+    def __init__(self):
+        super().__init__("never run")
+        self.before = lambda _: None
+
+    def write(self, remote, content):
+        self.before(["write", remote])
+        Path(remote).parent.mkdir(parents=True, exist_ok=True)
+        Path(remote).write_bytes(content)
+
+    def copy_files(self, folder, paths, remote):
+        self.before(["--copy-links", remote])
+        self.fetch_files(folder, paths, remote)
+
+    def fetch_files(self, remote, paths, destination):
+        for path in (each for each in paths if Path(remote, each).is_file()):
+            Path(destination, path).parent.mkdir(parents=True, exist_ok=True)
+            Path(destination, path).write_bytes(Path(remote, path).read_bytes())
+
+    def delete_files(self, remote, paths):
+        for path in paths:
+            Path(remote, path).unlink(missing_ok=True)
+
+    def run(self, what, arguments, *more, **options):
+        return Rclone(rclone()).run(what, arguments, *more, **options)
+
+
+def store_in(folder, program=None):
+    return CheckpointStore(program or Rclone(rclone()), RunLayout(str(folder / "storage")))
 
 
 class Clock:
@@ -51,34 +87,33 @@ class Clock:
         return self.now
 
 
-class Board:
-    def __init__(self):
-        self.entries = self.view = {}
-
-    def post(self, entries):
-        self.entries.update(entries)
-
-    def hurry(self):
-        pass
-
-
 class Processes:
     """Answers as entrypoint.sh does, for a script that consists of this process and those that `Rank` starts."""
 
     def __init__(self, folder):
-        self.folder, self.pids, self.stop, self.looks = folder, {os.getpid()}, Sight(), 0
-        self.after_the_next_look = lambda: None
+        self.folder, self.pids, self.looks = folder, {os.getpid()}, 0
+        self.moments = {"stopping": OpenFiles(), "killed": OpenFiles()}
+        self.after_the_next_look, self.is_stuck = lambda: None, False
 
-    def look(self):
-        paths = [f"/proc/{pid}/{each}" for pid in self.pids for each in ("exe", "fd")]
-        listing = subprocess.run([busybox(), "ls", "-ln", *paths], capture_output=True).stdout.decode(errors="replace")
-        self.looks += 1
+    def listing(self):
+        lines = []
+        for pid in self.pids:
+            for descriptor in Path(f"/proc/{pid}/fd").glob("*") if pid != os.getpid() else ():
+                info = Path(f"/proc/{pid}/fdinfo/{descriptor.name}").read_text()
+                lines.append(f"{pid} {re.search(r'flags:.(.*)', info)[1]} l-wx 3 -> {descriptor.readlink()}")
+            lines += [f"l /proc/{pid}/exe -> python"] if Path(f"/proc/{pid}/exe").exists() else []
+        return OpenFiles.parse("\n".join(lines), self.folder)
+
+    def ask(self):
+        self.listed, self.looks = self.listing(), self.looks + 1
         act, self.after_the_next_look = self.after_the_next_look, lambda: None
         act()
-        return Sight.parse(listing, self.folder)
 
-    def at_the_stop(self):
-        return self.stop
+    def answer(self):
+        return None if self.is_stuck else self.listed
+
+    def at(self, moment):
+        return self.moments[moment]
 
 
 class Rank:
@@ -87,17 +122,18 @@ class Rank:
         self.results = gang.folder / f"attempt-{gang.attempt}-rank-{number}"
         self.folder = self.results / "checkpoints"
         self.folder.mkdir(parents=True)
-        self.processes, self.tracebacks, self.ended_at = Processes(self.folder), [], None
-        if gang.resumes:
-            restore(gang.shelf, gang.resumes, self.results, gang.told.append)
+        self.processes, self.tracebacks, self.ended_at, self.stopped_at = Processes(self.folder), [], None, None
+        restore(gang.store, gang.resumes, gang.rules, self.results, gang.told.append, number)
         self.start_sidecar()
 
     def start_sidecar(self):
-        gang = self.gang
-        script = (self.processes, self.results / "saves.json", self.tracebacks, lambda: self.ended_at)
-        self.tracker = Tracker(self.results, self.number, gang.keep, *script, gang.clock)
-        self.tracker.start(restored_and_damaged(self.results)[0])
-        self.uploader = Uploader(gang.shelf, self.tracker, gang.board, gang.attempt, gang.tell)
+        gang, restored = self.gang, Restored.read(self.results)
+        script = Script(self.processes, self.tracebacks, lambda: self.ended_at)
+        self.tracker = Tracker(self.results, self.number, script, 64 // gang.size, gang.clock)
+        self.tracker.start(restored.entries)
+        self.contribution = Contribution(self.tracker, gang.attempt, gang.size, gang.rules, restored)
+        self.uploader = Uploader(gang.store, self.contribution, gang.tell)
+        self.doubts = Doubts(self.contribution, is_uploading=True)
 
     def write(self, files):
         for path, text in files.items():
@@ -112,10 +148,10 @@ class Rank:
         (self.folder / path).symlink_to(target)
 
     @contextmanager
-    def writing(self, path):
+    def writing(self, path, mode="w"):
         """A process that has the file open and is killed when the block ends. `close(text)` lets it finish first."""
-        (self.folder / path).parent.mkdir(exist_ok=True)
-        command = [sys.executable, "-IS", "-c", _WRITER, self.folder / path]
+        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-IS", "-c", _WRITER, self.folder / path, mode]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as writer:
 
             def close(text):
@@ -131,31 +167,34 @@ class Rank:
         self.processes.pids.remove(writer.pid)
 
     def look(self):
-        self.tracker.look()
-        self.tracker.await_copies()
+        """As often as it takes to pin a file, ask who writes it, and copy it."""
+        for _ in range(4):
+            self.tracker.look()
+            self.tracker.room.await_copies()
+            self.gang.clock.now += 0.001
+        self.gang.told += self.doubts.new_warnings()
 
-    def pulse(self):
-        return Pulse(0, 0, [], json.loads(self.tracker.offer().to_json()), *self.uploader.answer)
+    def state(self):
+        return RankState(Inventory.of(json.loads(to_json(self.contribution.inventory()))), *self.uploader.answer)
 
     def finish(self, ending):
         self.ended_at = self.gang.clock()
-        return self.tracker.finish(ending)
+        self.tracker.finish(ending, self.stopped_at)
 
     @property
     def pins(self):
-        return [path for path in self.results.glob(f"{PINS}/*") if path.is_dir()]
+        return [path for path in self.results.glob(f"{PINS}/**/*") if path.is_file()]
 
 
 class Gang:
-    def __init__(self, folder, size=1, keep=3, *, attempt=1, resumes=(), shelf=None):
-        self.folder, self.size, self.keep, self.attempt, self.resumes = folder, size, keep, attempt, resumes
-        self.shelf, self.clock, self.board, self.told = shelf or shelf_in(folder), Clock(), Board(), []
+    def __init__(self, folder, size=1, keep=3, *, attempt=1, resumes=(), store=None, globs=()):
+        self.folder, self.size, self.attempt, self.resumes = folder, size, attempt, resumes
+        self.rules, self.store = Retention(keep, globs), store or store_in(folder, LocalRclone())
+        self.clock, self.told, self.round = Clock(), [], None
         self.ranks = [Rank(self, number) for number in range(size)]
         self.first = self.ranks[0]
-        damaged = restored_and_damaged(self.first.results)[1]
-        self.coordinator = Coordinator(
-            self.shelf, self.board, size, attempt, keep, self.first.pulse, self.tell, damaged, self.clock
-        )
+        self.coordinator = Coordinator(self.store, attempt, self.rules, self._post, self.tell, self.clock)
+        self.checkpoints = RunCheckpoints(self.store, self.rules, attempt, size)
 
     def tell(self, text, _is_a_warning):
         self.told.append(text)
@@ -166,43 +205,63 @@ class Gang:
                 rank.look()
             self.clock.now += seconds * share
 
-    def whole(self, ending=None, stored=()):
-        """The files that would be uploaded now, or after the script has ended in that way."""
-        offers = {rank.number: rank.finish(ending) if ending else rank.tracker.offer() for rank in self.ranks}
-        files = {}
-        for candidate in choosing.choose(offers, stored, self.attempt):
-            for number, version in candidate.parts.items():
-                files |= contents(Pin(self.ranks[number].results, version.id).folder)
-                files |= {version.name: f"-> {version.points_to}"} if version.is_link else {}
-        return files
+    def whole(self, ending=None):
+        """The files that would come back if storage took no time, now or after the script has ended in that way."""
+        if ending:
+            self.end(ending)
+        for _ in range(0 if ending else 2):
+            self.coordinator._not_before = 0
+            self._round()
+        snapshots = self.checkpoints.snapshots()
+        return {
+            each.path: f"-> {each.link}" if each.link else Path(self.store.root, *each.place).read_text()
+            for each in (selection.restorable(snapshots[0], self.rules) if snapshots else ())
+        }
 
     def upload(self, seconds=2):
         """Lets that time pass, and then goes through one round."""
         self.wait(seconds)
-        self._coordinate()
-        for rank in self.ranks:
-            rank.uploader.step()
-        self._coordinate()
-
-    def _coordinate(self):
-        for rank in self.ranks:
-            self.board.post(rank.pulse().to_board(rank.number))
-        self.coordinator.step()
+        self._round()
 
     def stored(self):
-        return [each.name for each in sorted(self.shelf.checkpoints(), key=lambda each: each.order)]
+        """The saves in the newest snapshot, the oldest first."""
+        entries = [
+            entry for each in self.store.snapshots()[:1] for entry in selection.without(each.entries, each.withheld)
+        ]
+        return list(dict.fromkeys(title_of(each.path) for each in sorted(entries, key=lambda each: each.position)))
 
     def end(self, ending, lost=()):
+        self._share_the_spared()
         for rank in (each for each in self.ranks if each.number not in lost):
-            (rank.results / settling.LAST_OFFER).write_bytes(rank.finish(ending).to_json())
-            settling.store_last_versions(self.shelf, rank.results, self.attempt, rank.number)
+            rank.finish(ending)
+            rank.contribution.last_upload().write(rank.results)
+            self.checkpoints.store_fetched(rank.results, rank.number)
 
     def restart(self):
         """Without `end` before it, every node was lost."""
-        self.shelf.fence_off(self.attempt + 1)
-        ids = [each.id for each in settling.settle(self.shelf, self.attempt, self.size, self.keep, self.told.append)]
-        return Gang(self.folder, self.size, self.keep, attempt=self.attempt + 1, resumes=ids, shelf=self.shelf)
+        self.store.fence_off(self.attempt + 1)
+        options = {
+            "store": self.store,
+            "globs": self.rules.artifact_globs,
+            "resumes": self.checkpoints.commit_pending(),
+        }
+        return Gang(self.folder, self.size, self.rules.keep, attempt=self.attempt + 1, **options)
 
-    def publish(self):
-        settling.publish(self.shelf, self.attempt, self.size, self.keep, self.told.append)
+    def publish(self, ended_well=True):
+        self.checkpoints.publish(ended_well=ended_well)
         return contents(self.folder / "storage/checkpoints")
+
+    def _post(self, round_):
+        self.round = round_
+
+    def _share_the_spared(self):
+        spared = {name for rank in self.ranks for name in rank.state().inventory.spared}
+        for rank in self.ranks:
+            rank.contribution.spared_by_others = spared
+
+    def _round(self):
+        self.coordinator.step({rank.number: rank.state() for rank in self.ranks})
+        self._share_the_spared()
+        for rank in (each for each in self.ranks if self.round and each.uploader.is_asked(self.round)):
+            rank.uploader.step(self.round)
+        self.coordinator.step({rank.number: rank.state() for rank in self.ranks})

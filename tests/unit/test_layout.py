@@ -26,6 +26,7 @@ LAYERS = [
     "targets",
     "gang",
     "state",
+    "checkpoints",
     "storage",
     "stacks",
     "toolchain",

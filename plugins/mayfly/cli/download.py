@@ -2,35 +2,43 @@
 
 import hashlib
 import logging
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from mayfly import settings
+from mayfly.checkpoints import selection
+from mayfly.checkpoints.plain_files import copy_files, plain_files
 from mayfly.cli.live import connections_of, runs_of
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import BadInputError, MayflyError, RecordError, StorageError
 from mayfly.job.model import is_valid_name
 from mayfly.lease import Lease
+from mayfly.lifecycle.run_checkpoints import checkpoints_of
 from mayfly.lifecycle.run_record import Latest
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.download import Download
-from mayfly.storage.manifest import Manifest
+from mayfly.storage.manifest import Manifest, ManifestEntry, no_artifacts
 from mayfly.storage.run_files import RunFiles, layout_of
 from mayfly.text import headline
 
 log = logging.getLogger(__name__)
 
 
-def download_run(name: str, folder: Path | None) -> int:
+def download_run(name: str, folder: Path | None, *, checkpoints: bool = False) -> int:
     on_interrupt()
     try:
         lease, is_ours = _lease_for(name)
         folder = folder or Path(lease.run)
         if folder.exists() and not folder.is_dir():
-            raise BadInputError(f"{folder} is a file. Name a folder for the artifacts.")
-        if is_ours:
+            raise BadInputError(f"{folder} is a file. Name a folder for the files.")
+        if is_ours and not checkpoints:
             _tell_the_state_of(lease)
         with connections_of(lease):
-            _download(lease, folder, is_ours)
+            if checkpoints:
+                _download_checkpoints(lease, folder)
+            else:
+                _download(lease, folder, is_ours)
     except KeyboardInterrupt:
         log.warning("Stopped. The same command finishes the download.")
         return 130
@@ -89,10 +97,41 @@ def _download(lease: Lease, folder: Path, is_ours: bool) -> None:
             f"{path} is not the one that the run wrote, so nothing was fetched. Check what else writes to this storage."
         )
     if not (entries := Manifest.parse(text, path).files):
-        say(f"{lease.run} has no artifacts: its script left nothing in $MAYFLY_OUTPUT_DIR.")
+        stored = checkpoints_of(lease, storage).snapshots()
+        say(
+            no_artifacts(storage.layout, has_checkpoints=bool(stored and stored[0].entries)).replace(
+                "The run", lease.run, 1
+            )
+        )
         return
+    remote = storage.layout.tree("artifacts")
+    copy = partial(storage.rclone.fetch_files, remote)
+    _fetch(lease, Download(copy, remote, folder.resolve(), f".mayfly-{checksum[:12]}"), entries, folder)
+
+
+def _download_checkpoints(lease: Lease, folder: Path) -> None:
+    checkpoints = checkpoints_of(lease)
+    snapshots, store = checkpoints.snapshots(), checkpoints.store
+    kept = selection.without(snapshots[0].entries, snapshots[0].withheld) if snapshots else []
+    if not (files := {each.path: each for each in plain_files(kept)[0]}):
+        raise MayflyError(
+            f"{lease.run} has no checkpoint that is known to be whole{'' if lease.outcome else ' yet'} in "
+            f"{store.root}. A script must write them to $MAYFLY_CHECKPOINT_DIR."
+        )
+    if not lease.outcome:
+        log.warning(
+            "%s is still live, so this is its newest snapshot. A newer one may replace it meanwhile.", lease.run
+        )
+
+    def copy(paths: Iterable[str], destination: Path) -> None:
+        copy_files(store, [files[path] for path in paths], destination)
+
+    entries = [ManifestEntry(path=each.path, size=each.size, sha256=each.sha256) for each in files.values()]
+    _fetch(lease, Download(copy, store.root, folder.resolve(), f".mayfly-{snapshots[0].id}"), entries, folder)
+
+
+def _fetch(lease: Lease, download: Download, entries: list[ManifestEntry], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    download = Download(storage.rclone, storage.layout.tree("artifacts"), folder.resolve(), f".mayfly-{checksum[:12]}")
     if lacking := download.lacking(entries):
         log.info("Fetching %s.", _amount([entry.size for entry in lacking]))
     download.fetch(lacking)

@@ -164,11 +164,14 @@ def download(
     folder: Annotated[
         Path | None, typer.Argument(metavar="FOLDER", help="Default: the run's name, in this folder.")
     ] = None,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Fetch the checkpoints that the run has kept instead.")
+    ] = False,
 ) -> None:
     """Fetch a run's artifacts and verify each against its manifest. Overwrites nothing, and can be repeated."""
     from mayfly.cli.download import download_run
 
-    raise typer.Exit(download_run(run, folder))
+    raise typer.Exit(download_run(run, folder, checkpoints=checkpoints))
 
 
 @app.command()

@@ -91,6 +91,8 @@ def _placement(job: Job, placement: Placement) -> dict[str, Any]:
 
 def _recovery(job: Job) -> str:
     lines = [f"checkpoints kept: {job.keep_checkpoints}, restarts after an error: {job.max_restarts_on_errors}"]
+    if job.artifacts_from_checkpoints:
+        lines.append(f"artifacts from the checkpoint folder: {', '.join(job.artifacts_from_checkpoints)}")
     if job.stall_timeout:
         in_vain = ", which max_duration leaves no time for" if job.stall_timeout >= job.max_duration else ""
         lines.append(f"stopped after {duration_text(job.stall_timeout)} without progress{in_vain}")

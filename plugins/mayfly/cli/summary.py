@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from mayfly.checkpoints.store import UPLOADS
 from mayfly.cli.terminal import complain, say
 from mayfly.job.units import dollars
 from mayfly.lifecycle.run_record import RunRecord
-from mayfly.storage.checkpoints.shelf import UPLOADS
 from mayfly.storage.layout import RunLayout
 from mayfly.text import duration, headline
 

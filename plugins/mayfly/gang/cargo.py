@@ -22,7 +22,8 @@ POD_CODE = tuple(
         "storage/trees.py",
         "storage/upload.py",
         "storage/metrics/[a-z]*.py",
-        "storage/checkpoints/[a-z]*.py",
+        "checkpoints/[a-eg-z]*.py",  # all but finalize.py
+        "checkpoints/detection/[a-z]*.py",
         "gang/pod/[a-z]*.py",
         "gang/pod/*.sh",
     )

@@ -1,5 +1,6 @@
 """The variables that the training code and the sidecar see."""
 
+import json
 from collections.abc import Sequence
 
 from mayfly.gang.pod.protocol import RESULTS, place_variables
@@ -50,6 +51,8 @@ def sidecar_variables(lease: Lease, location: str, start_seconds: int) -> dict[s
         "MAYFLY_LIMIT": lease.limits.reached,
         "MAYFLY_KEEP_SECONDS": str(int(lease.keep.total_seconds()) if lease.keep else 0),
         "MAYFLY_KEEP_CHECKPOINTS": str(lease.job.keep_checkpoints),
+        # With no $, which Kubernetes would expand.
+        "MAYFLY_ARTIFACT_GLOBS": json.dumps(lease.job.artifacts_from_checkpoints).replace("$", "\\u0024"),
         "MAYFLY_RESUME_FROM": " ".join((attempt and attempt.resume_from) or ()),
         "MAYFLY_STALL_SECONDS": str(stall_timeout.total_seconds() if stall_timeout else 0),
         "NNODES": str(lease.job.num_nodes),

@@ -63,6 +63,30 @@ def _from_job_folder(path: Path, info: ValidationInfo) -> Path:
     return Path(info.context["folder"], path.expanduser() if path.parts[:1] == ("~",) else path)
 
 
+def _count_or_all(value: object) -> int | str:
+    if value == "all":
+        return "all"
+    if (
+        isinstance(value, bool)
+        or not re.fullmatch(r"\d{1,4}", str(value), re.ASCII)
+        or not 1 <= int(str(value)) <= 1000
+    ):
+        raise ValueError(f"{value!r} is not a number from 1 to 1000. Give one, or `all` to keep every checkpoint.")
+    return int(str(value))
+
+
+def _check_glob(glob: str) -> str:
+    if not glob.strip() or glob.startswith(("/", "$MAYFLY", "${MAYFLY", "~")) or ".." in glob.split("/"):
+        raise ValueError(
+            f"{glob!r} is not inside the checkpoint folder. Start from there, as in `final/*.safetensors`."
+        )
+    return glob
+
+
+_Count = Annotated[int, Field(ge=1, le=1000)]
+_Glob = Annotated[Text, AfterValidator(_check_glob)]
+
+
 def _check_storage(storage: str, info: ValidationInfo) -> str:
     if "://" in storage:
         return str(Bucket.parse(storage))
@@ -250,7 +274,8 @@ class Job(Strict):
     max_cost: Dollars | None = None
     provision_timeout: Duration | None = None
     wait_for_capacity: Annotated[Duration | Literal[True] | None, BeforeValidator(_parse_waiting, str)] = None
-    keep_checkpoints: int = Field(default=3, ge=1, le=1000)
+    keep_checkpoints: Annotated[int | Literal["all"], BeforeValidator(_count_or_all, _Count | Literal["all"])] = 3
+    artifacts_from_checkpoints: Annotated[list[_Glob], BeforeValidator(_one_or_more, _Glob | list[_Glob])] = []
     max_restarts_on_errors: int = Field(default=0, ge=0, le=1000)
     stall_timeout: Annotated[Duration | None, BeforeValidator(_unless_off, str)] = None
     stop_grace: Duration = USUAL_STOP_GRACE

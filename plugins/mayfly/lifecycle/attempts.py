@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 
+from mayfly.checkpoints.model import has_progressed
 from mayfly.errors import TrainingError
 from mayfly.gang.watch import Ending
 from mayfly.lease import Attempt, Lease
@@ -54,7 +55,7 @@ def why_no_restart(lease: Lease, ending: Ending) -> str | None:
 def raise_if_going_nowhere(lease: Lease, checkpoints: Collection[str]) -> None:
     """After an attempt, with the ids of all that is stored by then."""
     losses = [each for each in lease.attempts.values() if each.ended_by == "preemption"][-_LOSSES_WITHOUT_PROGRESS:]
-    if len(losses) == _LOSSES_WITHOUT_PROGRESS and set(checkpoints) <= set(losses[0].resume_from or ()):
+    if len(losses) == _LOSSES_WITHOUT_PROGRESS and not has_progressed(losses[0].resume_from or (), checkpoints):
         raise TrainingError(
             f"{losses[-1].cause}\n{len(losses)} attempts in a row lost a rank before they had stored a checkpoint. "
             "Save more often, and check that the script does not exhaust its node or signal its own container."

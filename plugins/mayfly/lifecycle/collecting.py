@@ -8,15 +8,15 @@ from functools import partial
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
+from mayfly.checkpoints import names
 from mayfly.errors import MayflyError, StateError, StoppedError, StorageError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.lifecycle import phases, rescue
+from mayfly.lifecycle.run_checkpoints import add_to_the_artifacts, checkpoints_of
 from mayfly.records import now
 from mayfly.state import claims
 from mayfly.state.leases import LeaseStore
 from mayfly.storage import manifest
-from mayfly.storage.checkpoints import choosing, settling
-from mayfly.storage.checkpoints.shelf import Shelf
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.run_files import RunFiles
 
@@ -71,12 +71,14 @@ def _collect(lease: Lease, raise_if_stopped: Callable[[], None]) -> None:
         receipts = {}
     storage = RunFiles(lease)
     is_up = partial(rescue.store_is_up, storage)
-    verified = through_an_outage(
+    checksum, faults = through_an_outage(
         lambda: _verify(lease, receipts or _receipts(lease)), _patience(lease), raise_if_stopped, is_up
     )
-    if verified:
+    if checksum:
         with LeaseStore().edit(lease.run) as stored:
-            stored.manifest_sha256 = verified
+            stored.manifest_sha256 = checksum
+    if faults and lease.completed("train"):
+        raise StorageError("\n".join(faults))
 
 
 def _patience(lease: Lease) -> float:
@@ -89,15 +91,12 @@ def _receipts(lease: Lease) -> dict[int, manifest.Receipt]:
     return manifest.read_receipts(storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)
 
 
-def _verify(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> str | None:
-    """Returns the checksum of the manifest, if there is anything to list."""
+def _verify(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> tuple[str | None, list[str]]:
+    """Returns the checksum of the manifest, if there is anything to list, and what is wrong with the artifacts."""
     storage, job = RunFiles(lease), lease.job
-    shelf = Shelf(storage.rclone, storage.layout)
-    if "train" in lease.phases:
-        checkpoints = settling.settle(
-            shelf, lease.attempt, job.num_nodes, job.keep_checkpoints, partial(log.warning, "%s")
-        )
-        settling.verify(shelf, [each for each in choosing.newest(checkpoints, 1) if each.attempt == lease.attempt])
+    checkpoints = checkpoints_of(lease, storage)
+    if snapshots := checkpoints.commit_pending() if "train" in lease.phases else []:
+        checkpoints.verify(snapshots[0])
     missing = sorted(set(range(job.num_nodes)) - set(receipts))
     if missing and lease.completed("train"):
         raise StorageError(
@@ -106,14 +105,34 @@ def _verify(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> str | Non
         )
     if not receipts:
         log.info("No rank has left any artifacts.")
-        return None
+        return None, []
     verified = manifest.verify(storage.rclone, storage.layout, receipts)
+    faults = [*_cut_off_artifacts(lease, receipts), *add_to_the_artifacts(checkpoints, snapshots, verified)]
     text = verified.to_json().encode()
     storage.rclone.write(storage.layout.manifest, text)
     for rank, receipt in receipts.items():
         rescue.warn_of_skipped(rank, receipt.skipped)
         for path, why in receipt.not_stored.items():
             log.warning("Rank %d: %s was not stored: %s.", rank, path, why)
+        for path in receipt.held_logs:
+            log.warning("Rank %d: a process still had the log %s open when the script ended.", rank, path)
     size = sum(entry.size for entry in verified.files)
     log.info("Verified the artifacts (files: %d, size: %.1f MB)", len(verified.files), size / 1e6)
-    return hashlib.sha256(text).hexdigest()
+    if not verified.files and not faults and lease.completed("train"):
+        log.warning(
+            "%s", manifest.no_artifacts(storage.layout, has_checkpoints=bool(snapshots and snapshots[0].entries))
+        )
+    return hashlib.sha256(text).hexdigest(), faults
+
+
+def _cut_off_artifacts(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> list[str]:
+    def is_an_artifact(path: str) -> bool:
+        kind, _, inside = path.partition("/")
+        return kind == "artifacts" or any(names.matches(inside, glob) for glob in lease.job.artifacts_from_checkpoints)
+
+    return [
+        f"rank {rank} was still writing {path} when its script ended, and Mayfly had to kill the writer, so the file "
+        "may be cut short. Let the script wait for it, as `wait` does in a shell."
+        for rank, receipt in receipts.items()
+        for path in filter(is_an_artifact, receipt.cut_off)
+    ]

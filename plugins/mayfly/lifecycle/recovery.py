@@ -12,6 +12,9 @@ from typing import Any, TypeVar
 
 from tenacity import Retrying, retry_if_exception, wait_fixed
 
+from mayfly.checkpoints.finalize import RunCheckpoints
+from mayfly.checkpoints.model import Snapshot
+from mayfly.checkpoints.restore import restore
 from mayfly.errors import StateError, StoppedError, TurnedAwayError
 from mayfly.gang.api import may_pass, said_by
 from mayfly.gang.base import Gang
@@ -19,14 +22,12 @@ from mayfly.gang.pod.protocol import GRACE_AFTER_A_FAILURE
 from mayfly.gang.watch import API_OUTAGE_SECONDS
 from mayfly.lease import Attempt, Lease
 from mayfly.lifecycle import attempts, provisioning, rescue
+from mayfly.lifecycle.run_checkpoints import checkpoints_of
 from mayfly.lifecycle.training import gang_of
 from mayfly.records import now
 from mayfly.stacks import Engine
 from mayfly.state import claims
 from mayfly.state.leases import LeaseStore
-from mayfly.storage.checkpoints import settling
-from mayfly.storage.checkpoints.restoring import restore
-from mayfly.storage.checkpoints.shelf import Shelf
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.run_files import RunFiles
 
@@ -115,9 +116,9 @@ def _settle(lease: Lease, storage: RunFiles) -> list[str]:
     Shuts out the attempt, whose pods may live on unseen, and records its last checkpoints. This comes before the
     lease counts on, since whoever ends the run looks only at the newest attempt.
     """
-    shelf, job = Shelf(storage.rclone, storage.layout), lease.job
-    shelf.fence_off(lease.attempt + 1)
-    return [each.id for each in settling.settle(shelf, lease.attempt, job.num_nodes, job.keep_checkpoints, _complain)]
+    checkpoints = checkpoints_of(lease, storage)
+    checkpoints.store.fence_off(lease.attempt + 1)
+    return [each.id for each in checkpoints.commit_pending()]
 
 
 def _prepare(run: str, raise_if_over: Callable[[], None]) -> None:
@@ -125,32 +126,33 @@ def _prepare(run: str, raise_if_over: Callable[[], None]) -> None:
         if (last := lease.attempts.get(lease.attempt)) and last.ended:
             lease.attempt += 1
         attempt = lease.attempts.setdefault(lease.attempt, Attempt(started=now()))
-    if attempt.resume_from is not None:
+    # An older release may have chosen records of format 1, which today's pods do not read.
+    if attempt.resume_from is not None and not any(each.startswith("attempt-") for each in attempt.resume_from):
         return
     ids: list[str] = []
     if lease.attempt > 1 or lease.origin.resumes:
         ids = _through_a_stores_outage(_hand_over, lease, raise_if_over)
-        if not ids:
-            log.warning("No whole checkpoint has been stored, so training starts from the beginning.")
     with LeaseStore().edit(run) as stored:
         stored.attempts[stored.attempt].resume_from = ids
 
 
 def _hand_over(lease: Lease, storage: RunFiles) -> list[str]:
     """Sets the last attempt's artifacts aside, and returns what this one may resume from."""
-    shelf, layout, last = Shelf(storage.rclone, storage.layout), storage.layout, lease.attempt - 1
-    ids = [each.id for each in shelf.checkpoints(_complain)]
+    checkpoints, layout, last = checkpoints_of(lease, storage), storage.layout, lease.attempt - 1
+    snapshots = checkpoints.store.snapshots(_complain) or checkpoints.commit_pending()
     storage.rclone.move(layout.tree("artifacts"), layout.earlier_artifacts(last))
-    if ids and (archive := gang_of(lease.run).checkpoint_archive):
-        _pack_checkpoint(shelf, ids, archive)
-    return ids
+    if not snapshots or all(each.is_log for each in snapshots[0].entries):
+        log.warning("No whole checkpoint has been stored, so training starts from the beginning.")
+    if snapshots and (archive := gang_of(lease.run).checkpoint_archive):
+        _pack_checkpoints(checkpoints, snapshots, archive)
+    return [each.id for each in snapshots]
 
 
-def _pack_checkpoint(shelf: Shelf, ids: list[str], archive: Path) -> None:
+def _pack_checkpoints(checkpoints: RunCheckpoints, snapshots: list[Snapshot], archive: Path) -> None:
     archive.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=archive.parent) as scratch, tarfile.open(archive, "w") as tar:
         Path(scratch, "checkpoints").mkdir()
-        restore(shelf, ids, Path(scratch), _complain)
+        restore(checkpoints.store, snapshots, checkpoints.rules, Path(scratch), _complain)
         for path in (*Path(scratch).glob("checkpoints/*"), *Path(scratch).glob(".*.json")):
             tar.add(path, path.relative_to(scratch))
 

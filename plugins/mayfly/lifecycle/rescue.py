@@ -28,6 +28,7 @@ from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.base import Gang
 from mayfly.gang.status import GangStatus, Rank
 from mayfly.lease import Lease
+from mayfly.lifecycle.run_checkpoints import checkpoints_of
 from mayfly.lifecycle.training import gang_of
 from mayfly.records import now
 from mayfly.storage.outages import through_an_outage
@@ -94,7 +95,8 @@ def store_what_was_fetched(lease: Lease, seconds: float, raise_if_stopped: Calla
         try:
             storage = RunFiles(lease)
             number = int(folder.name.removeprefix("rank-"))
-            save = partial(save_rank, storage.rclone, folder, storage.layout, lease.attempt, number, fetched=True)
+            checkpoints = partial(checkpoints_of(lease, storage).store_fetched, folder, number)
+            save = partial(save_rank, storage.rclone, folder, storage.layout, lease.attempt, number, checkpoints)
             through_an_outage(save, deadline - time.monotonic(), raise_if_stopped, partial(store_is_up, storage))
         except StoppedError:
             log.warning("The files and the log of %s are safe in %s", rank, folder)

@@ -1,19 +1,15 @@
 """`run --resume`: a new run that starts from a copy of an earlier one's checkpoint."""
 
 import logging
-from functools import partial
 
+from mayfly.checkpoints import names
 from mayfly.errors import BadInputError
 from mayfly.job import Job
 from mayfly.lease import Lease
+from mayfly.lifecycle.run_checkpoints import checkpoints_of
 from mayfly.state.leases import LeaseStore
-from mayfly.storage.checkpoints import choosing, settling
-from mayfly.storage.checkpoints.shelf import Shelf
-from mayfly.storage.run_files import RunFiles
 
 log = logging.getLogger(__name__)
-
-_complain = partial(log.warning, "%s")
 
 
 def check(job: Job, run: str | None) -> None:
@@ -28,19 +24,16 @@ def check(job: Job, run: str | None) -> None:
             f"--resume: the checkpoints of {run} are in {earlier.job.storage}, another kind of store than "
             f"{job.storage}. Add --set storage={earlier.job.storage}"
         )
-    if not (shelf := _shelf(earlier)).checkpoints(_complain):
+    checkpoints = checkpoints_of(earlier)
+    if not any(not entry.is_log for snapshot in checkpoints.snapshots()[:1] for entry in snapshot.entries):
         raise BadInputError(
-            f"--resume: {run} has no checkpoint that is known to be whole in {shelf.root}. A script must write them "
-            "to $MAYFLY_CHECKPOINT_DIR. Leave out --resume to start from the beginning."
+            f"--resume: {run} has no checkpoint that is known to be whole in {checkpoints.store.root}. A script "
+            "must write them to $MAYFLY_CHECKPOINT_DIR. Leave out --resume to start from the beginning."
         )
 
 
 def take_over(lease: Lease) -> None:
     assert lease.origin.resumes is not None
-    taken = settling.take_over(_shelf(LeaseStore().get(lease.origin.resumes)), _shelf(lease), _complain)
-    log.info("Took over from %s: %s", lease.origin.resumes, ", ".join(each.name for each in choosing.newest(taken, 1)))
-
-
-def _shelf(lease: Lease) -> Shelf:
-    storage = RunFiles(lease)
-    return Shelf(storage.rclone, storage.layout)
+    taken = checkpoints_of(lease).copy_from_run(checkpoints_of(LeaseStore().get(lease.origin.resumes)))
+    titles = dict.fromkeys(names.title_of(each.path) for each in taken if not each.is_log)
+    log.info("Took over from %s: %s", lease.origin.resumes, ", ".join(list(titles)[:20]))

@@ -4,19 +4,18 @@ import hashlib
 import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
 
 from mayfly import names
+from mayfly.checkpoints.store import UPLOADS
 from mayfly.errors import MayflyError, StorageError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.lifecycle import gate
 from mayfly.lifecycle.phases import PHASES
+from mayfly.lifecycle.run_checkpoints import checkpoints_of
 from mayfly.lifecycle.run_record import Latest, RunRecord
 from mayfly.records import now
 from mayfly.state import claims, heartbeats
 from mayfly.state.leases import LeaseStore
-from mayfly.storage.checkpoints import settling
-from mayfly.storage.checkpoints.shelf import UPLOADS, Shelf
 from mayfly.storage.run_files import RunFiles, layout_of
 from mayfly.targets.registry import target_of
 
@@ -113,10 +112,9 @@ def _missed_gates(lease: Lease, storage: RunFiles) -> list[str]:
 def _name_the_checkpoints(lease: Lease, storage: RunFiles) -> None:
     if lease.holds_a_cluster or not ("train" in lease.phases or lease.origin.resumes):
         return
-    shelf, job = Shelf(storage.rclone, storage.layout), lease.job
     try:
         with heartbeats.beating(lease.run, at_once=False):
-            settling.publish(shelf, lease.attempt, job.num_nodes, job.keep_checkpoints, partial(log.warning, "%s"))
+            checkpoints_of(lease, storage).publish(ended_well=lease.completed("train"))
     except StorageError as error:
         log.warning("Some checkpoints stay in checkpoints/%s, where `run --resume` finds them: %s", UPLOADS, error)
 

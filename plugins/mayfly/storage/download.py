@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,6 @@ from pathlib import Path
 from mayfly import files
 from mayfly.errors import BusyError, StorageError
 from mayfly.storage.manifest import ManifestEntry
-from mayfly.storage.rclone import Rclone
 
 _IN_THE_WAY = "is taken by something else in the folder, which was left alone"
 
@@ -19,7 +18,7 @@ _IN_THE_WAY = "is taken by something else in the folder, which was left alone"
 class Download:
     """`scratch` is a name in `folder` that no artifact has. It stays after an interruption, for the next try."""
 
-    rclone: Rclone
+    copy: Callable[[list[str], Path], None]  # those of the paths that storage has, into a folder
     remote: str
     folder: Path
     scratch: str
@@ -45,7 +44,7 @@ class Download:
             self._check_space(sum(entry.size for entry in wanted))
             try:
                 if wanted:
-                    self.rclone.fetch_files(self.remote, [entry.path for entry in wanted], staging)
+                    self.copy([entry.path for entry in wanted], staging)
             except StorageError as error:
                 self.failure = error
             for entry in wanted:

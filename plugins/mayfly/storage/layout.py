@@ -42,15 +42,6 @@ class RunLayout:
     def attempts_transit(self, attempt: int) -> str:
         return f"{self.transit}/attempt-{attempt}"
 
-    def part_records(self, attempt: int) -> str:
-        return f"{self.attempts_transit(attempt)}/parts"
-
-    def records_being_added(self, attempt: int) -> str:
-        return f"{self.attempts_transit(attempt)}/adding.json"
-
-    def last_offers(self, attempt: int) -> str:
-        return f"{self.attempts_transit(attempt)}/offers"
-
     def earlier_artifacts(self, attempt: int) -> str:
         return f"{self.root}/earlier-artifacts/attempt-{attempt}"
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from typing_extensions import TypedDict
 
 from mayfly.errors import StorageError
-from mayfly.records import Record
+from mayfly.records import NewField, Record
 from mayfly.storage import trees
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
@@ -31,10 +31,25 @@ class ReceiptEntry(TypedDict):
 
 
 class Receipt(Record):
+    additions = (NewField(path="cut_off", default=[], version=1), NewField(path="held_logs", default=[], version=1))
+
     artifacts: list[ReceiptEntry]
     checkpoints: list[ReceiptEntry]
     skipped: list[str]
     not_stored: dict[str, str] = {}  # why, by path
+    cut_off: list[str] = []  # Mayfly killed their writers when the script ended
+    held_logs: list[str] = []  # the same, for logs
+
+
+def no_artifacts(layout: RunLayout, *, has_checkpoints: bool) -> str:
+    """Says that a run has none, and where its files are."""
+    text = "The run has no artifacts: its script left nothing in $MAYFLY_OUTPUT_DIR."
+    if not has_checkpoints:
+        return f"{text} Its logs are in {layout.root}/logs."
+    return (
+        f"{text} Its checkpoints are in {layout.tree('checkpoints')}, and `mayfly download --checkpoints` fetches "
+        "them. `artifacts_from_checkpoints` in the job file makes some of them artifacts."
+    )
 
 
 def read_receipts(rclone: Rclone, layout: RunLayout, attempt: int, ranks: int) -> dict[int, Receipt]:

@@ -6,8 +6,9 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,8 +41,9 @@ class Rclone:
         self._seconds = seconds  # that a command may take
         self._program = str(program)
         self._remote = remote
+        self._running: set[subprocess.Popen[bytes]] = set()
 
-    def within(self, seconds: float) -> "Rclone":
+    def within(self, seconds: float | None) -> "Rclone":
         """For small files. Against a store that answers 503, Azure's client alone retries for minutes."""
         return Rclone(self._program, self._remote, seconds)
 
@@ -121,13 +123,13 @@ class Rclone:
                 if result and result.get("error") and result.get("status") != 404:
                     raise StorageError(f"could not {what}: {self._last_message(result['error'])}")
 
-    def read_all(self, remote: str, *, are_changing: bool = False) -> dict[str, bytes]:
+    def read_all(self, remote: str, *, pattern: str = "*.json", are_changing: bool = False) -> dict[str, bytes]:
         """The small files of a folder that may be missing, by name. Changing ones differ from their listing."""
         if self.is_a_folder:
-            names = (name for name in _unless_missing(os.listdir, Path(remote)) or () if name.endswith(".json"))
+            names = (name for name in _unless_missing(os.listdir, Path(remote)) or () if fnmatchcase(name, pattern))
             contents = {name: _unless_missing(Path.read_bytes, Path(remote, name)) for name in names}
             return {name: content for name, content in contents.items() if content is not None}
-        flags = ["--include=/*.json", *_MANY_FILES, *(["--ignore-size", "--ignore-checksum"] * are_changing)]
+        flags = [f"--include=/{pattern}", *_MANY_FILES, *(["--ignore-size", "--ignore-checksum"] * are_changing)]
         with tempfile.TemporaryDirectory() as scratch:
             self.run(f"read {remote}", ["copy", *flags, remote, scratch], missing_ok=True)
             return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
@@ -157,6 +159,24 @@ class Rclone:
         """Deleting what is missing succeeds."""
         self.run(f"delete {remote}/{path}", ["delete", "--files-from-raw", "-", remote], _listing([path]))
 
+    def delete_files(self, remote: str, paths: Iterable[str]) -> None:
+        """Deletes those that exist. In a folder, the folders that this leaves empty go too."""
+        if not self.is_a_folder:
+            self.run(
+                f"delete in {remote}", ["delete", "--checkers=16", "--files-from-raw", "-", remote], _listing(paths)
+            )
+            return
+        for path in paths:
+            _unless_missing(Path.unlink, Path(remote, path), "delete")
+            with suppress(OSError):
+                for folder in Path(path).parents[:-1]:
+                    Path(remote, folder).rmdir()
+
+    def interrupt(self) -> None:
+        """Ends the commands that are running, which then raise StorageError."""
+        for process in tuple(self._running):
+            process.kill()
+
     def purge(self, remote: str) -> None:
         if self.run(f"list {remote}", ["lsf", remote], missing_ok=True):  # a purge of nothing fails
             self.run(f"delete {remote}", ["purge", remote])
@@ -175,16 +195,21 @@ class Rclone:
                 file = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
                 file.write(remote.google_credentials.encode())
                 env["GOOGLE_APPLICATION_CREDENTIALS"] = file.name
+            pipe = subprocess.PIPE
+            process = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=env))
+            self._running.add(process)
+            stack.callback(self._running.discard, process)
+            stack.callback(process.kill)
             try:
-                answer = subprocess.run(command, input=stdin, capture_output=True, env=env, timeout=self._seconds)
+                output, log = process.communicate(stdin, self._seconds)
             except subprocess.TimeoutExpired as error:
                 said = self._last_message((error.stderr or b"").decode(errors="replace"))
                 raise StorageError(f"could not {what}: no answer in {self._seconds} s. {said}".strip()) from None
-        if answer.returncode == 0:
-            return answer.stdout
-        if missing_ok and answer.returncode in _NOT_FOUND:
+        if process.returncode == 0:
+            return output
+        if missing_ok and process.returncode in _NOT_FOUND:
             return b""
-        said = self._last_message(answer.stderr.decode(errors="replace")) or f"exit code {answer.returncode}"
+        said = self._last_message(log.decode(errors="replace")) or f"exit code {process.returncode}"
         raise StorageError(f"could not {what}: {said}")
 
     def _last_message(self, log: str) -> str:
@@ -195,14 +220,14 @@ class Rclone:
         return " ".join(re.sub(r"sig=[^&\s\"]+", "sig=***", message).replace("-" * 80, "").split())[:600]
 
 
-def _unless_missing(read: Callable[[Path], Content], path: Path) -> Content | None:
+def _unless_missing(act: Callable[[Path], Content], path: Path, verb: str = "read") -> Content | None:
     """For a folder's small files: rclone takes a tenth of a second to start, while a cluster waits."""
     try:
-        return read(path)
+        return act(path)
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise StorageError(f"could not read {path}: {error.strerror}") from error
+        raise StorageError(f"could not {verb} {path}: {error.strerror}") from error
 
 
 def _listing(paths: Iterable[str]) -> bytes:

@@ -7,8 +7,6 @@ from typing import Any
 
 from mayfly.errors import StorageError
 from mayfly.storage import trees
-from mayfly.storage.checkpoints.settling import store_last_versions
-from mayfly.storage.checkpoints.shelf import Shelf
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.metrics.scanner import store_last_digest
 from mayfly.storage.rclone import Rclone
@@ -16,11 +14,17 @@ from mayfly.storage.rclone import Rclone
 KINDS = ("artifacts", "checkpoints")
 LOG = "output.log"
 NOT_STORED = "not-stored.json"  # of the checkpoint folder: {path: why}
+KILLED_WRITERS = "killed-writers.json"  # more of the receipt's fields
 RECEIPT_VERSION = 1
 
 
 def save_rank(
-    rclone: Rclone, folder: Path, layout: RunLayout, attempt: int, rank: int, *, fetched: bool = False
+    rclone: Rclone,
+    folder: Path,
+    layout: RunLayout,
+    attempt: int,
+    rank: int,
+    store_checkpoints: Callable[[], None] = lambda: None,
 ) -> None:
     """`folder` holds LOG and a folder of each kind. One part's failure does not keep the others from being tried."""
     paths, skipped = trees.files_in(folder / "artifacts")
@@ -29,6 +33,8 @@ def save_rank(
     receipt["skipped"] = [trees.printable(f"artifacts/{path}") for path in skipped]
     if (folder / NOT_STORED).exists():
         receipt["not_stored"] = json.loads((folder / NOT_STORED).read_text())
+    if (folder / KILLED_WRITERS).exists():
+        receipt |= {key: paths for key, paths in json.loads((folder / KILLED_WRITERS).read_text()).items() if paths}
 
     def store_artifacts() -> None:
         receipt["artifacts"] = trees.store(
@@ -37,7 +43,7 @@ def save_rank(
 
     failures = []
     steps: tuple[Callable[[], None], ...] = (
-        lambda: store_last_versions(Shelf(rclone, layout), folder, attempt, rank, fetched=fetched),
+        store_checkpoints,
         lambda: rclone.copy_file(folder / LOG, layout.log(attempt, rank), still_growing=True),
         store_artifacts,
         lambda: store_last_digest(rclone, folder, layout, attempt, rank),

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from mayfly.checkpoints.restore import restore
+from mayfly.checkpoints.store import CheckpointStore
 from mayfly.errors import StorageError
-from mayfly.gang.pod.protocol import CHECKPOINT_ARCHIVE, CONTROL, RESULTS, WORKDIR, WORKDIR_ARCHIVE
-from mayfly.storage.checkpoints.restoring import restore
-from mayfly.storage.checkpoints.shelf import Shelf
+from mayfly.gang.pod.protocol import CHECKPOINT_ARCHIVE, CONTROL, RESULTS, WORKDIR, WORKDIR_ARCHIVE, retention
 from mayfly.storage.outages import through_an_outage
 
 Result = TypeVar("Result")
@@ -22,15 +22,15 @@ SECONDS_OF_PATIENCE = 600
 
 @dataclass
 class Arrival:
-    shelf: Shelf | None  # None: the pod cannot reach the storage, and Airflow sends what it needs
+    store: CheckpointStore | None  # None: the pod cannot reach the storage, and Airflow sends what it needs
     must_stop: Callable[[], bool]
     complain: Callable[[str], object]
 
     def fetch_workdir(self) -> None:
         if not (expected := os.environ["MAYFLY_WORKDIR_SHA256"]):
             return
-        if shelf := self.shelf:
-            self._patiently(lambda: shelf.rclone.copy_file(shelf.layout.workdir, WORKDIR_ARCHIVE))
+        if store := self.store:
+            self._patiently(lambda: store.rclone.copy_file(store.layout.workdir, WORKDIR_ARCHIVE))
         elif not self._arrives(WORKDIR_ARCHIVE):
             return
         with WORKDIR_ARCHIVE.open("rb") as file:
@@ -38,11 +38,12 @@ class Arrival:
                 raise StorageError("the workdir's archive changed in storage after the run froze it")
         _unpack(WORKDIR_ARCHIVE, WORKDIR)
 
-    def fetch_checkpoint(self) -> None:
+    def fetch_checkpoint(self, rank: int) -> None:
         if not (ids := os.environ["MAYFLY_RESUME_FROM"].split()):
             return
-        if shelf := self.shelf:
-            self._patiently(lambda: restore(shelf, ids, RESULTS, self.complain))
+        if store := self.store:
+            snapshots = [each for each in self._patiently(lambda: store.snapshots(self.complain)) if each.id in ids]
+            self._patiently(lambda: restore(store, snapshots, retention(), RESULTS, self.complain, rank))
         elif self._arrives(CHECKPOINT_ARCHIVE):
             _unpack(CHECKPOINT_ARCHIVE, RESULTS)
 

@@ -38,9 +38,14 @@ run_steps() {
   done
 }
 
-# Who writes to a checkpoint, and then who is alive. The sidecar cannot see this container's processes.
+# Who writes to the results and with which flags, and then who is alive. The sidecar cannot see this container's processes.
 open_files() {
-  tool ls -ln /proc/[0-9]*/fd 2>/dev/null | tool grep -e '^/proc/' -e "^l.w.* -> $MAYFLY_RANK_ROOT/results/checkpoints/"
+  tool ls -ln /proc/[0-9]*/fd 2>/dev/null |
+    tool grep -e '^/proc/' -e "^l.w.* -> $MAYFLY_RANK_ROOT/results/\(checkpoints\|artifacts\)/" |
+    tool awk -F/ '/^\/proc\// { pid = $3; next } {
+      count = split(substr($0, 1, index($0, " -> ") - 1), words, " "); info = "/proc/" pid "/fdinfo/" words[count]
+      while ((getline line < info) > 0) if (split(line, pair, ":[ \t]*") == 2 && pair[1] == "flags") print pid, pair[2], $0
+      close(info) }'
   tool ls -ln /proc/[0-9]*/exe 2>/dev/null
 }
 
@@ -68,7 +73,22 @@ end_all_others() {
   signal_others -TERM
   MAYFLY_DEADLINE=$(($(tool date +%s) + $1))
   while signal_others -0 && [ "$(tool date +%s)" -lt $MAYFLY_DEADLINE ]; do answer_for 0.1; done
+  if signal_others -0; then open_files >>$MAYFLY_CONTROL/killed; fi
   signal_others -KILL
+}
+
+# What the script left running could change files while they upload. A `tee` or a `gzip` gets a moment to finish.
+end_what_is_left() {
+  MAYFLY_DEADLINE=$(($(tool date +%s) + 3))
+  while signal_others -0; do
+    open_files >$MAYFLY_CONTROL/left
+    if ! tool grep -q '^[0-9]' $MAYFLY_CONTROL/left || [ "$(tool date +%s)" -ge $MAYFLY_DEADLINE ]; then
+      tool cat $MAYFLY_CONTROL/left >>$MAYFLY_CONTROL/killed
+      end_all_others 5
+      return
+    fi
+    answer_for 0.1
+  done
 }
 
 # The sidecar cannot see this container's /tmp or home. So a link that leads out of the results becomes a copy.
@@ -78,6 +98,11 @@ copy_linked_files() {
     for link; do
       [ -f "$link" ] || [ -d "$link" ] || continue
       target=$(tool realpath "$link")
+      # The sidecar follows such a link by itself, and would take a new one for a save.
+      case $link:$target:$(tool readlink "$link") in
+        $MAYFLY_RANK_ROOT/results/checkpoints/*:$MAYFLY_RANK_ROOT/results/checkpoints/*:[!/]* | \
+          $MAYFLY_RANK_ROOT/results/checkpoints/*:$MAYFLY_RANK_ROOT/results/checkpoints/*:$MAYFLY_RANK_ROOT/results/*) continue ;;
+      esac
       case $target in
         / | $MAYFLY_RANK_ROOT | $MAYFLY_RANK_ROOT/results | $MAYFLY_RANK_ROOT/results/*) tool ln -sfn "$target" "$link" ;;
         *) { tool rm "$link" && tool cp -RL "$target" "$link"; } || echo "could not copy $target to $link" ;;
@@ -114,6 +139,5 @@ done
 wait $MAYFLY_SCRIPT
 MAYFLY_CODE=$?
 signal over
-# What the script left running could change files while they upload.
-end_all_others 5
+end_what_is_left
 finish $MAYFLY_CODE

@@ -13,7 +13,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mayfly.storage.checkpoints.offers import known_fields
+from mayfly.checkpoints.model import known_fields
+from mayfly.checkpoints.selection import Retention
 
 ROOT = Path(os.environ.get("MAYFLY_RANK_ROOT", "/mayfly"))  # set where a rank is no pod
 CODE = ROOT / "code"
@@ -80,7 +81,7 @@ class Pulse:
     at: float = 0.0
     idle: float = 0.0  # seconds without progress
     news: list[tuple[float, str, bool]] = field(default_factory=list)  # when, what, and whether it is a warning
-    offer: dict[str, Any] = field(default_factory=dict)  # of checkpoints
+    offer: dict[str, Any] = field(default_factory=dict)  # its inventory of checkpoints
     round: str = ""  # the last that it took part in
     stored: bool = False  # its parts of that round
 
@@ -98,6 +99,12 @@ def place_variables(results: Path, master_address: str, master_port: str) -> dic
         "PET_MASTER_ADDR": master_address,
         "PET_MASTER_PORT": master_port,
     }
+
+
+def retention() -> Retention:
+    """Returns the job's, in a sidecar."""
+    keep = os.environ["MAYFLY_KEEP_CHECKPOINTS"]
+    return Retention(None if keep == "all" else int(keep), json.loads(os.environ["MAYFLY_ARTIFACT_GLOBS"]))
 
 
 def pulse_seconds(size: int) -> float:

@@ -9,12 +9,16 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
+from mayfly.checkpoints.restore import Restored
+from mayfly.checkpoints.store import CheckpointStore
+from mayfly.checkpoints.uploads import store_what_is_left
 from mayfly.errors import MayflyError, StorageError
 from mayfly.gang.pod.arrival import SECONDS_OF_PATIENCE, Arrival
 from mayfly.gang.pod.board import Board, ConfigMapBoard
+from mayfly.gang.pod.checkpoint_service import CheckpointService
 from mayfly.gang.pod.inputs import fetch_inputs, fetched_copies
-from mayfly.gang.pod.keeper import Keeper
 from mayfly.gang.pod.live_upload import LiveUpload
 from mayfly.gang.pod.output import Masker, Output, last_words
 from mayfly.gang.pod.progress import Progress
@@ -34,8 +38,6 @@ from mayfly.gang.pod.protocol import (
     pulses_on,
     reports_on,
 )
-from mayfly.storage.checkpoints.restoring import restored_and_damaged
-from mayfly.storage.checkpoints.shelf import Shelf
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.rclone import Rclone, Remote
@@ -43,7 +45,7 @@ from mayfly.storage.upload import KINDS, LOG, save_rank
 
 _SECONDS_FOR_A_NEW_IDENTITY = 60
 _SECONDS_CUT_OFF = 10
-_NEWS_KEPT = 5
+_NEWS_KEPT = 12
 
 
 class Sidecar:
@@ -58,7 +60,7 @@ class Sidecar:
         self.rclone = Rclone(RCLONE, self.remote)
         self.reaches_storage = bool(os.environ["MAYFLY_LOCATION"])
         self.layout = RunLayout(os.environ["MAYFLY_LOCATION"] if self.remote else str(STORAGE))
-        self.shelf = Shelf(self.rclone, self.layout)
+        self.store = CheckpointStore(self.rclone, self.layout)
         self.stop_at, self.deadline = float(os.environ["MAYFLY_STOP_AT"]), float(os.environ["MAYFLY_DEADLINE"])
         self.destroy_at = float(os.environ["MAYFLY_DESTROY_AT"])
         self.keep_seconds = int(os.environ["MAYFLY_KEEP_SECONDS"])
@@ -80,8 +82,10 @@ class Sidecar:
         self.masker = Masker(secrets)
         self.output = Output(CONTROL / "output", RESULTS / LOG, Masker(secrets))
         os.umask(0o022)
-        shelf = self.shelf if self.reaches_storage else None
-        self.keeper = Keeper(shelf, self.board, self.rank, self.size, self.attempt, self.output.tracebacks, self._tell)
+        store = self.store if self.reaches_storage else None
+        self.checkpoints = CheckpointService(
+            store, self.board, self.rank, self.size, self.attempt, self.output.tracebacks, self._tell
+        )
 
     def run(self) -> None:
         self.board.start(lambda: self._pulse().to_board(self.rank))
@@ -100,11 +104,11 @@ class Sidecar:
         return ConfigMapBoard(os.environ["MAYFLY_BOARD"], self.size)
 
     def _pulse(self) -> Pulse:
-        return self.keeper.pulse(time.time(), self.idle, self.news)
+        return self.checkpoints.pulse(time.time(), self.idle, self.news)
 
     def _tell(self, text: str, is_a_warning: bool = True) -> None:
         text = (self.masker.feed(_for_the_user(text)[:400].encode(errors="replace")) + self.masker.flush()).decode()
-        if not (is_a_warning and self.news and self.news[-1][1][:40] == text[:40]):
+        if not (is_a_warning and self.news and self.news[-1][1][:60] == text[:60]):
             self.news = [*self.news, (time.time(), text, is_a_warning)][-_NEWS_KEPT:]
 
     def _post(self) -> None:
@@ -132,26 +136,26 @@ class Sidecar:
         (CONTROL / "release").touch()
 
     def _end_if_superseded(self) -> None:
-        if self.shelf.is_superseded(self.attempt):
+        if self.store.is_superseded(self.attempt):
             _signal("stop", "0")
             (CONTROL / "release").touch()
             os._exit(0)  # and with its container ends an upload that could overwrite the newer attempt's
 
     def _start(self) -> bool:
-        arrival = Arrival(self.shelf if self.reaches_storage else None, self._must_stop, self._tell)
+        arrival = Arrival(self.store if self.reaches_storage else None, self._must_stop, self._tell)
         try:
             if self.reaches_storage:
                 self._prove_that_it_can_write()
             arrival.fetch_workdir()
             fetch_inputs(self._must_stop)
-            arrival.fetch_checkpoint()
+            arrival.fetch_checkpoint(self.rank)
         except (MayflyError, OSError, tarfile.TarError) as error:
             self.report.stopped = self._must_stop()
             self.report.error = None if self.report.stopped else f"could not start: {_for_the_user(error)}"
             return False
-        restored, _ = restored_and_damaged(RESULTS)
-        self.report.restored = sorted(each.name for each in restored)[:20]
-        self.report.restored_ids = " ".join(sorted(each.id[-6:] for each in restored))
+        restored = Restored.read(RESULTS)
+        self.report.restored = sorted(title[:200] for title in restored.titles[:20])
+        self.report.restored_ids = restored.fingerprint
         self._post()
         self._wait(lambda: self._must_stop() or len(reports_on(self.board.entries)) >= self.size)
         # From here on Airflow takes the gang for started, so only this limit keeps its nodes from idling all night.
@@ -193,7 +197,7 @@ class Sidecar:
         return self.stop_grace
 
     def _watch(self) -> None:
-        self.keeper.start()
+        self.checkpoints.start()
         live = LiveUpload(self.rclone if self.reaches_storage else None, RESULTS, self.layout, self.attempt, self.rank)
         if not (CONTROL / "go").exists():
             live.metrics.note_what_was_restored(fetched_copies())
@@ -224,8 +228,8 @@ class Sidecar:
     def _grace_now(self, progress: Progress) -> int | None:
         if (grace := self._grace_if_stopping()) is not None:
             return grace
-        if self.keeper.conflict:
-            self.report.error = f"cannot store checkpoints. {self.keeper.conflict}".removesuffix(".")
+        if self.checkpoints.conflict:
+            self.report.error = f"cannot store checkpoints. {self.checkpoints.conflict}".removesuffix(".")
             return GRACE_AFTER_A_FAILURE
         self.idle = progress.seconds_idle() if self.stall_seconds else 0
         if self.idle > self.stall_seconds:
@@ -248,7 +252,7 @@ class Sidecar:
     def _save(self) -> None:
         trouble_with_links = self._await_linked_files()
         try:
-            with self.keeper.finishing(self.report):
+            with self.checkpoints.finishing(self.report):
                 if self.reaches_storage:
                     seconds = min(self.seconds_for_the_last_upload, (self.destroy_at - time.time()) / 3)
                     through_an_outage(self._upload, seconds, self._is_let_go, self._store_is_up)
@@ -268,7 +272,8 @@ class Sidecar:
     def _upload(self) -> None:
         try:
             self._end_if_superseded()
-            save_rank(self.rclone, RESULTS, self.layout, self.attempt, self.rank)
+            checkpoints = partial(store_what_is_left, self.store, RESULTS, self.attempt, self.rank)
+            save_rank(self.rclone, RESULTS, self.layout, self.attempt, self.rank, checkpoints)
         except StorageError as error:
             self._tell(f"The last upload failed: {error}")
             raise

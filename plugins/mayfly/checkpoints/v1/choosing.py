@@ -1,10 +1,9 @@
-"""Which of the ranks' versions make a whole checkpoint, and which checkpoints are kept. Pure functions."""
+"""Which of the ranks' versions make a whole checkpoint. Pure functions."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mayfly.storage.checkpoints.offers import Checkpoint, Offer, Version
+from mayfly.checkpoints.v1.records import Checkpoint, Offer, Version
 
 # Until a series has shown which ranks add to it, the others get this long to begin their parts.
 _SECONDS_FOR_A_FIRST_PART = 5
@@ -137,17 +136,3 @@ def disproved(offers: Mapping[int, Offer], stored: Sequence[Checkpoint], attempt
             each.is_a_save_of(checkpoint, attempt) and set(each.ranks) > set(checkpoint.ranks) for each in candidates
         )
     ]
-
-
-def newest(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
-    """That many of each series, newest first, and what the newest pointers point to."""
-    ordered = sorted(checkpoints, key=lambda each: each.order, reverse=True)
-    by_name = {each.name: each for each in reversed(ordered)}
-    seen: Counter[tuple[str, int]] = Counter()
-    wanted = set()
-    for each in ordered:
-        newer = max(seen[each.series, rank] for rank in each.ranks)
-        if newer < count and (not each.points_to or each.points_to in by_name):
-            seen.update((each.series, rank) for rank in each.ranks)
-            wanted |= {each.id, by_name[each.points_to].id} if each.points_to and not newer else {each.id}
-    return [each for each in ordered if each.id in wanted]

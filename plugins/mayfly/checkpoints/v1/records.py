@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
+from mayfly.checkpoints.model import known_fields
 from mayfly.storage.trees import File
 
 FORMAT = 1
@@ -20,10 +21,6 @@ _COUNTER = re.compile(r"((?:rank|shard|node)[-_=]?\d+)|[0-9a-f]{8,}|\d+", re.IGN
 def series_of(name: str) -> str:
     """step-9 and step-10 take each other's place. best.pt and last.pt do not, nor do rank-0.pt and rank-1.pt."""
     return _COUNTER.sub(lambda match: match[1] or "#", name)
-
-
-def known_fields(kind: type, values: dict[str, Any]) -> dict[str, Any]:
-    return {each.name: values[each.name] for each in fields(kind) if each.name in values}
 
 
 class StoredFile(File):
@@ -103,12 +100,6 @@ class Checkpoint:
     def order(self) -> tuple[int, float]:
         """By attempt first, so that nothing from an old attempt that lives on can pass for newer."""
         return self.attempt, self.at
-
-    def paths_by_part(self) -> dict[str, list[str]]:
-        paths: dict[str, list[str]] = {}
-        for file in self.files:
-            paths.setdefault(file["part"], []).append(file["path"])
-        return paths
 
     def to_json(self) -> bytes:
         return json.dumps(vars(self)).encode()

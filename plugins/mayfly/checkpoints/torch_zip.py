@@ -9,13 +9,14 @@ from typing import Literal
 # What follows a tensor's key in the pickle: its device and its size, each new or remembered, and then BINPERSID.
 _MEMO = rb"(?:q.|r.{4})"
 _AFTER_A_KEY = _MEMO + rb"(?:h.|j.{4}|X.\0\0\0[\w:]+" + _MEMO + rb")(?:K.|M..|J.{4}|\x8a.{2,9})t" + _MEMO + b"Q"
+MAGIC = b"PK\x03\x04"
 _CHUNK, _OVERLAP = 1 << 20, 256
 
 
 def examine(file: Path) -> Literal["cut", "complete", "unknown"]:
     """A kill leaves no directory. After an exception torch.save does write one, which lacks the rest of the tensors."""
     with file.open("rb") as content:
-        if content.read(4) != b"PK\x03\x04":
+        if content.read(4) != MAGIC:
             return "unknown"
         if not zipfile.is_zipfile(content):
             return "cut"

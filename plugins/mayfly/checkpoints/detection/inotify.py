@@ -1,26 +1,27 @@
-"""The kernel's news of a folder and all below it."""
+"""The kernel's events for a folder and all below it."""
 
 import ctypes
 import errno
 import os
 import struct
-import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-_CLOSE_WRITE, _OPEN, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x8, 0x20, 0x40, 0x80, 0x100, 0x200
+_CLOSE_WRITE, _CLOSE_NOWRITE, _OPEN = 0x8, 0x10, 0x20
+_MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x40, 0x80, 0x100, 0x200
 _OVERFLOW, _UNWATCHED, _DONT_FOLLOW, _IS_DIR = 0x4000, 0x8000, 0x2000000, 0x40000000
 # Not IN_MODIFY: a few large files that are written side by side would overflow the queue.
-_WATCHED = _CLOSE_WRITE | _OPEN | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _DONT_FOLLOW
+_WATCHED = _CLOSE_WRITE | _CLOSE_NOWRITE | _OPEN | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _DONT_FOLLOW
 _HEADER = struct.Struct("iIII")
 
-Kind = Literal["created", "opened", "closed", "left", "arrived", "deleted", "found", "rewritten", "lost track"]
+Kind = Literal["created", "opened", "closed", "read", "left", "arrived", "deleted", "found", "lost track"]
 _KINDS: dict[int, Kind] = {
     _CREATE: "created",
     _OPEN: "opened",
     _CLOSE_WRITE: "closed",
+    _CLOSE_NOWRITE: "read",
     _MOVED_FROM: "left",
     _MOVED_TO: "arrived",
     _DELETE: "deleted",
@@ -28,11 +29,10 @@ _KINDS: dict[int, Kind] = {
 
 
 class Event(NamedTuple):
-    kind: Kind  # found: a file that was in a folder before that was watched. rewritten: while events were lost.
+    kind: Kind  # found: a file that was in a folder before that was watched.
     path: str = ""
     is_folder: bool = False
     cookie: int = 0  # the same in both halves of a rename
-    is_link: bool = False
 
 
 class Events:
@@ -42,7 +42,6 @@ class Events:
         self._folders: dict[int, str] = {}
         self._descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self.trouble = os.strerror(ctypes.get_errno()) if self._descriptor < 0 else None
-        self.complete_until = time.time()  # no event before this time was lost
         if not self.trouble:
             weakref.finalize(self, os.close, self._descriptor)
 
@@ -61,13 +60,12 @@ class Events:
                     if entry.is_dir(follow_symlinks=False):
                         found += self.watch(path)
                     else:
-                        found.append(Event("found", path, is_link=entry.is_symlink()))
+                        found.append(Event("found", path))
         except (FileNotFoundError, NotADirectoryError):
             pass
         return found
 
     def read(self) -> Iterator[Event]:
-        started = time.time()
         for number, mask, cookie, name in self._raw():
             if mask & _OVERFLOW:
                 yield Event("lost track")
@@ -76,16 +74,14 @@ class Events:
             elif number in self._folders and name and (kind := _KINDS.get(mask & _WATCHED)):
                 folder, is_folder = self._folders[number], bool(mask & _IS_DIR)
                 path = f"{folder}/{name}" if folder else name
-                if not (is_folder and kind == "opened"):
-                    is_link = kind in {"created", "arrived"} and (self._root / path).is_symlink()
-                    yield Event(kind, path, is_folder, cookie, is_link)
+                if not (is_folder and kind in {"opened", "read"}):
+                    yield Event(kind, path, is_folder, cookie)
                 if is_folder and kind == "left":
                     self._folders = {
                         n: each for n, each in self._folders.items() if not f"{each}/".startswith(f"{path}/")
                     }
                 elif is_folder and kind in {"created", "arrived"}:
                     yield from self.watch(path)
-        self.complete_until = self.complete_until if self.trouble else started
 
     def _raw(self) -> Iterator[tuple[int, int, int, str]]:
         """One bufferful, which holds a full queue. Reading until it is dry might never end."""

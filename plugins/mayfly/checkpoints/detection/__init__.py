@@ -1,0 +1,1 @@
+"""Follows one rank's checkpoint folder, and tells where its saves end."""

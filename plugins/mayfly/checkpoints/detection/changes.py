@@ -1,0 +1,94 @@
+"""What a script does to its checkpoint folder, as the detector and the journal see it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mayfly.checkpoints import names
+from mayfly.checkpoints.contents import Findings
+from mayfly.checkpoints.detection.pins import Pin
+from mayfly.checkpoints.model import Entry, Mark
+
+# Why a save counts as over. docs/recovery.md explains each.
+Sign = Literal["marker", "rename", "file", "habit", "repeat", "quiet", "stop", "end"]
+
+SECONDS_TO_LIVE_ON = 1.5  # an exception closes a half-written file too, and then ends the script
+SECONDS_OF_QUIET = 10
+
+# Why a file is in no snapshot.
+KILLED = "its writer was killed, or ended the moment that it had closed it"
+STILL_OPEN = "it is still open for writing"
+NO_SIGN = "nothing shows that its save is complete"
+
+
+@dataclass(eq=False, slots=True)
+class Content:
+    """The bytes that one write left in a file. A rename keeps them."""
+
+    # closed: and not yet known to be finished. torn: its writer was killed, or it was given up halfway.
+    state: Literal["open", "closed", "finished", "torn"] = "open"
+    closed_at: float = 0.0
+    path: str | None = None  # where it lies, until it is deleted or replaced
+    stamp: tuple[int, int] = (0, 0)  # its size and time
+    link: str = ""  # for a link: its target, from the checkpoint folder
+    points_to: str = ""  # the path that it links to, or whose name is all that it holds
+    findings: Findings = Findings()  # noqa: RUF009
+    is_executable: bool = False
+    pin: Pin | None = None
+    stored: Entry | None = None
+    fault: str = ""  # why it is torn
+    is_void: bool = False  # it turned out to be a log, or no file
+
+    @property
+    def mentions(self) -> tuple[str, ...]:
+        """The names of the numbered files and folders that it refers to."""
+        target = tuple(name for name in self.points_to.split("/") if names.member_at(name))
+        return tuple(dict.fromkeys((*self.findings.names, *target))) if target else self.findings.names
+
+    @property
+    def is_available(self) -> bool:
+        """Whether its bytes can still be had."""
+        return bool(self.stored or self.pin or self.link or self.path)
+
+
+@dataclass(eq=False, slots=True)
+class Change:
+    """A write, or without content a removal."""
+
+    path: str
+    began: float
+    content: Content | None = None
+    arrived: str = ""  # the file or folder whose rename brought it here
+    moved_to: str = ""
+    is_folder: bool = False
+    is_new: bool = False  # no file lay at its path before
+    writes: int = 1  # to this path, so far
+    is_known: bool = False  # an earlier save has written such a file
+    save: int = 0
+
+    @property
+    def at(self) -> float:
+        return max(self.began, self.content.closed_at if self.content else 0)
+
+
+@dataclass(eq=False)
+class Cut:
+    """The changes of a save up to a point at which it may be complete."""
+
+    id: int
+    save: int
+    stream: str
+    changes: list[Change]
+    needs: list[Change]  # the save's writes that were not finished when it was sealed
+    began: float  # of the save
+    at: float
+    sign: Sign | None
+    lacks_something: bool  # that such a save has had before
+    marks: dict[str, Mark] = field(repr=False)
+    shape: str = ""
+    is_solitary: bool = False  # no name in it suggests that other ranks have parts of it
+    needs_proof: bool = True  # that the script lived on
+
+    @property
+    def is_whole(self) -> bool:
+        self.needs = [each for each in self.needs if each.content and each.content.state != "finished"]
+        return not self.needs

@@ -1,0 +1,481 @@
+"""The state of each file in the checkpoint folder, from the kernel's events and the list of open files."""
+
+import os
+import re
+import stat
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mayfly.checkpoints import contents, names
+from mayfly.checkpoints.detection import open_files, signs
+from mayfly.checkpoints.detection.changes import KILLED, Change, Content
+from mayfly.checkpoints.detection.inotify import Event, Events
+from mayfly.checkpoints.detection.open_files import OpenFiles, Writer
+from mayfly.checkpoints.detection.pins import Pins, stamp_of
+from mayfly.checkpoints.detection.saves import SaveDetector
+from mayfly.checkpoints.detection.signs import Habits
+from mayfly.checkpoints.model import Entry
+from mayfly.storage import trees
+
+_NO_FILE = "it is a broken link, a socket or a pipe"
+_LEADS_OUT = "it is a link that leads out of the folder, and is copied only when the script ends"
+
+
+@dataclass(slots=True)
+class _Unfinished:
+    """What is known of a file until it counts as finished."""
+
+    write: Change
+    at: float  # of its last event
+    expects_a_close: bool = False  # a file that is mapped into memory is in no list of open files
+    saw_a_close: bool = False
+    is_seen: bool = False  # by a list of open files, since its last event
+    pinned_at: float | None = None
+    is_pin_confirmed: bool = False  # no event has shown that the path had gone on to other bytes by then
+    failed_pins: int = 0
+    writers: set[Writer] = field(default_factory=set)
+
+
+class FileStates:
+    def __init__(
+        self, folder: Path, pins: Pins, detector: SaveDetector, habits: Habits, clock: Callable[[], float]
+    ) -> None:
+        self.folder, self._pins, self._detector, self._habits, self._clock = folder, pins, detector, habits, clock
+        self.writes: dict[str, Change] = {}  # the last to each path that holds a file
+        self.logs: dict[str, float] = {}  # when each was last written to, as far as events show
+        self.unstorable: dict[str, str] = {}  # why, by path
+        self.spared: dict[str, str] = {}  # by member: the later one that the script deleted
+        self.cleared: set[str] = set()  # numbered folders that it has made anew
+        self.newly_pinned: list[Change] = []
+        self._events = Events(folder)
+        self._unfinished: dict[Content, _Unfinished] = {}
+        self._opened: dict[str, float] = {}  # finished files, most often to be read
+        self._counts: Counter[str] = Counter()
+        self._deleted_members: dict[str, names.Member] = {}  # the highest of each series, in this batch of events
+        self._restored_folders: set[str] = set()
+
+    @property
+    def trouble(self) -> str | None:
+        return self._events.trouble
+
+    @property
+    def needs_a_list(self) -> bool:
+        return any(not each.is_seen for each in self._unfinished.values())
+
+    @property
+    def has_readers(self) -> bool:
+        return bool(self._opened)
+
+    def unfinished(self) -> list[Change]:
+        return [each.write for each in self._unfinished.values()]
+
+    def start(self, restored: Sequence[Entry]) -> None:
+        for entry in restored:
+            self._restored_folders.update(names.lineage(names.parent_of(entry.path)))
+            if entry.is_log:
+                self.logs[entry.path] = 0
+                continue
+            stamp = (entry.size, entry.mtime_ns)
+            content = Content("finished", path=entry.path, stamp=stamp, link=entry.link, stored=entry)
+            content.findings = contents.Findings(entry.names, "", entry.is_minor)
+            self.writes[entry.path] = Change(entry.path, 0, content)
+        self.rescan()
+
+    def read_events(self) -> None:
+        pinned = [each for each in self._unfinished.values() if each.pinned_at and not each.is_pin_confirmed]
+        leaving: Event | None = None
+        arrived = ""
+        for event in self._events.read():
+            if leaving and not (event.kind == "arrived" and event.cookie == leaving.cookie):
+                self._remove(leaving.path, is_folder=leaving.is_folder)
+                leaving = None
+            if event.kind == "left":
+                leaving = event
+            elif event.kind == "arrived":
+                self._arrive(event, leaving.path if leaving else "")
+                leaving, arrived = None, event.path
+            else:
+                arrived = arrived if event.kind == "found" else ""
+                self._apply(event, arrived)
+        if leaving:
+            self._remove(leaving.path, is_folder=leaving.is_folder)
+        for path in list(self._opened):
+            self._begin_if_changed(path)
+        for state in (each for each in pinned if each.pinned_at and each.write.content in self._unfinished):
+            state.is_pin_confirmed = True
+            self.newly_pinned.append(state.write)
+        self._note_what_was_spared()
+
+    def rescan(self) -> None:
+        """Works out from the files what happened while no events came."""
+        found = {event.path for event in self._events.watch()}
+        folders = {folder for path in found for folder in names.lineage(path)}
+        for path in [path for path in (*self.writes, *self.logs) if path not in found]:
+            if path in self.writes or path in self.logs:
+                gone = next(each for each in names.lineage(path) if each not in folders or each == path)
+                self._remove(gone, is_folder=gone != path)
+        for state in self._unfinished.values():
+            state.expects_a_close, state.is_seen, state.at = False, False, self._clock()
+        changed = [path for path in found if path not in self.logs and not self._is_unchanged(path)]
+        for path in sorted(changed, key=lambda path: (_time_of(self.folder / path), path)):
+            if not (write := self.writes.get(path)) or write.content not in self._unfinished:
+                self._found(path, in_place=True)
+
+    def pin_what_is_closed(self) -> None:
+        for content, state in list(self._unfinished.items()):
+            if content.state == "closed" and content.path and not state.pinned_at:
+                try:
+                    self._inspect(state, content, content.path)
+                except OSError as error:  # most often it has been renamed, and that event is still to come
+                    state.failed_pins += 1
+                    if state.failed_pins > 2 and os.path.lexists(self.folder / content.path):
+                        self._tear(content, error.strerror or str(error))
+                    elif state.failed_pins > 2:
+                        self._remove(content.path, is_folder=False)
+
+    def see(self, listed: OpenFiles, asked_at: float) -> None:
+        for path in [path for path, at in self._opened.items() if at < asked_at]:
+            del self._opened[path]
+            if listed.writers_of(path) and path in self.writes and self.writes[path].content not in self._unfinished:
+                self._begin(path, in_place=True)
+                self._unfinished[self._content_at(path)].at = asked_at
+        for content, state in list(self._unfinished.items()):
+            writers = listed.writers_of(content.path) if content.path else set()
+            if writers and state.saw_a_close and "?" in open_files.as_listed(content.path or ""):
+                writers = set()  # those of another file, whose name is listed alike
+            if content.path and writers and open_files.is_a_log(content.path, writers):
+                self._make_a_log(content.path)
+                continue
+            state.writers |= writers
+            if state.at > asked_at or (content.state == "closed" and not writers and (state.pinned_at or 0) > asked_at):
+                continue
+            state.is_seen = True
+            if writers and content.state == "closed":
+                self._reopen(state)
+            elif not writers and content.state == "open" and not state.expects_a_close:
+                self._close(state)
+            elif not writers and content.state == "closed":
+                self._conclude(state, has_lived=not state.writers or _any_lives(state.writers, listed))
+
+    def trust_the_closes(self) -> None:
+        """For a script whose open files take too long to list."""
+        for content, state in list(self._unfinished.items()):
+            is_unopened = content.state == "closed" and state.saw_a_close and content.path not in self._opened
+            if is_unopened and all(each.is_a_copier for each in state.writers):
+                self._conclude(state, has_lived=True)
+
+    def end(self, killed: OpenFiles, *, is_well: bool) -> None:
+        """Call once every process of the script is gone."""
+        self.read_events()
+        if self.trouble:
+            self.rescan()
+        self._follow_the_links_that_are_left()
+        for content, state in list(self._unfinished.items()):
+            if content.path and (writers := killed.writers_of(content.path)):
+                if open_files.is_a_log(content.path, writers):
+                    self._make_a_log(content.path)
+                elif is_well or not contents.is_provably_whole(self.folder / content.path, content.path):
+                    self._tear(content, "Mayfly had to kill its writer when the script ended")
+            if content.state == "open" and content in self._unfinished:
+                self._close(state)
+        for write in self.writes.values() if is_well else ():
+            content = self._content_at(write.path)
+            if content.fault == KILLED and not killed.writers_of(write.path):
+                content.state, content.fault = "closed", ""  # the script has ended well, and so has every writer
+                self._unfinished[content] = _Unfinished(write, self._clock())
+        for _ in range(3):
+            self.pin_what_is_closed()
+        for state in list(self._unfinished.values()):
+            state.is_pin_confirmed = True
+            self._conclude(state, has_lived=is_well or not state.writers or _any_lives(state.writers, OpenFiles()))
+
+    def rewrite_if_changed(self, path: str) -> None:
+        """For a change that no event shows, as one through another hard link."""
+        if path in self.writes and not self._is_unchanged(path):
+            self._found(path, in_place=True)
+
+    def _apply(self, event: Event, arrived: str) -> None:
+        path = event.path
+        write = self.writes.get(path)
+        state = self._unfinished.get(write.content) if write and write.content else None
+        is_open = bool(write and write.content and write.content.state == "open")
+        if event.kind == "lost track":
+            self.rescan()
+        elif event.kind == "deleted":
+            self._remove(path, is_folder=event.is_folder)
+            if member := names.member_at(path):
+                highest = self._deleted_members.get(member.series, member)
+                self._deleted_members[member.series] = max(highest, member, key=lambda each: each.numbers)
+        elif event.is_folder:
+            self._clear_what_was_not_restored(path)
+        elif path in self.logs or (not write and names.is_a_log(path)):
+            if event.kind in {"closed", "found", "created"}:
+                self.logs[path] = self._clock()
+        elif event.kind == "found":
+            if not write:
+                self._found(path, arrived=arrived)
+        elif event.kind == "created":
+            if not (state and not state.saw_a_close and not is_open):  # else it was found, in a folder just made
+                self._begin(path)
+        elif event.kind == "closed":
+            if not state or (state.saw_a_close and not is_open and path in self._opened):
+                self._begin(path, in_place=True)
+            self._opened.pop(path, None)
+            self._close(self._unfinished[self._content_at(path)], saw_a_close=True)
+        elif state and is_open:
+            state.expects_a_close = event.kind == "opened"
+            state.is_seen &= state.expects_a_close
+        elif event.kind == "opened" and write:
+            self._opened.setdefault(path, self._clock())
+
+    def _content_at(self, path: str) -> Content:
+        content = self.writes[path].content
+        assert content is not None
+        return content
+
+    def _begin(self, path: str, *, in_place: bool = False, arrived: str = "", content: Content | None = None) -> None:
+        is_new = self._retire(path, in_place=in_place) is None
+        self._counts[path] += 1
+        is_carried, content = content is not None, content or Content()
+        write = Change(path, self._clock(), content, arrived, is_new=is_new, writes=self._counts[path])
+        self.writes[path], content.path = write, path
+        if not is_carried:
+            self._unfinished[content] = _Unfinished(write, write.began)
+        elif state := self._unfinished.get(content):
+            state.write, state.at, state.is_seen, state.failed_pins = write, write.began, False, 0
+        self._detector.began(write)
+        if self.spared:
+            self.spared = {kept: deleted for kept, deleted in self.spared.items() if not names.is_within(path, deleted)}
+
+    def _found(self, path: str, *, in_place: bool = False, arrived: str = "") -> None:
+        if path not in self.writes and names.is_a_log(path):
+            self.logs[path] = self._clock()
+        else:
+            self._begin(path, in_place=in_place, arrived=arrived)
+            self._close(self._unfinished[self._content_at(path)])
+
+    def _begin_if_changed(self, path: str) -> None:
+        content = self._content_at(path)
+        state = self._unfinished.get(content)
+        if state and not state.pinned_at:
+            return
+        if stamp_of(self.folder / path) not in {content.stamp, None} and not content.link:
+            if state and not state.saw_a_close:  # it was found half written
+                self._reopen(state)
+            else:
+                self._begin(path, in_place=True)
+            self._opened.pop(path, None)
+
+    def _close(self, state: _Unfinished, *, saw_a_close: bool = False) -> None:
+        content = state.write.content
+        assert content is not None
+        if signs.says_incomplete(state.write.path):
+            self._tear(content, "it says that the save around it is incomplete")
+            return
+        content.state, content.closed_at, content.pin = "closed", self._clock(), None
+        state.at, state.is_seen, state.saw_a_close = content.closed_at, False, saw_a_close
+        state.pinned_at, state.is_pin_confirmed, state.expects_a_close = None, False, False
+        self._detector.closed(state.write, content.closed_at)
+
+    def _reopen(self, state: _Unfinished) -> None:
+        content = state.write.content
+        assert content is not None
+        content.state, content.pin, state.pinned_at, state.is_pin_confirmed = "open", None, None, False
+        self._detector.reopened(state.write)
+
+    def _conclude(self, state: _Unfinished, *, has_lived: bool) -> None:
+        content, path = state.write.content, state.write.path
+        assert content is not None
+        if content.path and not state.is_pin_confirmed:
+            state.is_seen = False
+            return
+        file = Path(content.pin.file) if content.pin else None
+        if file and content.path not in self._opened and (stamp := stamp_of(file)) and stamp[0] == content.stamp[0]:
+            content.stamp = stamp  # `cp -p` sets the time after it has closed the file
+        if file and contents.is_cut_short(file, path):
+            self._tear(content, "it is cut short")
+        elif not has_lived and not (file and contents.is_provably_whole(file, path)):
+            self._tear(content, KILLED)
+        else:
+            content.state = "finished"
+            del self._unfinished[content]
+
+    def _tear(self, content: Content, fault: str) -> None:
+        content.state, content.fault, content.pin = "torn", fault, None
+        content.stamp = stamp_of(self.folder / content.path) or content.stamp if content.path else content.stamp
+        if state := self._unfinished.pop(content, None):
+            content.closed_at = content.closed_at or self._clock()
+            self._detector.torn(state.write, content.closed_at)
+
+    def _retire(self, path: str, *, in_place: bool = False) -> Change | None:
+        """Takes the file's bytes off their path."""
+        self._opened.pop(path, None)
+        self.unstorable.pop(path, None)
+        if not (write := self.writes.pop(path, None)) or not (content := write.content):
+            return None
+        content.path, state = None, self._unfinished.get(content)
+        if content.pin and ((in_place and not content.pin.is_a_copy) or (state and not state.is_pin_confirmed)):
+            content.pin = None
+        if state and (content.state == "open" or not state.saw_a_close):
+            content.state, content.pin = "torn", None
+            del self._unfinished[content]
+        return write
+
+    def _below(self, path: str, paths: Iterable[str], *, is_folder: bool) -> list[str]:
+        return [each for each in paths if each.startswith(f"{path}/")] if is_folder else [path]
+
+    def _remove(self, path: str, *, is_folder: bool, moved_to: str = "") -> None:
+        is_unknown_to_all = not is_folder and path not in self.logs
+        for each in self._below(path, self.logs, is_folder=is_folder):
+            self.logs.pop(each, None)
+        for each in self._below(path, self.writes, is_folder=is_folder):
+            if write := self.writes.pop(each, None) if moved_to else self._retire(each):
+                is_unsealed = self._detector.withdraw(write)
+                is_unknown_to_all &= is_unsealed and write.is_new
+                if moved_to and write.began and write.is_new and names.pattern_of(each) not in self._habits.known:
+                    self._habits.drafts.add(names.pattern_of(each))
+            self._opened.pop(each, None)
+        if not is_unknown_to_all:
+            self._detector.removed(Change(path, self._clock(), moved_to=moved_to, is_folder=is_folder))
+
+    def _arrive(self, event: Event, source: str) -> None:
+        path, is_folder = event.path, event.is_folder
+        moved = [
+            self.writes[each] for each in self._below(source, self.writes, is_folder=is_folder) if each in self.writes
+        ]
+        if source:
+            self._remove(source, is_folder=is_folder, moved_to=path)
+        if is_folder:
+            self._clear_what_was_not_restored(path)
+        self.logs.pop(path, None)
+        for write in moved if source else ():
+            content, place = write.content, path + write.path.removeprefix(source)
+            assert content is not None
+            state = self._unfinished.get(content)
+            if state and not state.is_pin_confirmed:
+                content.pin, state.pinned_at = None, None
+            if names.item_of(write.path):  # its stored copy may have been pruned
+                content.stored = None
+            if content.link or names.is_a_log(place):  # a relative link leads elsewhere now
+                content.path = None
+                self._unfinished.pop(content, None)
+                self._found(place, arrived=path)
+            else:
+                self._begin(place, arrived=path, content=content)
+                self.newly_pinned += [] if state else [self.writes[place]]
+        if not is_folder and not (source and moved):
+            self._found(path, arrived=path)
+
+    def _clear_what_was_not_restored(self, folder: str) -> None:
+        """A numbered folder that is made anew must not mix with an older one of its name that stayed in storage."""
+        if self._restored_folders and folder not in self._restored_folders and names.member_at(folder):
+            self.cleared.add(folder)
+
+    def _make_a_log(self, path: str) -> None:
+        write = self.writes[path]
+        self._detector.withdraw(write)
+        self._retire(path, in_place=True)
+        if write.content:
+            write.content.state, write.content.is_void = "finished", True
+            self._unfinished.pop(write.content, None)
+        self.logs[path] = self._clock()
+
+    def _is_unchanged(self, path: str) -> bool:
+        if not (write := self.writes.get(path)) or not write.content:
+            return False
+        if write.content.link:
+            return self._target_of(path) == write.content.link
+        stamp = stamp_of(self.folder / path)
+        # An archive keeps times only to the microsecond.
+        return bool(stamp and stamp[0] == write.content.stamp[0] and abs(stamp[1] - write.content.stamp[1]) < 2000)
+
+    def _inspect(self, state: _Unfinished, content: Content, path: str) -> None:
+        file = f"{self.folder}/{path}"
+        status = os.lstat(file)
+        if stat.S_ISLNK(status.st_mode) and (target := self._target_of(path)):
+            content.link = content.points_to = target
+            content.stamp = (0, status.st_mtime_ns)
+            content.findings = contents.Findings(is_minor=True)
+        else:
+            if os.path.islink(file) or os.path.islink(os.path.dirname(file)) or not stat.S_ISREG(status.st_mode):  # noqa: PTH114, PTH120
+                file = os.path.realpath(file)
+                if not (Path(file).is_relative_to(self.folder.parent.resolve()) and os.path.isfile(file)):  # noqa: PTH113
+                    self._refuse(path, _LEADS_OUT if stat.S_ISLNK(status.st_mode) else _NO_FILE)
+                    return
+            content.pin = self._pins.link(file)
+            status = os.stat(content.pin.file)  # noqa: PTH116
+            content.stamp, content.is_executable = (status.st_size, status.st_mtime_ns), bool(status.st_mode & 0o100)
+            content.findings = contents.examine(Path(content.pin.file), path, status.st_size)
+            content.points_to = self._named_by(path, content.findings.only_line)
+        state.pinned_at = self._clock()
+
+    def _refuse(self, path: str, why: str) -> None:
+        """A numbered folder would be half a save without what its link leads to."""
+        content = self._content_at(path)
+        if why == _LEADS_OUT and (item := names.item_of(names.parent_of(path))) and not item.is_bare:
+            self._tear(content, why)
+        else:
+            self._detector.withdraw(self.writes.pop(path))
+            content.state, content.is_void = "finished", True
+            del self._unfinished[content]
+        self.unstorable[path] = why
+
+    def _follow_the_links_that_are_left(self) -> None:
+        """entrypoint.sh has copied what lay outside the results."""
+        for path in [path for path, why in self.unstorable.items() if why == _LEADS_OUT]:
+            self._remove(path, is_folder=False)
+            place = self.folder / path
+            if place.is_dir() and place.resolve().is_relative_to(self.folder.parent.resolve() / "artifacts"):
+                for inside in trees.files_in(place)[0]:
+                    self._found(f"{path}/{inside}")
+            else:
+                self.unstorable[path] = _NO_FILE
+
+    def _target_of(self, path: str) -> str:
+        """Returns where in the checkpoint folder a link leads, or nothing."""
+        link = self.folder / path
+        with suppress(OSError):
+            for target in (Path(os.path.normpath(link.parent / link.readlink())), Path(os.path.realpath(link))):
+                for root in (self.folder, self.folder.resolve()):
+                    if target.is_relative_to(root) and target != root:
+                        return str(target.relative_to(root))
+        return ""
+
+    def _named_by(self, path: str, line: str) -> str:
+        """Returns what a file points to, as DeepSpeed's `latest` does by a name, and Megatron's by a number."""
+        parent, _, name = path.rpartition("/")
+        if "latest" in name and re.fullmatch("[0-9]{1,18}", line):
+            pattern = re.compile(rf"\D*0*{int(line)}\D*")
+            numbered = [each for each in os.listdir(self.folder / parent) if pattern.fullmatch(each)]  # noqa: PTH208
+            line = numbered[0] if len(numbered) == 1 else line
+        elif line.isdigit() and not (self.folder / parent / line[:255]).is_dir():
+            return ""
+        target = os.path.normpath(f"{self.folder}/{parent}/{line}" if line[:1] != "/" else line)
+        target = target.removeprefix(f"{self.folder}/")
+        is_inside = line and target[0] != "/" and not names.is_within(path, target)
+        return target if is_inside and os.path.lexists(f"{self.folder}/{target}") else ""
+
+    def _note_what_was_spared(self) -> None:
+        for deleted in self._deleted_members.values():
+            parent = names.parent_of(deleted.path)
+            with suppress(OSError):
+                present = [f"{parent}/{name}".lstrip("/") for name in os.listdir(self.folder / parent)]  # noqa: PTH208
+                for member in filter(None, map(names.member_at, present if deleted.path not in present else ())):
+                    if member.series == deleted.series and member.numbers < deleted.numbers:
+                        self.spared.setdefault(member.path, deleted.path)
+        if self._deleted_members:
+            self.spared = {path: by for path, by in self.spared.items() if os.path.lexists(self.folder / path)}
+        self._deleted_members = {}
+
+
+def _any_lives(writers: Iterable[Writer], listed: OpenFiles) -> bool:
+    return any(each.pid in listed.alive or each.is_a_copier for each in writers)
+
+
+def _time_of(path: Path) -> int:
+    with suppress(OSError):
+        return path.lstat().st_mtime_ns
+    return 0

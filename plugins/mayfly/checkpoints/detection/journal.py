@@ -1,0 +1,118 @@
+"""A rank's cuts in this attempt: which of them can be believed, and what the folder held at each."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from mayfly.checkpoints import names
+from mayfly.checkpoints.detection.changes import SECONDS_OF_QUIET, Change, Cut
+from mayfly.checkpoints.model import Mark
+
+NEWEST_CUTS = 3  # of each stream, however old
+_MARKS_SHOWN = 8
+
+
+@dataclass
+class Step:
+    """What a cut adds to those before it."""
+
+    cut: int
+    changes: list[Change]
+    marks: dict[str, Mark] = field(default_factory=dict)
+
+
+@dataclass
+class Journal:
+    cuts: list[Cut] = field(default_factory=list)  # the oldest first
+    _folded: dict[str, Step] = field(default_factory=dict)  # by stream: all that came before its cuts
+
+    def streams(self) -> list[str]:
+        return list(dict.fromkeys(cut.stream for cut in self.cuts))
+
+    def steps_to(self, last: Cut) -> list[Step]:
+        """Returns the changes that count if that cut does."""
+        folded = [self._folded[last.stream]] if last.stream in self._folded else []
+        return [*folded, *(step for _, step, _ in self._steps(last))]
+
+    def marks_at(self, last: Cut) -> dict[str, Mark]:
+        marks: dict[str, Mark] = {}
+        for step in self.steps_to(last):
+            for group, mark in step.marks.items():
+                before = marks.pop(group, mark)
+                marks[group] = mark if mark.count >= before.count else before
+        return dict(list(marks.items())[-_MARKS_SHOWN:])
+
+    def fold_before(self, first: Cut) -> None:
+        """Forgets the cuts of its stream before that one, and with them the files that they alone held."""
+        done = [(cut, step) for cut, step, may_change in self._steps(first) if cut is not first and not may_change]
+        if not done:
+            return
+        before = self._folded.get(first.stream, Step(0, []))
+        changes = compact([*before.changes, *(change for _, step in done for change in step.changes)])
+        marks = before.marks | {group: mark for _, step in done for group, mark in step.marks.items()}
+        self._folded[first.stream] = Step(max(before.cut, *(cut.id for cut, _ in done)), changes, marks)
+        gone = {cut for cut, _ in done}
+        self.cuts = [cut for cut in self.cuts if cut not in gone]
+
+    def trim(self, is_believed: Callable[[Cut], bool], most: int, now: float) -> None:
+        """Keeps the cuts that the gang may yet agree on."""
+        for stream in self.streams():
+            believed = [cut for cut in self.cuts if cut.stream == stream and is_believed(cut)]
+            recent = sum(cut.at > now - SECONDS_OF_QUIET for cut in believed)
+            if len(believed) > (count := max(NEWEST_CUTS, min(recent, most))):
+                self.fold_before(believed[-count])
+
+    def writes(self) -> Iterator[Change]:
+        for changes in (*(each.changes for each in self._folded.values()), *(cut.changes for cut in self.cuts)):
+            yield from (change for change in changes if change.content)
+
+    def _steps(self, last: Cut) -> Iterator[tuple[Cut, Step, bool]]:
+        """Also yields whether a cut is of a save that is still being written, in the background."""
+        cuts = [cut for cut in self.cuts if cut.stream == last.stream and cut.id <= last.id]
+        whole = {cut.save: cut.id for cut in cuts if cut is last or (cut.sign and cut.is_whole)}
+        final = {cut.save: cut for cut in cuts}
+        for cut in cuts:
+            if cut.id <= whole.get(cut.save, 0):
+                yield cut, Step(cut.id, cut.changes, cut.marks if cut.sign or cut is last else {}), False
+                continue
+            unfinished = [] if final[cut.save].is_whole else final[cut.save].needs
+            may_change = any(each.content and each.content.state != "torn" for each in unfinished)
+            yield cut, Step(cut.id, [each for each in cut.changes if _stands_alone(each, unfinished)]), may_change
+
+
+def compact(changes: Iterable[Change]) -> list[Change]:
+    """Returns the changes that no later one undoes. A removal stays, since it also applies to the other ranks."""
+    written: set[str] = set()
+    removed: set[str] = set()
+    kept = []
+    for change in sorted(changes, key=lambda each: each.began, reverse=True):
+        if removed and any(each in removed for each in names.lineage(change.path)):
+            continue
+        if not change.content:
+            removed.add(change.path)
+        elif change.path in written:
+            continue
+        else:
+            written.add(change.path)
+        kept.append(change)
+    return kept[::-1]
+
+
+def finished_writes(steps: Iterable[Step]) -> list[Change]:
+    changes = compact(change for step in steps for change in step.changes)
+    return [each for each in changes if each.content and each.content.state == "finished" and not each.content.is_void]
+
+
+def _stands_alone(change: Change, unfinished: Sequence[Change]) -> bool:
+    """Whether a change of a broken save can count all the same, once the script has gone on to a later one."""
+    if not change.content:
+        return True
+    if change.content.state != "finished":
+        return False
+    if not unfinished:
+        return True
+    if change.content.points_to:
+        return False
+    if item := names.item_of(change.path):
+        return not any((other := names.item_of(each.path)) and other.numbers == item.numbers for each in unfinished)
+    folder = names.parent_of(change.path)
+    return not change.is_known and not (folder and any(names.is_within(each.path, folder) for each in unfinished))

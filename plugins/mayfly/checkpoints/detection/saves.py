@@ -1,0 +1,373 @@
+"""
+Where one save ends and the next begins. It goes by names and times alone, and touches no file.
+
+Changes join the save in progress until one repeats something in it, or comes after a long quiet. At each pause the
+changes so far are sealed as a cut, with the sign, if any, that the save is over there. What the script writes again
+and again on its own, as a status.json, gets a stream of saves to itself, so that it neither ends nor holds up others.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from mayfly.checkpoints import names
+from mayfly.checkpoints.detection import signs
+from mayfly.checkpoints.detection.changes import SECONDS_OF_QUIET, SECONDS_TO_LIVE_ON, Change, Cut, Sign
+from mayfly.checkpoints.detection.signs import Habits
+from mayfly.checkpoints.model import MAIN_STREAM, Mark
+
+BACKGROUND_STREAM = "background"
+_SECONDS_WITHIN_ONE_WRITE = 0.2  # a program may close a file and open it again, or write shard after shard
+_SECONDS_BETWEEN_PARALLEL_WRITES = 1
+_REPEATS_FOR_A_STREAM, _MOST_STREAMS = 3, 8
+_GRACE_IN_A_FOLDER = 60
+
+
+@dataclass(eq=False)
+class Save:
+    id: int
+    stream: str
+    began: float
+    at: float  # of its last event
+    writes: dict[str, Change] = field(default_factory=dict)  # the last to each path
+    unsealed: dict[Change, None] = field(default_factory=dict)
+    open: set[Change] = field(default_factory=set)
+    torn: set[Change] = field(default_factory=set)
+    series: dict[str, str] = field(default_factory=dict)  # the member that it has of each
+    folders: set[str] = field(default_factory=set)  # the numbered ones
+    rewrites: Counter[str] = field(default_factory=Counter)
+    last_cut: Cut | None = None
+    last_write: Change | None = None
+    is_quiet: bool = False
+
+
+class SaveDetector:
+    def __init__(self, habits: Habits, emit: Callable[[Cut], object]) -> None:
+        self._habits, self._emit = habits, emit
+        self._current: dict[str, Save] = {}  # by stream
+        self._background: dict[Change, Save] = {}
+        self._streams: dict[str, str] = {}  # by pattern
+        self._recent_shapes: list[frozenset[str]] = []
+        self._marks: dict[str, tuple[str, Mark]] = {}  # by group: the path that it was last counted by
+        self._first_paths: dict[str, str] = {}  # by numbered item
+        self._new_habit: tuple[int, list[str]] = (0, [])  # a save and its paths, which may yet turn out to be torn
+        self._last_id = 0
+
+    @property
+    def in_progress(self) -> list[Save]:
+        return [save for save in (*self._current.values(), *self._background.values()) if save.unsealed]
+
+    def began(self, write: Change) -> None:
+        now, stream = write.began, self._stream_of(write.path)
+        self.advance(now)
+        if (save := self._current.get(stream)) and self._is_the_next_save(save, write):
+            trailing = self._close(save, now)
+            stream = self._stream_of(write.path)
+            self._save_in(stream, now).unsealed.update(trailing)
+        elif save and save.unsealed and self._leaves_a_complete_folder(save, write):
+            self._seal(save)
+        save = self._save_in(stream, now)
+        if earlier := save.writes.pop(write.path, None):
+            self._forget(save, earlier)
+            save.rewrites[write.path] += 1
+            if save.rewrites[write.path] >= _REPEATS_FOR_A_STREAM and not names.item_of(write.path):
+                self._give_a_stream({names.pattern_of(write.path)})
+                save = self._save_in(self._stream_of(write.path), now)
+        write.is_known = names.pattern_of(write.path) in self._habits.known
+        self._add(save, write)
+
+    def reopened(self, write: Change) -> None:
+        for save in self._current.values():
+            if save.writes.get(write.path) is write:
+                save.open.add(write)
+
+    def closed(self, write: Change, now: float) -> None:
+        if save := self._background.pop(write, None):
+            save.open, save.at = set(), now
+            self._seal(save, "file")
+        for save in self._current.values():
+            if save.writes.get(write.path) is write:
+                save.open.discard(write)
+                save.at = now
+                for other in [each for each in save.open if _is_unrelated(each, write)]:
+                    self._move_to_background(save, other)
+            if save.last_write is write:
+                self._shed_torn_files(save, write)
+
+    def torn(self, write: Change, now: float) -> None:
+        self._background.pop(write, None)
+        if self._new_habit[0] == write.save:
+            self._habits.forget(self._new_habit[1])
+        for save in self._current.values():
+            if save.writes.get(write.path) is write:
+                save.open.discard(write)
+                save.torn.add(write)
+                save.at = max(save.at, now)
+
+    def withdraw(self, write: Change) -> bool:
+        """Forgets a write that turned out to be a log, or was deleted. Returns whether no cut has it."""
+        if self._background.pop(write, None):
+            return True
+        for save in self._current.values():
+            if save.writes.get(write.path) is write:
+                del save.writes[write.path]
+                return self._forget(save, write)
+        return False
+
+    def removed(self, removal: Change) -> None:
+        now, stream = removal.began, self._stream_of(removal.path)
+        self.advance(now)
+        save = self._current.get(stream)
+        if save and (save.is_quiet or self._undoes(save, removal)):
+            self._close(save, now)
+        save = self._save_in(stream, now)
+        save.unsealed[removal], save.at, removal.save = None, now, save.id
+
+    def advance(self, now: float) -> None:
+        for save in self._current.values():
+            if save.open or save.is_quiet or now < save.at + SECONDS_TO_LIVE_ON:
+                continue
+            if save.unsealed:
+                self._seal(save)
+            if now >= save.at + SECONDS_OF_QUIET:
+                save.is_quiet = True
+                if save.last_cut and not save.last_cut.sign and signs.may_end_in_quiet(save.writes, self._habits):
+                    save.last_cut.sign = "quiet"
+
+    def end(self, now: float, *, is_well: bool, stopped_at: float | None) -> None:
+        """Seals what is left when the script has ended."""
+        self.advance(now)
+        for save in self._current.values():
+            if not is_well:
+                self._drop_a_half_done_deletion(save, now)
+            if save.unsealed:
+                self._seal(save)
+            if not (cut := save.last_cut) or cut.sign:
+                continue
+            is_in_a_numbered_folder = any(names.item_of(names.parent_of(path)) for path in save.writes)
+            if is_well:
+                cut.sign = "end"
+            elif not save.writes:
+                cut.sign = "quiet"
+            elif stopped_at and cut.at > stopped_at and not cut.lacks_something and not is_in_a_numbered_folder:
+                cut.sign = "stop"
+        for stream in {*self._current, BACKGROUND_STREAM} if is_well else ():
+            # A save that is whole and empty, so that a torn one before it does not take all the rest along.
+            if stream in self._current and not self._is_sound(self._current[stream]):
+                self._seal(Save(self._next_id(now), stream, now, now), "end")
+
+    def marks_of(self, save: Save) -> dict[str, Mark]:
+        """Returns where the save stands in each series or folder that it writes to."""
+        marks: dict[str, Mark] = {}
+        for path, write in save.writes.items():
+            item, group = names.item_of(path), names.group_of(path)
+            counted_by, mark = self._marks.get(group, ("", None))
+            if item is None:
+                grace = _GRACE_IN_A_FOLDER if "/" in path else SECONDS_OF_QUIET
+                writes = max(write.writes, marks[group].writes if group in marks else 0)
+                marks[group] = Mark([], writes, writes, grace)
+            elif mark and names.is_within(counted_by, item.path):
+                marks[group] = mark
+        return marks
+
+    def _stream_of(self, path: str) -> str:
+        return self._streams.get(names.pattern_of(path), MAIN_STREAM)
+
+    def _next_id(self, now: float) -> int:
+        """Ids come from the clock, so that they go on growing after a restart of the sidecar."""
+        self._last_id = max(self._last_id + 1, int(now * 1000))
+        return self._last_id
+
+    def _save_in(self, stream: str, now: float) -> Save:
+        if stream not in self._current:
+            self._current[stream] = Save(self._next_id(now), stream, now, now)
+        return self._current[stream]
+
+    def _add(self, save: Save, write: Change) -> None:
+        save.began = save.began if save.writes or save.last_cut else write.began
+        save.writes[write.path], save.unsealed[write], save.last_write = write, None, write
+        save.at, save.is_quiet, write.save = write.began, False, save.id
+        if write.content and write.content.state == "open":
+            save.open.add(write)
+        for member in names.members_along(write.path):
+            save.series[member.series] = member.path
+        if item := names.item_of(write.path):
+            save.folders |= {item.path} - {write.path}
+            self._count(save, item, write)
+
+    def _count(self, save: Save, item: names.Member, write: Change) -> None:
+        """A member counts anew when its first file is written. What is added to an older one does not count."""
+        if self._first_paths.setdefault(item.path, write.path) != write.path or save.rewrites[write.path]:
+            return
+        group = names.group_of(write.path)
+        counted_by, before = self._marks.get(group, ("", None))
+        count = (before.count if before else 0) + (counted_by == write.path or counted_by not in save.writes)
+        grace = SECONDS_OF_QUIET if item.path == write.path else _GRACE_IN_A_FOLDER
+        self._marks[group] = (write.path, Mark(list(item.numbers), write.writes, count, grace))
+
+    def _forget(self, save: Save, write: Change) -> bool:
+        save.open.discard(write)
+        return save.unsealed.pop(write, False) is None
+
+    def _is_the_next_save(self, save: Save, write: Change) -> bool:
+        item, pause = names.item_of(write.path), write.began - save.at
+        is_in_its_folder = item is not None and item.path in save.folders
+        if earlier := save.writes.get(write.path):
+            if is_in_its_folder:
+                return pause >= SECONDS_TO_LIVE_ON and not save.open
+            return write.began - earlier.at >= _SECONDS_WITHIN_ONE_WRITE and not self._awaits_a_folder(save)
+        if write.arrived and save.last_write and save.last_write.arrived == write.arrived != write.path:
+            return False
+        for member in names.members_along(write.path):
+            if save.series.get(member.series, member.path) != member.path and self._is_a_later_member(
+                member, write, save
+            ):
+                return True
+        if save.is_quiet:
+            marked = names.parent_of(write.path) if signs.is_a_marker(write.path) else None
+            is_its_marker = marked is not None and any(names.is_within(path, marked) for path in save.writes)
+            is_a_draft = any(names.pattern_of(path) in self._habits.drafts for path in save.writes)
+            return not (is_in_its_folder or is_its_marker or (is_a_draft and write.arrived))
+        return self._is_a_newer_folder(save, write)
+
+    def _is_a_later_member(self, member: names.Member, write: Change, save: Save) -> bool:
+        item, is_folder, pause = names.item_of(write.path), member.path != write.path, write.began - save.at
+        if item and item.path != member.path and item.path in save.folders:  # numbered files within a numbered folder
+            return not member.is_bare and not save.open and pause >= _SECONDS_WITHIN_ONE_WRITE
+        if not is_folder and self._awaits_a_folder(save):
+            return False
+        if member.is_bare:
+            is_renamed = is_folder and write.arrived == member.path
+            return is_renamed or (
+                not save.open and (pause >= SECONDS_TO_LIVE_ON or not (save.unsealed and save.writes))
+            )
+        return is_folder or not member.may_be_a_shard or (not save.open and pause >= _SECONDS_WITHIN_ONE_WRITE)
+
+    def _is_a_newer_folder(self, save: Save, write: Change) -> bool:
+        """Whether a folder begins beside the one folder that the save has written to, as run-2 does beside run-1."""
+        last = save.last_write
+        if not last or not write.is_new or last.path not in save.writes or save.open:
+            return False
+        pairs = zip(names.lineage(names.parent_of(last.path)), names.lineage(names.parent_of(write.path)), strict=False)
+        old, new = next(((old, new) for old, new in pairs if old != new), ("", ""))
+        if not old or not new or names.item_of(names.parent_of(old)) or write.began < save.at + SECONDS_TO_LIVE_ON:
+            return False
+        is_alike = names.pattern_of(last.path.removeprefix(old)) == names.pattern_of(write.path.removeprefix(new))
+        is_alike |= old + write.path.removeprefix(new) in save.writes
+        return is_alike and names.pattern_of(old) == names.pattern_of(new) and not names.is_weights(old)
+
+    def _awaits_a_folder(self, save: Save) -> bool:
+        """Whether it has a numbered folder that nothing has declared complete. No file elsewhere can."""
+        return any(not names.member_at(each).is_bare for each in save.folders) and not (  # type: ignore[union-attr]
+            (save.last_cut and save.last_cut.sign) or (save.writes and signs.vouched_folder(save.writes))
+        )
+
+    def _leaves_a_complete_folder(self, save: Save, write: Change) -> bool:
+        last = save.last_write
+        if not last or last.path not in save.writes or names.parent_of(last.path) == names.parent_of(write.path) != "":
+            return False
+        if (last.arrived and last.arrived == write.arrived) or not (vouched := signs.vouched_folder(save.writes)):
+            return False
+        item, own = names.item_of(vouched[1]), names.item_of(write.path)
+        return not names.is_within(write.path, vouched[1]) and not (item and own and item.numbers == own.numbers)
+
+    def _undoes(self, save: Save, removal: Change) -> bool:
+        """Whether it deletes from a save that is over, as a script does that clears its folder before each save."""
+        if not save.last_cut or not save.last_cut.sign or save.unsealed:
+            return False
+        return removal.path in save.writes or (
+            removal.is_folder and any(names.is_within(each, removal.path) for each in save.writes)
+        )
+
+    def _close(self, save: Save, now: float) -> dict[Change, None]:
+        """Returns the removals at its end, which may be the next save's preparation."""
+        trailing: dict[Change, None] = {}
+        while save.unsealed and not (last := next(reversed(save.unsealed))).content:
+            trailing = {last: save.unsealed.pop(last)} | trailing
+        if save.unsealed:
+            self._seal(save)
+        if (cut := save.last_cut) and not cut.sign and save.writes:
+            is_held_back = save.is_quiet and not signs.may_end_in_quiet(save.writes, self._habits)
+            is_held_back |= any(names.pattern_of(each.path) in self._habits.drafts for each in cut.changes[-1:])
+            cut.sign = None if is_held_back or (cut.lacks_something and save.open) else "repeat"
+        del self._current[save.stream]
+        if save.writes and not any(each.content and each.content.state == "torn" for each in save.writes.values()):
+            if self._habits.learn(save.writes):
+                self._new_habit = (save.id, list(save.writes))
+            self._note_a_repeat(save, is_soon=now < save.at + SECONDS_OF_QUIET)
+        return trailing
+
+    def _note_a_repeat(self, save: Save, *, is_soon: bool) -> None:
+        if save.stream != MAIN_STREAM:
+            return
+        shape = frozenset(map(names.pattern_of, save.writes)) if is_soon and not save.folders else frozenset()
+        self._recent_shapes = [*self._recent_shapes, shape][-_REPEATS_FOR_A_STREAM:]
+        if shape and self._recent_shapes == [shape] * _REPEATS_FOR_A_STREAM:
+            self._give_a_stream(set(shape))
+
+    def _give_a_stream(self, patterns: set[str]) -> None:
+        if len(set(self._streams.values())) < _MOST_STREAMS:
+            self._streams |= dict.fromkeys(patterns, names.short_hash(min(patterns)))
+
+    def _shed_torn_files(self, save: Save, finished: Change) -> None:
+        """A short program that writes a file and ends looks killed. It must not take every later save along."""
+        for write in [each for each in save.torn if _is_unrelated(each, finished)]:
+            save.torn.remove(write)
+            if save.writes.get(write.path) is write:
+                del save.writes[write.path]
+
+    def _move_to_background(self, save: Save, write: Change) -> None:
+        del save.writes[write.path]
+        self._forget(save, write)
+        self._background[write] = Save(self._next_id(save.at), BACKGROUND_STREAM, write.began, write.began)
+        self._add(self._background[write], write)
+
+    def _drop_a_half_done_deletion(self, save: Save, now: float) -> None:
+        """The script may have died while it removed a folder, file by file."""
+        folders = [each.path for each in save.unsealed if each.is_folder and not each.content]
+        for change in list(save.unsealed):
+            is_in_a_folder = "/" in change.path and not any(names.is_within(change.path, each) for each in folders)
+            is_a_sign = signs.says_incomplete(change.path) or change.moved_to
+            if not change.content and is_in_a_folder and not is_a_sign and now < change.began + SECONDS_TO_LIVE_ON:
+                del save.unsealed[change]
+
+    def _is_sound(self, save: Save) -> bool:
+        return save.last_cut is None or save.last_cut.is_whole
+
+    def _seal(self, save: Save, sign: Sign | None = None) -> None:
+        found, lacks_something = signs.sign_of(save.writes, self._habits)
+        needs = [each for each in save.writes.values() if each.content and each.content.state != "finished"]
+        cut = Cut(
+            id=self._next_id(save.at),
+            save=save.id,
+            stream=save.stream,
+            changes=list(save.unsealed),
+            needs=needs,
+            began=save.began,
+            at=save.at,
+            sign=sign or found,
+            lacks_something=lacks_something,
+            marks=self.marks_of(save),
+            shape=shape_of(save),
+        )
+        cut.is_solitary = cut.sign != "marker" and not save.folders and not any(map(_may_be_a_part, save.writes))
+        is_renamed = bool(save.last_write and save.last_write.arrived and cut.sign)
+        cut.needs_proof = not (is_renamed or cut.sign in {"marker", "end"})
+        save.unsealed, save.last_cut = {}, cut
+        self._emit(cut)
+
+
+def shape_of(save: Save) -> str:
+    return names.short_hash("\0".join(sorted(map(names.without_progress, save.writes))))
+
+
+def _may_be_a_part(path: str) -> bool:
+    return any(map(str.isdigit, names.without_progress(path.rpartition("/")[2])))
+
+
+def _is_unrelated(held: Change, finished: Change) -> bool:
+    """Whether a file that is still open is no part of the save that a later one has been written for meanwhile."""
+    item, head_start = names.item_of(names.parent_of(held.path)), finished.began - held.began
+    if item and not item.is_bare:
+        return False
+    return head_start > (SECONDS_OF_QUIET if held.is_known else _SECONDS_BETWEEN_PARALLEL_WRITES)

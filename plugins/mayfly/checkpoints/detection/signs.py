@@ -1,0 +1,147 @@
+"""The signs that a save is over. Pure functions of its writes and of what earlier saves wrote."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from mayfly.checkpoints import names
+from mayfly.checkpoints.detection.changes import Change, Sign
+
+# Of torch.distributed.checkpoint, Hugging Face's Trainer, Orbax, and for scripts of one's own.
+_MARKERS = {".metadata", "trainer_state.json", "commit_success.txt", "_SUCCESS", "DONE", ".done", ".complete"}
+# Lightning's FSDP and Megatron write one more file after .metadata, and name their folders so.
+_AFTER_METADATA = {"meta.pt": re.compile(r"\.ckpt$"), "metadata.json": re.compile(r"(?:^|/)iter_[0-9]{7}$")}
+_MARKER_BESIDE = re.compile(r"(.+)[._-](?:done|complete|success|ok)", re.IGNORECASE)
+_DRAFT = re.compile(
+    r"(?:^|[-_./])(?:tmp|temp)(?:$|[-_./\d])|(?:^|/)(?:\.|tmp\w{8}$)|\.(?:part|partial|incomplete|lock|swp)$|~$", re.I
+)
+_HOLDS_A_WHOLE_SAVE = re.compile(r"^(?:last|latest|best|checkpoint|ckpt|state|snapshot)\b|\.ckpt$", re.IGNORECASE)
+_ONE_OF_SEVERAL = re.compile(r"[0-9]+[-_]of[-_]0*([0-9]+)")
+_SHAPES_REMEMBERED, _PATTERNS_COMPARED = 32, 50
+
+Writes = dict[str, Change]  # by path, in the order in which they began
+
+
+@dataclass
+class Habits:
+    """What the script's earlier saves wrote, digits aside."""
+
+    known: set[str] = field(default_factory=set)  # every pattern that was finished once
+    drafts: set[str] = field(default_factory=set)  # the patterns that it renames into place
+    _shapes: list[Counter[str]] = field(default_factory=list)
+
+    def learn(self, paths: Collection[str]) -> bool:
+        """Returns whether no earlier save was like it."""
+        shape = Counter(map(names.pattern_of, paths))
+        is_new = shape not in self._shapes
+        self.known.update(shape)
+        self._shapes = [*(each for each in self._shapes if each != shape), shape][-_SHAPES_REMEMBERED:]
+        return is_new
+
+    def forget(self, paths: Collection[str]) -> None:
+        shape = Counter(map(names.pattern_of, paths))
+        self._shapes = [each for each in self._shapes if each != shape]
+
+    def has_seen(self, path: str) -> bool:
+        return any(names.pattern_of(path) in shape for shape in self._shapes)
+
+    def missing(self, writes: Writes, after: Collection[str], *, in_any_order: bool) -> list[str]:
+        """Returns the patterns that have always followed the paths in `after`, and are not all there yet."""
+        expected: Counter[str] = Counter()
+        by_pattern = {names.pattern_of(path): path for path in after}
+        for pattern, path in list(by_pattern.items())[-_PATTERNS_COMPARED:]:
+            item = names.item_of(names.parent_of(path)) if in_any_order else None
+            folder = f"{names.pattern_of(item.path)}/" if item else None
+            usual: Counter[str] | None = None
+            for shape in (each for each in self._shapes if pattern in each):
+                start = list(shape).index(pattern)
+                rest = Counter(
+                    {
+                        other: count
+                        for index, (other, count) in enumerate(shape.items())
+                        if index >= start or (folder and other.startswith(folder))
+                    }
+                )
+                usual = rest if usual is None else usual & rest
+            expected |= usual or Counter()
+        return list(expected - Counter(map(names.pattern_of, writes)))
+
+
+def is_a_marker(path: str) -> bool:
+    return path.rpartition("/")[2] in _MARKERS
+
+
+def says_incomplete(path: str) -> bool:
+    """Hugging Face's Trainer deletes this file once its save after SIGTERM is complete."""
+    return path.rpartition("/")[2] == "checkpoint-is-incomplete.txt"
+
+
+def vouched_folder(writes: Writes) -> tuple[Sign, str] | None:
+    """Returns the folder around the last write that a marker, a pointer or a rename declares complete."""
+    last = next(reversed(writes.values()))
+    target = last.content.points_to if last.content else ""
+    if not target and (beside := _MARKER_BESIDE.fullmatch(last.path)):
+        target = beside[1]
+    claims: list[tuple[Sign, str]] = []
+    if target and any(names.is_within(path, target) for path in writes):
+        claims.append(("marker", target))
+    for folder in dict.fromkeys(names.lineage(names.parent_of(last.path))):
+        if _has_its_marker(folder, writes):
+            claims.append(("marker", folder))
+    if last.arrived and last.arrived != last.path and not _DRAFT.search(last.arrived):
+        claims.append(("rename", last.arrived))
+    for sign, folder in claims:
+        # A part of a numbered folder, as DeepSpeed's within Trainer's, does not speak for the rest of it.
+        item = names.item_of(names.parent_of(folder))
+        if item is None or item.is_bare:
+            return sign, folder
+    return None
+
+
+def sign_of(writes: Writes, habits: Habits) -> tuple[Sign | None, bool]:
+    """Returns the sign, short of a long quiet, and whether the save is known to lack something."""
+    if not writes:
+        return None, False
+    last = next(reversed(writes.values()))
+    item = names.item_of(last.path)
+    is_a_numbered_file = item is not None and item.path == last.path
+    vouched = vouched_folder(writes)
+    missing = habits.missing(writes, [last.path] if vouched else writes, in_any_order=not vouched)
+    if vouched and vouched[0] == "rename":
+        missing = [each for each in missing if not names.is_within(each, names.pattern_of(vouched[1]))]
+    if item and (vouched or is_a_numbered_file):  # it is complete without the best.pt that may follow
+        missing = [each for each in missing if names.item_of(each.replace("#", "0"))]
+    if missing or names.pattern_of(last.path) in habits.drafts:
+        return None, True
+    if vouched:
+        return vouched[0], False
+    if _lacks_a_shard(writes):
+        return None, False
+    if habits.has_seen(last.path):
+        return "habit", False
+    name, is_in_a_numbered_folder = last.path.rpartition("/")[2], item and not is_a_numbered_file and not item.is_bare
+    if is_in_a_numbered_folder or _DRAFT.search(last.path):
+        return None, False
+    is_complete = is_a_numbered_file or last.arrived == last.path or _HOLDS_A_WHOLE_SAVE.search(name)
+    return "file" if is_complete else None, False
+
+
+def may_end_in_quiet(writes: Writes, habits: Habits) -> bool:
+    """A rank may wait long for the others before it writes its usual marker, or renames its draft."""
+    if any(names.pattern_of(path) in habits.drafts for path in writes):
+        return False
+    return not any(map(is_a_marker, habits.missing(writes, writes, in_any_order=False)))
+
+
+def _has_its_marker(folder: str, writes: Writes) -> bool:
+    prefix = f"{folder}/" if folder else ""
+    found = {marker for marker in _MARKERS if prefix + marker in writes}
+    if any(pattern.search(folder) and prefix + last not in writes for last, pattern in _AFTER_METADATA.items()):
+        found.discard(".metadata")
+    return bool(found)
+
+
+def _lacks_a_shard(writes: Writes) -> bool:
+    shards = Counter((names.pattern_of(path), int(m[1])) for path in writes if (m := _ONE_OF_SEVERAL.search(path)))
+    return any(count < total for (_, total), count in shards.items())

@@ -1,0 +1,227 @@
+"""What is stored about a snapshot, and what the ranks tell each other on the way to one."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
+from functools import cache
+from typing import Any, Literal, Self
+
+from mayfly.storage.trees import File
+
+FORMAT = 2
+MAIN_STREAM = "main"
+
+Position = tuple[int, float]  # the attempt, and the time in it
+Choice = dict[int, dict[str, "CutSummary"]]  # by rank and stream
+
+
+def known_fields(kind: type, values: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: values[each.name] for each in _fields_of(kind) if each.name in values}
+
+
+@cache
+def _fields_of(kind: type) -> tuple[Field[Any], ...]:
+    return fields(kind)
+
+
+def to_json(record: object) -> bytes:
+    return json.dumps(record, default=_without_defaults, separators=(",", ":")).encode()
+
+
+def _without_defaults(record: Any) -> dict[str, Any]:
+    kind: type = type(record)
+    values = ((each, getattr(record, each.name)) for each in _fields_of(kind))
+    return {each.name: value for each, value in values if each.default is MISSING or value != each.default}
+
+
+@dataclass(slots=True)
+class Entry:
+    """One file or link of a snapshot."""
+
+    path: str
+    attempt: int  # 0: taken over from an earlier run
+    rank: int
+    at: float  # when it was closed
+    save: int  # shared by what the rank wrote in one save
+    mtime_ns: int = 0
+    size: int = 0
+    sha256: str = ""
+    md5: str = ""
+    upload: str = ""  # the folder below checkpoints/ that holds its bytes
+    stored_as: str = ""  # its path there, if that is another
+    link: str = ""  # for a link: its target, from the checkpoint folder
+    writes: int = 1  # how often the rank has written this path in this attempt
+    names: tuple[str, ...] = ()  # of the numbered files and folders that it mentions
+    is_pointer: bool = False  # it holds a name and nothing else
+    is_log: bool = False
+    is_minor: bool = False  # a small text, or a pickle without tensors
+    is_executable: bool = False
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Self:
+        return cls(**known_fields(cls, values | {"names": tuple(values.get("names", ()))}))
+
+    @property
+    def position(self) -> Position:
+        return self.attempt, self.at
+
+    @property
+    def save_id(self) -> tuple[int, int, int]:
+        return self.attempt, self.rank, self.save
+
+    @property
+    def is_stored(self) -> bool:
+        return bool(self.sha256 or self.link)
+
+    @property
+    def source(self) -> str:
+        return self.stored_as or self.path
+
+    @property
+    def place(self) -> tuple[str, str]:
+        return self.upload, self.source
+
+    def as_file(self, path: str) -> File:
+        return {"path": path, "size": self.size, "sha256": self.sha256, "md5": self.md5}
+
+
+@dataclass(slots=True)
+class Removal:
+    """A file or folder that the script deleted or renamed."""
+
+    path: str
+    at: float  # 0: it applies to what earlier attempts wrote, and to nothing else
+    moved_to: str = ""
+
+
+@dataclass
+class Mark:
+    """How far a rank has come in one series, or in one folder whose files it writes again and again."""
+
+    numbers: list[int]  # of the series' newest member
+    writes: int  # of that member
+    count: int  # of the rank's saves there
+    grace: float  # how long it waits for a rank that may not be in step with it
+
+
+@dataclass
+class CutSummary:
+    """A point in a rank's history at which a save may be complete."""
+
+    id: int
+    stream: str
+    began: float
+    at: float
+    # closed: nothing on this rank shows that it is over. marked: its sign speaks for the other ranks too.
+    state: Literal["open", "closed", "over", "marked"]
+    marks: dict[str, Mark]  # by a hash of the series or folder. They include those of the stream's earlier saves.
+    shape: str  # a hash of its paths, progress aside
+    is_solitary: bool = False  # no name in it suggests that other ranks have parts of it
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Self:
+        marks = {group: Mark(**known_fields(Mark, each)) for group, each in values["marks"].items()}
+        return cls(**known_fields(cls, values | {"marks": marks}))
+
+
+@dataclass
+class Inventory:
+    """What a rank can give to a snapshot."""
+
+    at: float = 0.0  # up to which it has seen its folder
+    cuts: list[CutSummary] = field(default_factory=list)  # the oldest first. Saves in progress are among them.
+    groups: dict[str, list[list[int]]] = field(default_factory=dict)  # some numbers that it has used in each series
+    first_seen: dict[str, float] = field(default_factory=dict)  # by series or folder
+    spared: list[str] = field(default_factory=list)
+    revision: int = 0  # grows when it has more to give than its cuts show: a log, or an older save
+    is_last: bool = False
+    ended_well: bool = False
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Self:
+        return cls(**known_fields(cls, values | {"cuts": [CutSummary.of(each) for each in values.get("cuts", ())]}))
+
+
+@dataclass
+class Layer:
+    """What one cut of a rank changed, as far as it still matters."""
+
+    stream: str  # empty for what belongs to every snapshot
+    cut: int
+    entries: list[Entry]
+    removals: list[Removal]
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Self:
+        entries, removals = map(Entry.of, values["entries"]), (Removal(**each) for each in values["removals"])
+        return cls(values["stream"], values["cut"], list(entries), list(removals))
+
+
+@dataclass
+class Part:
+    """All that a rank has changed in an attempt. Applying it twice changes nothing."""
+
+    version: int
+    inventory: Inventory  # with the cuts that are stored
+    layers: list[Layer]
+    spared: list[str]
+    repairs: Layer  # what the restore made of the damage that it found
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Self:
+        layers, repairs = [Layer.of(each) for each in values["layers"]], Layer.of(values["repairs"])
+        return cls(values["version"], Inventory.of(values["inventory"]), layers, values["spared"], repairs)
+
+
+@dataclass
+class Snapshot:
+    """The checkpoint folder of all ranks, with no save in progress. Its record is written after all of its files."""
+
+    version: int
+    attempt: int
+    number: int
+    entries: list[Entry] = field(default_factory=list, repr=False)
+    spared: list[str] = field(default_factory=list)  # the script kept these while it deleted a later one
+    withheld: list[str] = field(default_factory=list)  # a rank has begun to add to these after all
+    pruned: dict[str, list[str]] = field(default_factory=dict)  # in this attempt: the uploads, by member
+    agreed: Choice = field(default_factory=dict)
+    id: str = ""
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Self:
+        entries = [Entry.of(each) for each in values["entries"]]
+        agreed = {
+            int(rank): {stream: CutSummary.of(cut) for stream, cut in cuts.items()}
+            for rank, cuts in values["agreed"].items()
+        }
+        return cls(**known_fields(cls, values | {"entries": entries, "agreed": agreed}))
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Sorts by attempt first, so that nothing from an old attempt that lives on can pass for newer."""
+        return self.attempt, self.number
+
+    def with_its_id(self) -> Self:
+        return replace(self, id=f"snapshot-{self.attempt}-{self.number}-{fingerprint(self.entries)}")
+
+
+def fingerprint(entries: Iterable[Entry]) -> str:
+    """Returns a hash of all but the logs, which stays the same for as long as training makes no progress."""
+    saved = sorted((each.path, each.sha256, each.link, each.at) for each in entries if not each.is_log)
+    return hashlib.sha256(repr(saved).encode()).hexdigest()[:6]
+
+
+def has_progressed(ids_before: Iterable[str], ids: Iterable[str]) -> bool:
+    """Whether a snapshot has been added that holds more than new lines of logs."""
+    before = {fingerprint(()), *(each.rpartition("-")[2] for each in ids_before)}
+    return any(each.rpartition("-")[2] not in before for each in ids)
+
+
+def by_upload(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """Groups the files by the folder that holds their bytes. Links have none."""
+    grouped: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if not entry.link:
+            grouped.setdefault(entry.upload, []).append(entry)
+    return grouped

@@ -1,0 +1,134 @@
+"""What a path in the checkpoint folder shows by its name alone."""
+
+import os
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import NamedTuple
+
+_COUNTER = re.compile(
+    r"(?<![a-z])((?:(step|epoch|iter(?:ation)?)|checkpoint|ckpt)s?[-_=.: ]{0,2})([0-9]+)(?![0-9]*[-_]of[-_][0-9])",
+    re.IGNORECASE,
+)
+_BARE_NUMBER = re.compile(r"([0-9]+)((?:\.[A-Za-z]\w*)*)")
+_DIGITS = re.compile(r"[0-9a-f]{8,}|[0-9]+")
+_LOG = re.compile(
+    r"(?:^|/)(?:events\.out\.tfevents|std(?:out|err))[^/]*$|\.(?:log(?:\.[0-9]+)?|out|err|wandb)$|(?:^|/)logs?$"
+    r"|(?<![a-z])(?:logs?|metrics?|monitor\w*|history|gpus?|smi|stats|usage)(?![a-z])[^/]*\.(?:csv|tsv|txt|jsonl)$"
+    r"|(?:^|/)logs?/[^/]*\.(?:csv|tsv|txt|jsonl)$",
+    re.IGNORECASE,
+)
+_WEIGHTS = re.compile(
+    r"\.(?:pt|pth|bin|ckpt|safetensors|distcp|h5|keras|np[yz]|msgpack|gguf|onnx|tar)$"
+    r"|(?:model|weight|optim|shard)[^/.]*$",
+    re.IGNORECASE,
+)
+
+
+class Member(NamedTuple):
+    """A file or folder whose name counts progress, as step-100 does."""
+
+    path: str
+    series: str  # the path, with NUL in place of each number that counts
+    numbers: tuple[int, ...]
+    is_bare: bool  # a number and nothing else
+    may_be_a_shard: bool  # as 3.pt and ckpt-3.pt may, and step-3.pt may not
+
+
+@lru_cache(maxsize=1 << 12)
+def member_at(path: str) -> Member | None:
+    """Returns what the path's last part counts, if anything."""
+    parent, slash, name = path.rpartition("/")
+    if bare := _BARE_NUMBER.fullmatch(name):
+        return Member(path, f"{parent}{slash}\0{bare[2]}", (int(bare[1]),), is_bare=True, may_be_a_shard=True)
+    if not (found := _COUNTER.findall(name)):
+        return None
+    series = parent + slash + _COUNTER.sub(lambda match: f"{match[1]}\0", name)
+    return Member(path, series, tuple(int(each[2]) for each in found), False, not any(each[1] for each in found))
+
+
+def lineage(path: str) -> Iterator[str]:
+    """Yields the folders around a path, outermost first, and then the path."""
+    end = path.find("/")
+    while end >= 0:
+        yield path[:end]
+        end = path.find("/", end + 1)
+    yield path
+
+
+def members_along(path: str) -> list[Member]:
+    return [member for each in lineage(path) if (member := member_at(each))]
+
+
+def item_of(path: str) -> Member | None:
+    """Returns the numbered file or folder that the path is a part of. A word such as `step` outranks a bare number."""
+    bare = None
+    for each in lineage(path):
+        if member := member_at(each):
+            if not member.is_bare:
+                return member
+            bare = bare or member
+    return bare
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def is_within(path: str, folder: str) -> bool:
+    return not folder or path == folder or path.startswith(f"{folder}/")
+
+
+def pattern_of(path: str) -> str:
+    """Returns the path with its numbers and hashes blanked."""
+    return _DIGITS.sub("#", path)
+
+
+def group_of(path: str) -> str:
+    """Returns a short key for the path's series, digits aside, or else for its folder."""
+    item = item_of(path)
+    return short_hash(pattern_of(item.path) if item else f"{parent_of(path)}/")
+
+
+def short_hash(text: str) -> str:
+    return f"{zlib.crc32(os.fsencode(text)):08x}"
+
+
+def without_progress(path: str) -> str:
+    """Returns the path with only those numbers blanked that follow a word such as `step`."""
+    return _COUNTER.sub(r"\1#", path)
+
+
+def storable(path: str) -> str:
+    """Returns the path's name in storage, which takes only UTF-8."""
+    printable = path.encode(errors="replace").decode()
+    return path if printable == path else f"{printable}-{short_hash(path)}"
+
+
+def title_of(path: str) -> str:
+    """Returns what a message calls the save that the path belongs to."""
+    item = item_of(path)
+    return storable(item.path if item else parent_of(path) or path)
+
+
+def is_a_log(path: str) -> bool:
+    return bool(_LOG.search(path))
+
+
+def is_weights(path: str) -> bool:
+    return bool(_WEIGHTS.search(path))
+
+
+def matches(path: str, glob: str) -> bool:
+    """Whether the glob matches the path or a folder around it. `*` stays within a name, and `**` spans folders."""
+    return _matches(path.split("/"), [part for part in glob.split("/") if part not in {"", "."}])
+
+
+def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
+    if not parts:
+        return True
+    if parts[0] == "**":
+        return any(_matches(names[start:], parts[1:]) for start in range(len(names)))
+    return bool(names) and fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])

@@ -1,0 +1,56 @@
+"""A snapshot as plain files, for a store or a folder that is to have no links, and copying them there."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from mayfly.checkpoints import names
+from mayfly.checkpoints.model import Entry, by_upload
+from mayfly.checkpoints.store import CheckpointStore
+
+_LONGEST_CHAIN = 8  # of links
+
+
+def plain_files(entries: Collection[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """Returns the files, with a copy of its target in place of each link, and the links that lead to nothing."""
+
+    def files_of(link: Entry, depth: int) -> list[Entry]:
+        if depth > _LONGEST_CHAIN or names.is_within(link.path, link.link):
+            return []
+        found = []
+        for each in entries:
+            if names.is_within(each.path, link.link):
+                at_the_link = _at(each, link.path + each.path.removeprefix(link.link))
+                found += files_of(at_the_link, depth + 1) if each.link else [at_the_link]
+            elif each.link and names.is_within(link.link, each.path):
+                found += files_of(replace(link, link=each.link + link.link.removeprefix(each.path)), depth + 1)
+        return found
+
+    targets = [(link, files_of(link, 0)) for link in entries if link.link]
+    files = [*(each for each in entries if not each.link), *(file for _, found in targets for file in found)]
+    return [_at(each, names.storable(each.path)) for each in files], [link for link, found in targets if not found]
+
+
+def copy_files(store: CheckpointStore, files: Iterable[Entry], destination: str | Path) -> None:
+    """Copies those that exist, for a caller that checks them. They may have been moved to their own names by now."""
+    rclone = store.rclone
+    for upload, entries in by_upload(files).items():
+        unmoved = rclone.inspect(f"{store.root}/{upload}", {each.source for each in entries}, md5=False)
+        copies: dict[tuple[str, str], list[str]] = {}
+        for entry in entries:
+            path = names.storable(entry.path)
+            source = f"{store.root}/{upload}/{entry.source}" if entry.source in unmoved else f"{store.root}/{path}"
+            if source == f"{destination}/{path}":
+                continue
+            tails = (path.split("/", depth)[-1] for depth in range(path.count("/") + 1))
+            if tail := next((each for each in tails if source.endswith(f"/{each}")), ""):
+                folders = (source.removesuffix(f"/{tail}"), f"{destination}/{path}".removesuffix(f"/{tail}"))
+                copies.setdefault(folders, []).append(tail)
+            else:
+                rclone.copy_file(source, f"{destination}/{path}")
+        for (source, folder), paths in copies.items():
+            rclone.fetch_files(source, paths, folder)
+
+
+def _at(entry: Entry, path: str) -> Entry:
+    return entry if path == entry.path else replace(entry, path=path, stored_as=entry.source * (entry.source != path))

@@ -1,0 +1,177 @@
+"""
+Makes snapshots while training goes on, in rounds.
+
+Each rank shows its inventory on the board. Rank 0 picks the cuts that agree, each rank stores its own, and then
+rank 0 writes the record that makes them count.
+"""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from mayfly.checkpoints import agreement
+from mayfly.checkpoints.assembly import Assembly, assemble
+from mayfly.checkpoints.contribution import Contribution, OverwrittenError
+from mayfly.checkpoints.model import Choice, Inventory, Snapshot, to_json
+from mayfly.checkpoints.selection import Retention
+from mayfly.checkpoints.store import CheckpointStore, no_snapshot
+from mayfly.errors import ConflictError, StorageError
+
+_SECONDS_BETWEEN_ROUNDS = 2  # a script that saves all the time must not have its cores taken by uploads
+_LONGEST_PAUSE = 30
+_SECONDS_UNTIL_A_DOUBT = 120
+
+Tell = Callable[[str, bool], object]  # the news, and whether they are a warning
+
+
+@dataclass
+class Round:
+    id: str
+    cuts: dict[str, dict[str, int]]  # by rank and stream, for the ranks that have something to store
+    is_catching_up: bool  # no save is new, so there is time for older ones
+
+
+@dataclass
+class RankState:
+    """What rank 0 hears from a rank."""
+
+    inventory: Inventory = field(default_factory=Inventory)
+    round: str = ""  # the last that it took part in
+    has_stored: bool = False  # its share of that round
+
+
+@dataclass
+class Uploader:
+    """Each rank's share of a round."""
+
+    store: CheckpointStore
+    contribution: Contribution
+    tell: Tell
+
+    def __post_init__(self) -> None:
+        self.answer: tuple[str, bool] = ("", False)  # the round, and whether this rank's share is stored
+
+    def is_asked(self, posted: str) -> bool:
+        round_ = Round(**json.loads(posted))
+        return str(self.contribution.tracker.rank) in round_.cuts and round_.id != self.answer[0]
+
+    def step(self, posted: str) -> None:
+        round_, rank = Round(**json.loads(posted)), str(self.contribution.tracker.rank)
+        is_stored = False
+        try:
+            self.contribution.store(self.store, round_.cuts[rank], is_catching_up=round_.is_catching_up)
+            is_stored = True
+        except OverwrittenError:
+            pass
+        except (StorageError, OSError) as error:
+            self.tell(f"A checkpoint could not be stored. Training goes on, and so do the tries: {error}", True)
+        finally:
+            self.answer = round_.id, is_stored
+
+
+@dataclass
+class Coordinator:
+    """Rank 0's share: it begins and concludes each round."""
+
+    store: CheckpointStore
+    attempt: int
+    rules: Retention
+    post: Callable[[str], object]
+    tell: Tell
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        self._snapshots: list[Snapshot] | None = None
+        self._round: Round | None = None
+        self._choice: Choice = {}
+        self._revisions: dict[int, int] = {}  # of the last round that was recorded
+        self._asked_revisions: dict[int, int] = {}
+        self._not_before, self._pause = 0.0, float(_SECONDS_BETWEEN_ROUNDS)
+        self._held_up_since: float | None = None
+        self._has_warned_of_copies = False
+
+    def step(self, ranks: Mapping[int, RankState]) -> None:
+        """Raises ConflictError."""
+        if self.clock() < self._not_before:
+            return
+        try:
+            if self._round:
+                self._conclude(self._round, ranks)
+            elif any(each.inventory.cuts or each.inventory.revision for each in ranks.values()):
+                self._begin({rank: each.inventory for rank, each in ranks.items()})
+        except ConflictError:
+            raise
+        except StorageError as error:
+            self.tell(f"A checkpoint could not be recorded. Training goes on, and so do the tries: {error}", True)
+            self._snapshots = None  # the record may have arrived all the same
+            self._rest(failed=True)
+
+    def _previous(self) -> Snapshot:
+        if self._snapshots is None:
+            self._snapshots = [each for each in self.store.snapshots() if each.attempt <= self.attempt]
+        return self._snapshots[0] if self._snapshots else no_snapshot()
+
+    def _begin(self, inventories: Mapping[int, Inventory]) -> None:
+        previous = self._previous()
+        agreed = previous.agreed if previous.attempt == self.attempt else {}
+        self._choice = agreement.choose(inventories, previous, self.attempt)
+        self._asked_revisions = {rank: each.revision for rank, each in inventories.items()}
+        cuts = {rank: {stream: cut.id for stream, cut in self._choice.get(rank, {}).items()} for rank in inventories}
+        advanced = {
+            rank for rank in inventories if cuts[rank] != {s: cut.id for s, cut in agreed.get(rank, {}).items()}
+        }
+        revised = {rank for rank, each in inventories.items() if each.revision != self._revisions.get(rank, 0)}
+        is_disproved = bool(agreed) and not {*agreement.disproved(inventories, previous)} <= {*previous.withheld}
+        self._say_who_holds_it_up(inventories, previous, has_advanced=bool(advanced))
+        if advanced or revised or is_disproved:
+            asked = {str(rank): cuts[rank] for rank in advanced | revised}
+            self._round = Round(f"{self.attempt}-{time.time_ns()}", asked, is_catching_up=not advanced)
+            self.post(to_json(self._round).decode())
+
+    def _say_who_holds_it_up(
+        self, inventories: Mapping[int, Inventory], previous: Snapshot, *, has_advanced: bool
+    ) -> None:
+        awaited = [] if has_advanced else agreement.awaited_ranks(inventories, previous, self.attempt)
+        self._held_up_since = (self._held_up_since or self.clock()) if awaited else None
+        if self._held_up_since and self.clock() > self._held_up_since + _SECONDS_UNTIL_A_DOUBT:
+            self._held_up_since = float("inf")
+            self.tell(f"The newest checkpoint does not count yet: rank {awaited[0]} has not finished its part.", True)
+
+    def _conclude(self, round_: Round, ranks: Mapping[int, RankState]) -> None:
+        asked = [ranks[int(rank)] for rank in round_.cuts]
+        if any(each.round == round_.id and not each.has_stored for each in asked):
+            self._rest(failed=True)
+        elif all(each.round == round_.id or each.inventory.is_last for each in asked):
+            self._rest(failed=not self._record({rank: each.inventory for rank, each in ranks.items()}))
+
+    def _record(self, inventories: Mapping[int, Inventory]) -> bool:
+        previous, parts = self._previous(), self.store.parts(self.attempt, len(inventories))
+        agreed = previous.agreed if previous.attempt == self.attempt else {}
+        for rank, cuts in self._choice.items():
+            stored = {cut.id for cut in parts[rank].inventory.cuts if cut.state != "open"} if rank in parts else set()
+            if {cut.id for cut in cuts.values()} - stored - {cut.id for cut in agreed.get(rank, {}).values()}:
+                return False
+        if self.store.is_superseded(self.attempt):
+            return False
+        assembly = assemble(previous, parts, self._choice, self.attempt, self.rules, inventories)
+        if assembly.conflicts:
+            raise assembly.conflicts[0]
+        self.store.add(assembly.snapshot)
+        self._snapshots, self._revisions = [assembly.snapshot, *(self._snapshots or ())], self._asked_revisions
+        self._announce(assembly)
+        # Asked again: a next attempt that has listed the snapshots before this one arrived needs the older ones.
+        if len(self._snapshots) > 1 and not self.store.is_superseded(self.attempt):
+            self._snapshots = self.store.collect_garbage(self._snapshots, self.rules, assembly.discarded)
+        return True
+
+    def _announce(self, assembly: Assembly) -> None:
+        if (warning := assembly.warning()) and not self._has_warned_of_copies:
+            self._has_warned_of_copies = True
+            self.tell(warning, True)
+        for line in assembly.news(self.rules):
+            self.tell(line, False)
+
+    def _rest(self, *, failed: bool) -> None:
+        self._pause = min(self._pause * 1.5, _LONGEST_PAUSE) if failed else _SECONDS_BETWEEN_ROUNDS
+        self._round, self._not_before = None, self.clock() + self._pause

@@ -1,0 +1,144 @@
+"""A run's snapshots in storage. Each upload has a folder of its own, named by attempt, so nothing is overwritten."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mayfly.checkpoints import selection
+from mayfly.checkpoints.model import FORMAT, Entry, Part, Snapshot, by_upload, to_json
+from mayfly.checkpoints.selection import Retention
+from mayfly.storage import trees
+from mayfly.storage.layout import RunLayout
+from mayfly.storage.rclone import Rclone
+
+# The reaper of the release that wrote format 1 purges that format's folder, and the run's .mayfly/. It leaves this one.
+UPLOADS = ".mayfly-uploads"
+V1_UPLOADS = ".uploads"
+
+Complaint = Callable[[str], object]
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError)
+
+
+def no_snapshot() -> Snapshot:
+    return Snapshot(FORMAT, 0, 0)
+
+
+@dataclass(frozen=True)
+class CheckpointStore:
+    rclone: Rclone
+    layout: RunLayout
+
+    @property
+    def root(self) -> str:
+        return self.layout.tree("checkpoints")
+
+    def snapshots(self, complain: Complaint = lambda _: None) -> list[Snapshot]:
+        """Returns those of this format, the newest first."""
+        found = []
+        for name, text in self.rclone.read_all(self.layout.checkpoint_index, pattern="snapshot-*.json").items():
+            place = f"{self.layout.checkpoint_index}/{name}"
+            try:
+                if (values := json.loads(text))["version"] > FORMAT:
+                    complain(f"{place} is from a newer Mayfly. Upgrade to read it.")
+                    continue
+                snapshot = Snapshot.of(values)
+                _check(snapshot.entries)
+                if name != f"{snapshot.with_its_id().id}.json" or name != f"{snapshot.id}.json":
+                    raise ValueError(name)
+                found.append(snapshot)
+            except _MALFORMED:
+                complain(f"{place} is damaged, so that snapshot does not count.")
+        return sorted(found, key=lambda each: each.order, reverse=True)
+
+    def add(self, snapshot: Snapshot) -> None:
+        self.rclone.write(f"{self.layout.checkpoint_index}/{snapshot.id}.json", to_json(snapshot))
+
+    def withdraw(self, snapshots: Sequence[Snapshot]) -> None:
+        """A record goes before its files, so that none ever names what is gone."""
+        if snapshots:
+            self.rclone.delete_files(self.layout.checkpoint_index, [f"{each.id}.json" for each in snapshots])
+
+    def write_part(self, attempt: int, rank: int, part: Part) -> None:
+        is_idle = not part.inventory.cuts and not any(each.entries for each in part.layers)
+        place = self._idle_parts(attempt) if is_idle else self._parts(attempt)
+        self.rclone.write(f"{place}/rank-{rank}.json", to_json(part))
+
+    def parts(self, attempt: int, size: int, complain: Complaint = lambda _: None) -> dict[int, Part]:
+        found, texts = {}, self.rclone.read_all(self._parts(attempt), are_changing=True)
+        if texts and len(texts) < size:
+            texts = self.rclone.read_all(self._idle_parts(attempt), are_changing=True) | texts
+        for name, text in texts.items():
+            try:
+                part = Part.of(json.loads(text))
+                _check([entry for layer in part.layers for entry in layer.entries if entry.is_stored])
+                _check(part.repairs.entries)
+                _check_paths(each.moved_to for layer in part.layers for each in layer.removals if each.moved_to)
+                found[int(name.removeprefix("rank-").removesuffix(".json"))] = part
+            except _MALFORMED:
+                complain(f"{self._parts(attempt)}/{name} is damaged, so that rank's last save does not count.")
+        return found
+
+    def collect_garbage(
+        self, snapshots: Sequence[Snapshot], rules: Retention, discarded: Iterable[Entry] = ()
+    ) -> list[Snapshot]:
+        """Returns the snapshots that stay. The older ones are only to fall back on, so only their newest saves stay."""
+        kept: list[Snapshot] = []
+        covered: set[tuple[str, str]] = set()
+        for snapshot in snapshots:
+            entries = [each for each in selection.restorable(snapshot, rules) if not each.is_log]
+            # A status.json that changes every second must not push the last real save out.
+            saves = {each.place for each in entries if not each.is_minor} or {each.place for each in entries}
+            if not kept:
+                kept.append(snapshot)
+            elif len(kept) < rules.snapshots and not saves <= covered:
+                kept.append(replace(snapshot, entries=entries))
+            covered |= saves
+        self.withdraw([each for each in snapshots if each.id not in {other.id for other in kept}])
+        held = (entry for snapshot in snapshots[1:] for entry in snapshot.entries)
+        unneeded = {each.place for each in (*held, *discarded) if not each.link}
+        if unneeded := unneeded - {entry.place for snapshot in kept for entry in snapshot.entries}:
+            self.rclone.delete_files(self.root, sorted(f"{upload}/{path}" for upload, path in unneeded))
+        return kept
+
+    def first_fault(self, entries: Iterable[Entry]) -> str | None:
+        """Says what is wrong with the stored copies, if anything."""
+        for upload, some in by_upload(entries).items():
+            if fault := trees.first_fault(self.rclone, f"{self.root}/{upload}", [e.as_file(e.source) for e in some]):
+                return fault
+        return None
+
+    def fence_off(self, attempt: int) -> None:
+        """From now on, the attempts before this one store and delete nothing."""
+        self.rclone.write(self.layout.fence, str(attempt).encode())
+
+    def is_superseded(self, attempt: int) -> bool:
+        current = self.rclone.read(self.layout.fence) or b""
+        return current.isdigit() and int(current) > attempt
+
+    def _parts(self, attempt: int) -> str:
+        return f"{self.root}/{UPLOADS}/attempt-{attempt}/parts"
+
+    def _idle_parts(self, attempt: int) -> str:
+        """Holds those of ranks that have saved nothing, so that a run without checkpoints has no such folder."""
+        return f"{self.layout.attempts_transit(attempt)}/idle"
+
+
+def upload_folder(attempt: int, name: str) -> str:
+    return f"{UPLOADS}/attempt-{attempt}/{name}"
+
+
+def _check(entries: Sequence[Entry]) -> None:
+    """A record decides what is written into pods and deleted from storage, so it may name nothing outside its place."""
+    _check_paths(path for each in entries for path in (each.path, each.source, each.link or each.upload or each.path))
+    for entry in entries:
+        kinds: list[tuple[Any, Any]] = [(entry.size, int), (entry.mtime_ns, int), (entry.at, int | float)]
+        is_uploaded = entry.link or (entry.upload.partition("/")[0] in {UPLOADS, V1_UPLOADS} and entry.sha256)
+        if not is_uploaded or not all(isinstance(value, kind) for value, kind in kinds):
+            raise ValueError(entry.path)
+
+
+def _check_paths(paths: Iterable[str]) -> None:
+    for path in paths:
+        if {"", ".", ".."} & set(path.split("/")) or "\0" in path:
+            raise ValueError(path)

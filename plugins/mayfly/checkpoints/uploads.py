@@ -1,0 +1,88 @@
+"""Stores the files that a rank has staged. Its last ones can also be stored from a copy of its results."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from mayfly.checkpoints.model import Entry, Part, to_json
+from mayfly.checkpoints.store import CheckpointStore
+from mayfly.storage import trees
+
+# A reaper of the release that wrote format 1 reads checkpoints.json from fetched results, and deletes them if it is
+# missing. That it finds a folder there makes it keep them.
+_LAST_UPLOAD = "checkpoints.json/last-upload.json"
+
+
+@dataclass
+class Batch:
+    """Files that go to one folder in storage."""
+
+    upload: str
+    staged_in: str  # below the results
+    paths: list[str]
+
+    def store(self, store: CheckpointStore, results: Path) -> dict[str, trees.File]:
+        files = trees.store(store.rclone, results / self.staged_in, self.paths, f"{store.root}/{self.upload}")
+        return {file["path"]: file for file in files}
+
+    def unstage(self, results: Path) -> None:
+        shutil.rmtree(results / self.staged_in, ignore_errors=True)
+
+
+def with_checksums(entry: Entry, file: trees.File) -> Entry:
+    return replace(entry, size=file["size"], sha256=file["sha256"], md5=file["md5"])
+
+
+@dataclass
+class LastUpload:
+    """What is left to store when the script has ended."""
+
+    part: Part
+    batches: list[Batch]  # the newest save first, since a spot node's notice is short
+    needs: dict[str, list[str]]  # by cut, the uploads without which it cannot count
+
+    @classmethod
+    def read(cls, results: Path) -> Self | None:
+        if not (results / _LAST_UPLOAD).is_file():
+            return None
+        values: dict[str, Any] = json.loads((results / _LAST_UPLOAD).read_text())
+        return cls(Part.of(values["part"]), [Batch(**each) for each in values["batches"]], values["needs"])
+
+    def write(self, results: Path) -> None:
+        (results / _LAST_UPLOAD).parent.mkdir(exist_ok=True)
+        draft = (results / _LAST_UPLOAD).with_suffix(".draft")
+        draft.write_bytes(to_json(self))
+        draft.replace(results / _LAST_UPLOAD)
+
+    def stored_part(self) -> Part:
+        """Returns the part as far as it is stored. A cut that still lacks files is as good as unfinished."""
+        due = {each.upload for each in self.batches}
+        cuts = [
+            replace(cut, state="open") if due.intersection(self.needs.get(str(cut.id), ())) else cut
+            for cut in self.part.inventory.cuts
+        ]
+        inventory = replace(self.part.inventory, cuts=cuts, ended_well=self.part.inventory.ended_well and not due)
+        return replace(self.part, inventory=inventory)
+
+    def store(self, store: CheckpointStore, results: Path, attempt: int, rank: int) -> None:
+        """Can be repeated, and goes on where it was."""
+        if not self.batches:
+            store.write_part(attempt, rank, self.stored_part())
+        while self.batches:
+            batch = self.batches[0]
+            self._fill_in(batch.upload, batch.store(store, results))
+            del self.batches[0]
+            self.write(results)
+            store.write_part(attempt, rank, self.stored_part())
+
+    def _fill_in(self, upload: str, files: Mapping[str, trees.File]) -> None:
+        for layer in self.part.layers:
+            layer.entries = [with_checksums(e, files[e.source]) if e.upload == upload else e for e in layer.entries]
+
+
+def store_what_is_left(store: CheckpointStore, results: Path, attempt: int, rank: int) -> None:
+    if last := LastUpload.read(results):
+        last.store(store, results, attempt, rank)

@@ -1,0 +1,173 @@
+"""The sidecar's care for checkpoints: one thread follows the folder, and one uploads."""
+
+import json
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from mayfly.checkpoints import names
+from mayfly.checkpoints.contribution import Contribution
+from mayfly.checkpoints.detection.open_files import OpenFilesProbe
+from mayfly.checkpoints.detection.tracker import Ending, Script, Tracker
+from mayfly.checkpoints.doubts import Doubts
+from mayfly.checkpoints.model import Inventory, to_json
+from mayfly.checkpoints.restore import Restored
+from mayfly.checkpoints.rounds import Coordinator, RankState, Tell, Uploader
+from mayfly.checkpoints.store import CheckpointStore
+from mayfly.checkpoints.uploads import LastUpload
+from mayfly.errors import ConflictError
+from mayfly.gang.pod.board import Board
+from mayfly.gang.pod.killed_writers import killed_writers
+from mayfly.gang.pod.protocol import (
+    CONTROL,
+    RESULTS,
+    ROUND,
+    Pulse,
+    Report,
+    grace_if_stopping,
+    pulses_on,
+    reports_on,
+    retention,
+)
+from mayfly.storage.upload import KILLED_WRITERS, NOT_STORED
+
+# The board holds 1 MB for all ranks. A small gang shows more, so that its ranks also agree when they save very often.
+_CUTS_FOR_THE_GANG = 64
+
+
+class CheckpointService:
+    def __init__(
+        self,
+        store: CheckpointStore | None,
+        board: Board,
+        rank: int,
+        size: int,
+        attempt: int,
+        tracebacks: Sequence[float],
+        tell: Tell,
+    ) -> None:
+        self.conflict: str | None = None
+        self._store, self._board, self._tell = store, board, tell
+        self._rank, self._size, self._attempt = rank, size, attempt
+        self._script = Script(OpenFilesProbe(CONTROL, RESULTS / "checkpoints"), tracebacks, _script_ended_at)
+        self._contribution: Contribution | None = None
+        self._uploader: Uploader | None = None
+        self._inventory = Inventory()
+        self._uploading, self._script_has_ended = threading.Lock(), threading.Event()
+        self._follower: threading.Thread | None = None
+
+    def start(self) -> None:
+        """Call before the script starts, so that nothing that it writes is missed."""
+        if not LastUpload.read(RESULTS):  # else this sidecar was restarted after the script's end
+            restored, rules = Restored.read(RESULTS), retention()
+            tracker = Tracker(RESULTS, self._rank, self._script, _CUTS_FOR_THE_GANG // self._size)
+            tracker.start(restored.entries)
+            self._contribution = Contribution(tracker, self._attempt, self._size, rules, restored)
+            self._follower = threading.Thread(target=self._follow, args=(self._contribution,), daemon=True)
+            self._follower.start()
+        if not (store := self._store):
+            return
+        if self._contribution:  # with an rclone of its own, which can be interrupted
+            own = CheckpointStore(store.rclone.within(None), store.layout)
+            self._uploader = Uploader(own, self._contribution, self._tell)
+        coordinator = (
+            Coordinator(store, self._attempt, retention(), self._post, self._tell) if self._rank == 0 else None
+        )
+        threading.Thread(target=self._upload, args=(coordinator,), daemon=True).start()
+
+    def pulse(self, at: float = 0, idle: float = 0, news: Sequence[tuple[float, str, bool]] = ()) -> Pulse:
+        """Takes no lock, so that a rank that is busy with a large folder never looks dead."""
+        round_, is_stored = self._uploader.answer if self._uploader else ("", False)
+        return Pulse(at, idle, list(news), json.loads(to_json(self._inventory)), round_, is_stored)
+
+    @contextmanager
+    def finishing(self, report: Report) -> Iterator[None]:
+        """Notes in the results what is left to store, for the block's last upload or for `collect`."""
+        self._script_has_ended.set()
+        if self._follower:
+            self._follower.join()
+        with self._uploading:
+            if contribution := self._contribution:
+                ending: Ending = "stopped" if report.stopped else "failed" if report.script_failed else "well"
+                contribution.tracker.finish(ending, _time_of("stopping"))
+                self._hear_of_the_spared(contribution)
+                (RESULTS / NOT_STORED).write_text(json.dumps(_by_title(contribution.tracker.unsaved())))
+                (RESULTS / KILLED_WRITERS).write_text(json.dumps(killed_writers(CONTROL, RESULTS)))
+                contribution.last_upload().write(RESULTS)
+            try:
+                yield
+            finally:
+                if last := LastUpload.read(RESULTS):
+                    self._inventory = last.stored_part().inventory
+                self._board.hurry()
+
+    def _post(self, round_: str) -> None:
+        self._board.post({ROUND: round_})
+
+    def _follow(self, contribution: Contribution) -> None:
+        due, doubts = 0.0, Doubts(contribution, is_uploading=self._store is not None)
+        while not self._script_has_ended.wait(0.02) and not (CONTROL / "exit").exists():
+            with self._surviving():
+                contribution.tracker.look()
+                if (started := time.monotonic()) > due:
+                    self._inventory = contribution.inventory()
+                    for warning in doubts.new_warnings():
+                        self._tell(warning, True)
+                    due = time.monotonic() + max(0.2, 5 * (time.monotonic() - started))
+
+    def _states(self) -> dict[int, RankState]:
+        pulses = dict.fromkeys(range(self._size), Pulse()) | pulses_on(self._board.entries) | {self._rank: self.pulse()}
+        return {rank: RankState(Inventory.of(each.offer), each.round, each.stored) for rank, each in pulses.items()}
+
+    def _hear_of_the_spared(self, contribution: Contribution) -> None:
+        contribution.spared_by_others = {name for each in self._states().values() for name in each.inventory.spared}
+
+    def _upload(self, coordinator: Coordinator | None) -> None:
+        while not self.conflict:
+            time.sleep(0.2)
+            with self._uploading, self._surviving():
+                reports = reports_on(self._board.view)
+                if grace_if_stopping(self._board.view) is not None or all(each.ended for each in reports.values()):
+                    return  # each rank stores the rest, and Airflow writes the record
+                try:
+                    if coordinator:
+                        coordinator.step(self._states())
+                except ConflictError as error:
+                    self.conflict = str(error)
+                round_ = None if self._script_has_ended.is_set() else self._board.view.get(ROUND)
+                if round_ and self._uploader and self._uploader.is_asked(round_):
+                    self._hear_of_the_spared(self._uploader.contribution)
+                    self._uploader.step(round_)
+                    self._board.hurry()
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """A thread that died of a full disk, say, would leave the rest of the night without checkpoints."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self._tell(f"Checkpoints are held up: {type(error).__name__}: {error}", True)
+            time.sleep(1)
+
+
+def _by_title(reasons: dict[str, str]) -> dict[str, str]:
+    """Names a numbered folder once, not each of its files."""
+    titled: dict[str, str] = {}
+    for path, why in reasons.items():
+        item = names.item_of(path)
+        is_shared = item and why.startswith(("nothing shows", "its save"))
+        titled.setdefault(f"checkpoints/{names.storable(item.path if item and is_shared else path)}", why)
+    return titled
+
+
+def _script_ended_at() -> float | None:
+    return _time_of("over") or _time_of("exit")
+
+
+def _time_of(signal: str) -> float | None:
+    with suppress(FileNotFoundError):
+        return (CONTROL / signal).stat().st_mtime
+    return None
