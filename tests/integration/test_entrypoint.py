@@ -1,8 +1,11 @@
 """What a script is told about its gang, and how it is stopped."""
 
+import gzip
+
 import pytest
 import yaml
 
+from mayfly.gang.pod.killed_writers import killed_writers
 from tests.support.entrypoint import loopback_gang
 
 CONFIG = "accelerate/default_config.yaml"
@@ -57,3 +60,33 @@ def test_a_script_whose_pod_is_deleted_is_killed_after_its_stop_grace(tmp_path):
         rank.process.terminate()
 
         assert "too late" not in rank.finish(143)
+
+
+def test_the_files_whose_writers_had_to_be_killed_are_told_from_logs(tmp_path):
+    script = """
+cd "$MAYFLY_OUTPUT_DIR"; echo done > whole.bin
+hold() { echo half; touch ~/$1; exec sleep 1000; }
+hold 1 > "my model é.bin" & hold 2 > "$MAYFLY_CHECKPOINT_DIR/step-1.pt" & hold 3 > gpu.log & hold 4 >> notes &
+hold 5 >> appended.safetensors & (trap '' TERM; hold 6 > stubborn.npz) & sleep 1000 < whole.bin &
+until [ "$(ls ~ | wc -l)" = 6 ]; do sleep 0.1; done
+"""
+    with loopback_gang(tmp_path, run=script) as [rank]:
+        rank.finish()
+
+    assert killed_writers(rank.control, rank.results) == {
+        "cut_off": [
+            "artifacts/appended.safetensors",
+            "artifacts/my model é.bin",
+            "artifacts/stubborn.npz",
+            "checkpoints/step-1.pt",
+        ],
+        "held_logs": ["artifacts/gpu.log", "artifacts/notes"],
+    }
+
+
+def test_a_writer_that_is_about_to_finish_is_waited_for(tmp_path):
+    with loopback_gang(tmp_path, run='exec > >(gzip > "$MAYFLY_OUTPUT_DIR/output.gz"); echo trained') as [rank]:
+        rank.finish()
+
+    assert killed_writers(rank.control, rank.results) == {"cut_off": [], "held_logs": []}
+    assert gzip.decompress((rank.results / "artifacts/output.gz").read_bytes()) == b"trained\n"

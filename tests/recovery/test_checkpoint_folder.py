@@ -84,8 +84,8 @@ def test_saves_that_a_slow_store_cannot_take_do_not_fill_the_disk(project, tmp_p
     script = """
 touch waiting-0; folder=$MAYFLY_CHECKPOINT_DIR; n=0
 until [ -e gate ]; do
-  head -c 17M /dev/urandom > $folder/draft; mv $folder/draft $folder/step-$((n += 1)).bin; rm -f $folder/step-$((n - 1)).bin
-  sleep 3
+  head -c 17M /dev/urandom > $folder/draft; mv $folder/draft $folder/step-$((n += 1)).bin
+  rm -f $folder/step-$((n - 1)).bin; sleep 3
 done
 echo last: step-$n.bin
 """
@@ -96,8 +96,10 @@ echo last: step-$n.bin
 
 
 def test_a_file_that_is_overwritten_faster_than_a_slow_store_takes_it_is_stored(project, tmp_path):
-    script = "touch waiting-0; until [ -e gate ]; do head -c 17M /dev/urandom > $MAYFLY_CHECKPOINT_DIR/last.bin; sleep 4; done"
-
+    script = """
+touch waiting-0
+until [ -e gate ]; do head -c 17M /dev/urandom > $MAYFLY_CHECKPOINT_DIR/last.bin; sleep 4; done
+"""
     _, stored = slow_run(project, tmp_path, "in-place", script, until="Stored the checkpoint last.bin")
 
     assert stored == ["last.bin"]

@@ -3,7 +3,6 @@
 import subprocess
 
 from mayfly.checkpoints.torch_zip import examine
-
 from mayfly.toolchain.catalog import TRAINING_PYTHON
 from tests.support.recovery import checkpoint_is_stored, kill_node_of
 

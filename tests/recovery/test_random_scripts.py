@@ -11,7 +11,23 @@ import pytest
 from tests.support.checkpoints import Gang, contents
 
 SEEDS = int(os.environ.get("MAYFLY_CHECKPOINT_SCRIPTS", "120"))
-WORDS = ["model", "opt", "ema", "net", "größe", "a b", "模型", "gen", "disc", "rng", "x=y", "[v]", "-r", "best", "state"]
+WORDS = [
+    "model",
+    "opt",
+    "ema",
+    "net",
+    "größe",
+    "a b",
+    "模型",
+    "gen",
+    "disc",
+    "rng",
+    "x=y",
+    "[v]",
+    "-r",
+    "best",
+    "state",
+]
 ENDINGS = ["", ".pt", ".bin", ".safetensors", ".json", ".pkl", ".npz", ".ckpt"]
 SERIES = ["step-{}", "epoch_{:03}", "checkpoint-{}00", "ckpt.{}", "iter{}", "{}0"]
 # How the saves are named, and the signs that can end one of that kind.
@@ -148,7 +164,9 @@ class Script:
 
     def check(self, restored):
         """Afterwards the model goes on from what came back."""
-        newest = max((int(text) for path, text in restored.items() if text.isdigit() and not path.endswith("latest")), default=0)
+        newest = max(
+            (int(text) for path, text in restored.items() if text.isdigit() and not path.endswith("latest")), default=0
+        )
         assert newest >= self.counted, "a save that had its time to be stored is lost"
         saves, is_a_series = self.saves[:newest], self.layout.startswith("numbered") and self.gang.rules.keep
         expected = {}

@@ -40,8 +40,9 @@ class Room:
         while len(self._saves) > 16:
             del self._saves[next(iter(self._saves))]
         if self._uncopied and not (self._copier and self._copier.is_alive()) and (due := self._next_to_copy()):
-            self._copier = threading.Thread(target=self._copy, args=(due,), daemon=True)
-            self._copier.start()
+            copier = threading.Thread(target=self._copy, args=(due,), daemon=True)
+            copier.start()
+            self._copier = copier  # only now may another thread join it
 
     def await_copies(self) -> None:
         if copier := self._copier:
