@@ -74,7 +74,7 @@ def test_accelerators(load, typed, understood):
     [
         ("run: x\nnum_node: 2", 2, "unknown key `num_node`. Did you mean `num_nodes`?"),
         ("\nrn: x", 2, "Did you mean `run`?"),
-        ("run: x\nzzz: 1", 2, "valid keys: accelerators, alerts, disk_size"),
+        ("run: x\nzzz: 1", 2, "valid keys: accelerators, alerts, artifacts_from"),
         ("run: x\nplacements:\n- target: local\n  pyhton: a", 4, "Did you mean `python`?"),
         ("run: x\nplacements:\n- target: locl", 3, "Did you mean `local`?"),
         ("run: x\nplacements:\n- taget: local", 3, "unknown key `taget`. Did you mean `target`?"),
