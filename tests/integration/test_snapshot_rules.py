@@ -324,3 +324,39 @@ def test_what_is_an_artifact_too_is_never_deleted_for_its_age(tmp_path):
     gang.end("well")
 
     assert set(gang.publish()) == {"adapter-step-1.pt", "adapter-step-2.pt", "adapter-step-3.pt", "state-step-3.pt"}
+
+
+@pytest.mark.parametrize("name", ["rank{}/state.pt", "state-{}.pt", "node_{}/a/b.bin"])
+@pytest.mark.parametrize("ending", [None, "failed", "stopped"])
+def test_files_that_each_rank_overwrites_under_its_own_name_come_back_from_one_save(pair, name, ending):
+    for step in "12":
+        for rank in pair.ranks:
+            rank.write({name.format(rank.number): step})
+        pair.upload(QUIET)
+        pair.upload(QUIET)
+    pair.first.write({name.format(0): "3"})
+    with pair.ranks[1].writing(name.format(1)):
+        pair.upload(QUIET)
+        if ending:
+            pair.end(ending, lost=[1])
+
+        assert restored(pair) == {name.format(0): "2", name.format(1): "2"}
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_trainers_save_after_sigterm_counts_once_every_rank_has_deleted_its_sentinel(pair, is_finished):
+    sentinel = "checkpoint-7/checkpoint-is-incomplete.txt"
+    pair.first.write(trainers(5))
+    save(pair, {"checkpoint-5/rng_state_1.pth": "5"}, rank=1)
+    for rank in pair.ranks:
+        rank.stopped_at = pair.clock()
+        rank.write({sentinel: "in progress"})
+    pair.first.write(trainers(7))
+    pair.ranks[1].write({"checkpoint-7/rng_state_1.pth": "7"})
+    pair.wait(0.1)
+    for rank in pair.ranks if is_finished else [pair.first]:
+        (rank.folder / sentinel).unlink()
+    pair.end("stopped")
+
+    step = 7 if is_finished else 5
+    assert restored(pair) == trainers(step) | {f"checkpoint-{step}/rng_state_1.pth": str(step)}

@@ -1,7 +1,6 @@
 """The state of each file in the checkpoint folder, from the kernel's events and the list of open files."""
 
 import os
-import re
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -10,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mayfly.checkpoints import contents, names
-from mayfly.checkpoints.detection import open_files, signs
+from mayfly.checkpoints.detection import open_files, references, signs
 from mayfly.checkpoints.detection.changes import KILLED, Change, Content
 from mayfly.checkpoints.detection.inotify import Event, Events
 from mayfly.checkpoints.detection.open_files import OpenFiles, Writer
 from mayfly.checkpoints.detection.pins import Pins, stamp_of
 from mayfly.checkpoints.detection.saves import SaveDetector
 from mayfly.checkpoints.detection.signs import Habits
+from mayfly.checkpoints.detection.spared import SparedMembers
 from mayfly.checkpoints.model import Entry
 from mayfly.storage import trees
 
@@ -47,14 +47,13 @@ class FileStates:
         self.writes: dict[str, Change] = {}  # the last to each path that holds a file
         self.logs: dict[str, float] = {}  # when each was last written to, as far as events show
         self.unstorable: dict[str, str] = {}  # why, by path
-        self.spared: dict[str, str] = {}  # by member: the later one that the script deleted
+        self.spared = SparedMembers(folder)
         self.cleared: set[str] = set()  # numbered folders that it has made anew
         self.newly_pinned: list[Change] = []
         self._events = Events(folder)
         self._unfinished: dict[Content, _Unfinished] = {}
         self._opened: dict[str, float] = {}  # finished files, most often to be read
         self._counts: Counter[str] = Counter()
-        self._deleted_members: dict[str, names.Member] = {}  # the highest of each series, in this batch of events
         self._restored_folders: set[str] = set()
 
     @property
@@ -107,7 +106,7 @@ class FileStates:
         for state in (each for each in pinned if each.pinned_at and each.write.content in self._unfinished):
             state.is_pin_confirmed = True
             self.newly_pinned.append(state.write)
-        self._note_what_was_spared()
+        self.spared.end_the_batch()
 
     def rescan(self) -> None:
         """Works out from the files what happened while no events came."""
@@ -206,9 +205,7 @@ class FileStates:
             self.rescan()
         elif event.kind == "deleted":
             self._remove(path, is_folder=event.is_folder)
-            if member := names.member_at(path):
-                highest = self._deleted_members.get(member.series, member)
-                self._deleted_members[member.series] = max(highest, member, key=lambda each: each.numbers)
+            self.spared.note_deletion(path)
         elif event.is_folder:
             self._clear_what_was_not_restored(path)
         elif path in self.logs or (not write and names.is_a_log(path)):
@@ -247,8 +244,7 @@ class FileStates:
         elif state := self._unfinished.get(content):
             state.write, state.at, state.is_seen, state.failed_pins = write, write.began, False, 0
         self._detector.began(write)
-        if self.spared:
-            self.spared = {kept: deleted for kept, deleted in self.spared.items() if not names.is_within(path, deleted)}
+        self.spared.note_write(path)
 
     def _found(self, path: str, *, in_place: bool = False, arrived: str = "") -> None:
         if path not in self.writes and names.is_a_log(path):
@@ -387,7 +383,7 @@ class FileStates:
         if not (write := self.writes.get(path)) or not write.content:
             return False
         if write.content.link:
-            return self._target_of(path) == write.content.link
+            return references.link_target(self.folder, path) == write.content.link
         stamp = stamp_of(self.folder / path)
         # An archive keeps times only to the microsecond.
         return bool(stamp and stamp[0] == write.content.stamp[0] and abs(stamp[1] - write.content.stamp[1]) < 2000)
@@ -395,7 +391,7 @@ class FileStates:
     def _inspect(self, state: _Unfinished, content: Content, path: str) -> None:
         file = f"{self.folder}/{path}"
         status = os.lstat(file)
-        if stat.S_ISLNK(status.st_mode) and (target := self._target_of(path)):
+        if stat.S_ISLNK(status.st_mode) and (target := references.link_target(self.folder, path)):
             content.link = content.points_to = target
             content.stamp = (0, status.st_mtime_ns)
             content.findings = contents.Findings(is_minor=True)
@@ -409,7 +405,7 @@ class FileStates:
             status = os.stat(content.pin.file)  # noqa: PTH116
             content.stamp, content.is_executable = (status.st_size, status.st_mtime_ns), bool(status.st_mode & 0o100)
             content.findings = contents.examine(Path(content.pin.file), path, status.st_size)
-            content.points_to = self._named_by(path, content.findings.only_line)
+            content.points_to = references.pointer_target(self.folder, path, content.findings.only_line)
         state.pinned_at = self._clock()
 
     def _refuse(self, path: str, why: str) -> None:
@@ -433,42 +429,6 @@ class FileStates:
                     self._found(f"{path}/{inside}")
             else:
                 self.unstorable[path] = _NO_FILE
-
-    def _target_of(self, path: str) -> str:
-        """Returns where in the checkpoint folder a link leads, or nothing."""
-        link = self.folder / path
-        with suppress(OSError):
-            for target in (Path(os.path.normpath(link.parent / link.readlink())), Path(os.path.realpath(link))):
-                for root in (self.folder, self.folder.resolve()):
-                    if target.is_relative_to(root) and target != root:
-                        return str(target.relative_to(root))
-        return ""
-
-    def _named_by(self, path: str, line: str) -> str:
-        """Returns what a file points to, as DeepSpeed's `latest` does by a name, and Megatron's by a number."""
-        parent, _, name = path.rpartition("/")
-        if "latest" in name and re.fullmatch("[0-9]{1,18}", line):
-            pattern = re.compile(rf"\D*0*{int(line)}\D*")
-            numbered = [each for each in os.listdir(self.folder / parent) if pattern.fullmatch(each)]  # noqa: PTH208
-            line = numbered[0] if len(numbered) == 1 else line
-        elif line.isdigit() and not (self.folder / parent / line[:255]).is_dir():
-            return ""
-        target = os.path.normpath(f"{self.folder}/{parent}/{line}" if line[:1] != "/" else line)
-        target = target.removeprefix(f"{self.folder}/")
-        is_inside = line and target[0] != "/" and not names.is_within(path, target)
-        return target if is_inside and os.path.lexists(f"{self.folder}/{target}") else ""
-
-    def _note_what_was_spared(self) -> None:
-        for deleted in self._deleted_members.values():
-            parent = names.parent_of(deleted.path)
-            with suppress(OSError):
-                present = [f"{parent}/{name}".lstrip("/") for name in os.listdir(self.folder / parent)]  # noqa: PTH208
-                for member in filter(None, map(names.member_at, present if deleted.path not in present else ())):
-                    if member.series == deleted.series and member.numbers < deleted.numbers:
-                        self.spared.setdefault(member.path, deleted.path)
-        if self._deleted_members:
-            self.spared = {path: by for path, by in self.spared.items() if os.path.lexists(self.folder / path)}
-        self._deleted_members = {}
 
 
 def _any_lives(writers: Iterable[Writer], listed: OpenFiles) -> bool:

@@ -1,0 +1,34 @@
+"""What a link or a pointer file in the checkpoint folder leads to. Paths begin at that folder."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from mayfly.checkpoints import names
+
+
+def link_target(folder: Path, path: str) -> str:
+    """Returns where in the folder a link leads, or nothing."""
+    link = folder / path
+    with suppress(OSError):
+        for target in (Path(os.path.normpath(link.parent / link.readlink())), Path(os.path.realpath(link))):
+            for root in (folder, folder.resolve()):
+                if target.is_relative_to(root) and target != root:
+                    return str(target.relative_to(root))
+    return ""
+
+
+def pointer_target(folder: Path, path: str, line: str) -> str:
+    """Returns what a file's only line names, as DeepSpeed's `latest` does by a name, and Megatron's by a number."""
+    parent, _, name = path.rpartition("/")
+    if "latest" in name and re.fullmatch("[0-9]{1,18}", line):
+        pattern = re.compile(rf"\D*0*{int(line)}\D*")
+        numbered = [each for each in os.listdir(folder / parent) if pattern.fullmatch(each)]  # noqa: PTH208
+        line = numbered[0] if len(numbered) == 1 else line
+    elif line.isdigit() and not (folder / parent / line[:255]).is_dir():
+        return ""
+    target = os.path.normpath(f"{folder}/{parent}/{line}" if line[:1] != "/" else line)
+    target = target.removeprefix(f"{folder}/")
+    is_inside = line and target[0] != "/" and not names.is_within(path, target)
+    return target if is_inside and os.path.lexists(f"{folder}/{target}") else ""
