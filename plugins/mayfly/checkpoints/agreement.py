@@ -1,7 +1,7 @@
 """Which of the ranks' cuts belong together, so that no snapshot holds one rank's part of a save without another's."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mayfly.checkpoints import names
 from mayfly.checkpoints.model import MAIN_STREAM, Choice, CutSummary, Inventory, Mark, Position, Snapshot
@@ -80,6 +80,8 @@ class _Rank:
     numbers: dict[str, set[tuple[int, ...]]]  # that it has used, by group
     stored_at: dict[str, Position]  # by group: its newest file in the previous snapshot
     candidates: list[CutSummary]
+    # By group, of its files in the previous snapshot that are more than notes: each one's attempt and write, and when.
+    saved: dict[str, dict[tuple[int, int], float]] = field(default_factory=dict)
 
     def newest(self) -> dict[str, CutSummary]:
         fresh = (cut for cut in self.candidates if cut.stream not in self.agreed or cut.id > self.agreed[cut.stream].id)
@@ -134,13 +136,32 @@ class _Rank:
         """For names that do not show which saves belong together: both ranks have saved as often since they agreed."""
         saves = _saves_since(mark, owner.agreed.get(cut.stream), group)
         own = [_saves_since(each, self.agreed.get(other.stream), group) for other, each in self._marks(group)]
+        if saves and (nearest := self.nearest_to(cut)) and nearest.state == "open" and group in nearest.marks:
+            return False
         if not saves or saves in own or abs(saves - max(own, default=0)) >= _SAVES_OUT_OF_STEP:
             return True
         is_at_it = any(
             each.state == "open" and group in each.marks and cut.began - mark.grace < each.began < cut.at + mark.grace
             for each in self.inventory.cuts
         )
-        return (self.inventory.ended_well or self.inventory.at > cut.at + mark.grace) and not is_at_it
+        if is_at_it or self.inventory.ended_well:
+            return not is_at_it
+        if self._has_overwritten_along(owner, group, mark.grace):
+            return False
+        is_unrecorded = any(group in each.marks for each in self.inventory.cuts) and not any(
+            group in each.marks for each in self.agreed.values()
+        )
+        if group not in self.saved and not is_unrecorded:  # it has only noted its arguments there, or had a draft
+            is_over = self.inventory.is_last and cut.is_solitary
+            return is_over or self.inventory.at > cut.at + _SECONDS_FOR_A_FIRST_PART
+        return self.inventory.at > cut.at + mark.grace
+
+    def _has_overwritten_along(self, owner: "_Rank", group: str, seconds: float) -> bool:
+        others = owner.saved.get(group, {})
+        return any(
+            write[1] > 1 and write in others and abs(at - others[write]) < seconds
+            for write, at in self.saved.get(group, {}).items()
+        )
 
     def _is_saving_beside(self, cut: CutSummary) -> bool:
         done = max(
@@ -188,9 +209,13 @@ def _ranks(inventories: Mapping[int, Inventory], previous: Snapshot, attempt: in
     for entry in previous.entries if len(ranks) > 1 else ():
         if entry.attempt and entry.rank in ranks and not entry.is_log:
             item, group = names.item_of(entry.path), names.group_of(entry.path)
-            ranks[entry.rank].numbers.setdefault(group, set()).add(item.numbers if item else ())
             stored_at = ranks[entry.rank].stored_at
             stored_at[group] = max(entry.position, stored_at.get(group, entry.position))
+            if entry.is_moved:
+                continue
+            ranks[entry.rank].numbers.setdefault(group, set()).add(item.numbers if item else ())
+            if entry.writes > 1 or not entry.is_minor:
+                ranks[entry.rank].saved.setdefault(group, {})[entry.attempt, entry.writes] = entry.at
     return list(ranks.values())
 
 

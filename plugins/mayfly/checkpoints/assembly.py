@@ -60,11 +60,11 @@ def assemble(
     written = [each for each in written if not _was_pruned(each, pruned)]
     disk = _Disk(attempt, removals, written)
     base = _repaired(previous.entries, parts) if is_new_attempt else previous.entries
-    old = [each for each in base if not disk.removes(each)]
-    new = [moved for each in written if (moved := disk.after_removals(each))]
+    old = [moved for each in base if (moved := disk.after_removals(each))]
+    new = [moved for each in written if (moved := disk.after_removals(each)) and not _was_pruned(moved, pruned)]
     entries = _overlay(old, new, result)
     if not all(each.ended_well for each in inventories.values()):
-        entries = _without_early_logs(entries)
+        entries = _without_early_logs(entries, inventories)
     present = {each for entry in entries for each in names.lineage(entry.path)}
     spared = {*previous.spared, *(each for part in parts.values() for each in part.spared)} & present
     result.snapshot.entries = entries
@@ -137,29 +137,26 @@ class _Disk:
             if any(rank == entry.rank and entry.at >= each.at for rank, each in self._removals.get(path, ()))
         }
 
-    def removes(self, entry: Entry) -> bool:
-        return self._removal_of(entry) is not None
-
     def is_gone(self, entry: Entry, pruned: set[str]) -> bool:
         return self.after_removals(entry) is None or not pruned.isdisjoint(names.lineage(entry.path))
 
-    def after_removals(self, entry: Entry) -> Entry | None:
-        """Follows another rank's rename of a folder that holds the entry."""
-        if not (found := self._removal_of(entry)):
+    def after_removals(self, entry: Entry, since: float = -1) -> Entry | None:
+        """Follows another rank's renames of a folder that holds the entry."""
+        if not (found := self._removal_of(entry, since)):
             return entry
         rank, removal = found
-        if rank == entry.rank or not removal.moved_to or removal.path == entry.path:
+        if rank == entry.rank or entry.attempt < self._attempt or not removal.moved_to or removal.path == entry.path:
             return None
         path = removal.moved_to + entry.path.removeprefix(removal.path)
-        moved = replace(entry, path=path, stored_as=entry.source)
-        return None if self.removes(moved) else moved
+        moved = replace(entry, path=path, stored_as=entry.source, at=max(entry.at, removal.at), is_moved=True)
+        return self.after_removals(moved, removal.at)
 
-    def _removal_of(self, entry: Entry) -> tuple[int, Removal] | None:
+    def _removal_of(self, entry: Entry, since: float) -> tuple[int, Removal] | None:
         found = [
             (rank, removal)
             for path in names.lineage(entry.path)
             for rank, removal in self._removals.get(path, ())
-            if self._applies(rank, removal, entry)
+            if removal.at > since and self._applies(rank, removal, entry)
         ]
         return min(found, key=lambda each: (each[0] != entry.rank, each[1].at), default=None)
 
@@ -213,12 +210,14 @@ def _are_of_one_save(one: Entry, other: Entry) -> bool:
     return is_near and one.writes == other.writes
 
 
-def _without_early_logs(entries: Sequence[Entry]) -> list[Entry]:
-    """A numbered folder that holds nothing but a log would look like a save."""
+def _without_early_logs(entries: Sequence[Entry], inventories: Mapping[int, Inventory]) -> list[Entry]:
+    """Among saves, a numbered folder that holds nothing but a log would look like one."""
     saved = {each for entry in entries if not entry.is_log for each in names.lineage(entry.path)}
+    series = {names.group_of(path) for path in saved if names.member_at(path)}
+    series.update(group for each in inventories.values() for group in each.groups)
 
     def is_early(entry: Entry) -> bool:
-        item = names.item_of(names.parent_of(entry.path))
-        return entry.is_log and item is not None and item.path not in saved
+        item = names.item_of(names.parent_of(entry.path)) if entry.is_log else None
+        return item is not None and item.path not in saved and names.group_of(item.path) in series
 
     return [each for each in entries if not is_early(each)]

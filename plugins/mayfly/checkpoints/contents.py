@@ -1,6 +1,7 @@
 """What a finished file's bytes show: which other saves it names, whether it is whole, and whether it holds weights."""
 
 import json
+import pickle
 import pickletools
 import re
 import zipfile
@@ -14,7 +15,8 @@ _LARGEST_TEXT = 1 << 20
 _LARGEST_JSON = 1 << 24
 _LONGEST_POINTER = 4096
 _MOST_NAMES = 100
-_MAY_NAME_A_SAVE = re.compile(rb"(?:step|epoch|iter|iteration|checkpoint|ckpt)s?[-_=.: ]{0,2}[0-9]|/[0-9]", re.I)
+_MAY_NAME_A_SAVE = re.compile(rb"(?:step|epoch|iter|iteration|checkpoint|ckpt)[-_=.: ]{0,2}[0-9]|/[0-9]", re.I)
+_TENSORS = re.compile(rb"numpy|jax|torch\._utils|torch\.storage")
 _WORD = re.compile(r"[^\s\"',;\[\]{}()]+")
 _UNREADABLE = (OSError, ValueError, zipfile.BadZipFile, NotImplementedError, RuntimeError, EOFError)
 
@@ -32,6 +34,11 @@ def examine(file: Path, path: str, size: int) -> Findings:
         head = content.read(_LONGEST_POINTER)
         if head.startswith(torch_zip.MAGIC):
             return _examine_pickle(file, size)
+        if path.rpartition("/")[2] == "trainer_state.json":  # it grows with the log, and names the best save first
+            text = (head + content.read(_LARGEST_TEXT)).decode(errors="ignore")
+            return Findings(_names_in(_WORD.findall(text)), "", is_minor=True)
+        if head.startswith(pickle.PROTO) and size <= _LARGEST_TEXT:
+            return Findings(is_minor=not names.is_weights(path) and not _TENSORS.search(head + content.read()))
         if b"\0" not in head and size <= (_LARGEST_JSON if path.endswith(".json") else _LARGEST_TEXT):
             data = head + content.read()
             text = data.decode()
@@ -50,6 +57,9 @@ def is_provably_whole(file: Path, path: str) -> bool:
     with suppress(*_UNREADABLE):
         if path.endswith(".json") and file.stat().st_size <= _LARGEST_JSON:
             return isinstance(json.loads(file.read_bytes()), dict | list)
+        if not names.is_weights(path) and not names.item_of(path) and file.stat().st_size <= _LARGEST_TEXT:
+            with suppress(UnicodeDecodeError):  # as `pip freeze > FILE` leaves it
+                return file.read_bytes().decode().endswith("\n")
         return torch_zip.examine(file) == "complete"
     return False
 
@@ -60,8 +70,8 @@ def _examine_pickle(file: Path, size: int) -> Findings:
         records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
         if "data.pkl" not in records or records["data.pkl"].file_size > _LARGEST_JSON:
             return Findings()
-        pickle = archive.read(records["data.pkl"])
-    opcodes = pickletools.genops(pickle) if _MAY_NAME_A_SAVE.search(pickle) else ()
+        data = archive.read(records["data.pkl"])
+    opcodes = pickletools.genops(data) if _MAY_NAME_A_SAVE.search(data) else ()
     strings = [value for _, value, _ in opcodes if isinstance(value, str)]
     return Findings(_names_in(strings), "", size <= _LARGEST_TEXT and "data/0" not in records)
 

@@ -87,7 +87,8 @@ class Contribution:
                 raise OverwrittenError("it is gone")
             view = self._view(cuts)
             older = [save for save in view.older if _lacking(save) and all(map(_is_available, save))]
-            along = _take_along(older, at_least_one=is_catching_up and not _lacking(view.first))
+            is_catching_up = all(map(_is_a_note, due)) if (due := _lacking(view.first)) else is_catching_up
+            along = _take_along(older, at_least_one=is_catching_up)
             staged = self._stage(
                 _lacking([*view.first, *(write for save in older[:along] for write in save)]), logs=True
             )
@@ -148,12 +149,11 @@ class Contribution:
                 older = [save for save in view.older if all(map(_is_available, save))]
                 small = _take_along(older, at_least_one=False)
                 # After a failure the next attempt is waiting, and it will not get a series' older members anyway.
-                rest = (
-                    older[small:] if is_well else [save for save in older[small:] if not self._is_replaced(save, view)]
-                )
-                for saves in (older[:small], *([each] for each in rest)):
+                older[small:] = older[small:] if is_well else self._not_replaced(older[small:], view)
+                while count := _take_along(older, at_least_one=True):
                     with suppress(OverwrittenError):
-                        stage(write for save in saves for write in save)
+                        stage(write for save in older[:count] for write in save)
+                    del older[:count]
         stage((), logs=True)
         shown.sort(key=lambda each: each.id)
         steps = {cut.stream: tracker.journal.steps_to(cut) for cut in shown}
@@ -184,7 +184,12 @@ class Contribution:
         members = {member.path for write in writes for member in names.members_along(write.path)}
         spared = {path for path in members if path in exempt or path.rpartition("/")[2] in exempt}
         pruned = selection.to_prune([self._entry(each) for each in writes], self._rules, spared) if members else set()
+        if self.tracker.ending == "well":  # a save that a killed writer has overwritten must not take the rest along
+            lost = {each.save for each in writes if not _is_available(each)}
+            writes = [e for e in writes if e.save not in lost or (_is_available(e) and not names.is_weights(e.path))]
         latest = {_kind_of(write.path): write.save for write in writes}
+        items = sorted({item for write in writes if (item := names.item_of(write.path))}, key=lambda each: each.numbers)
+        highest = {item.path for item in {names.pattern_of(item.path): item for item in items}.values()}
         view, older = _View(), dict[int, list[Change]]()
         for write in writes:
             lineage = set(names.lineage(write.path))
@@ -192,7 +197,7 @@ class Contribution:
                 view.pruned.append(write)
             elif (
                 write.save == latest[_kind_of(write.path)]
-                or (lineage & spared and _is_available(write))
+                or ((lineage & spared or lineage & highest) and _is_available(write))
                 or not write.is_new
             ):
                 view.first.append(write)
@@ -201,9 +206,11 @@ class Contribution:
         view.older = [older[save] for save in sorted(older, reverse=True)]
         return view
 
-    def _is_replaced(self, save: Sequence[Change], view: _View) -> bool:
+    def _not_replaced(self, saves: list[list[Change]], view: _View) -> list[list[Change]]:
+        if not saves or self._rules.artifact_globs:
+            return saves
         replaced = selection.outdated([self._entry(each) for each in view.kept], self._rules.keep and 1, ())
-        return not self._rules.artifact_globs and all(replaced.intersection(names.lineage(e.path)) for e in save)
+        return [save for save in saves if any(replaced.isdisjoint(names.lineage(each.path)) for each in save)]
 
     def _entry(self, write: Change, place: tuple[str, str] | None = None) -> Entry:
         content = write.content
@@ -347,6 +354,12 @@ def _kind_of(path: str) -> str:
 
 def _is_available(write: Change) -> bool:
     return write.content is not None and (write.content.is_available or write.content.is_void)
+
+
+def _is_a_note(write: Change) -> bool:
+    """Whether it can wait for an older save, as a status.json can."""
+    content = write.content
+    return bool(content and content.findings.is_minor and not content.points_to and not names.item_of(write.path))
 
 
 def _lacking(writes: Iterable[Change]) -> list[Change]:

@@ -10,6 +10,7 @@ from mayfly.checkpoints.detection.pins import stamp_of
 _SECONDS_UNTIL_A_DOUBT, _SECONDS_OF_A_LONG_WRITE = 120, 900
 _SECONDS_UNTIL_A_SECOND_SAVE_IS_DUE = 15
 _SECONDS_OF_A_SLOW_UPLOAD = 5
+_SECONDS_BETWEEN_SEARCHES = 10  # each goes through all files
 _ADVICE = {
     KILLED: "Rename it into place",
     NO_SIGN: "Rename it into place, or write a file DONE last",
@@ -21,7 +22,7 @@ class Doubts:
     def __init__(self, contribution: Contribution, *, is_uploading: bool) -> None:
         self._contribution, self._tracker, self._is_uploading = contribution, contribution.tracker, is_uploading
         self._told: set[str] = set()
-        self._looked_at = 0.0
+        self._looked_at = self._searched_at = 0.0
 
     def new_warnings(self) -> list[str]:
         """Returns each warning once."""
@@ -57,12 +58,19 @@ class Doubts:
         tracker = self._tracker
         for path, why in list(tracker.files.unstorable.items())[:1]:
             yield path, why
-        waiting = tracker.waiting_since()
-        if not waiting:
+        if now < self._searched_at + _SECONDS_BETWEEN_SEARCHES:
+            return
+        if not (waiting := tracker.waiting_since()):
+            self._searched_at = now
+            for write in tracker.files.writes.values():
+                if write.content and write.content.fault and now > write.at + _SECONDS_UNTIL_A_DOUBT:
+                    yield write.path, write.content.fault
+                    break
             return
         is_late = now > waiting[0] + _SECONDS_UNTIL_A_DOUBT
         if not is_late and not (len(waiting) > 1 and now > waiting[1] + _SECONDS_UNTIL_A_SECOND_SAVE_IS_DUE):
             return
+        self._searched_at = now
         for path, why in list(tracker.unsaved().items())[:1]:
             written_at = (stamp_of(tracker.files.folder / path) or (0, 0))[1] / 1e9
             is_growing = why == STILL_OPEN and now < min(written_at + 60, waiting[0] + _SECONDS_OF_A_LONG_WRITE)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mayfly.checkpoints import agreement, names, selection
 from mayfly.checkpoints.assembly import Assembly, assemble
-from mayfly.checkpoints.model import FORMAT, Entry, Inventory, Part, Snapshot, by_upload
+from mayfly.checkpoints.model import FORMAT, Entry, Inventory, Part, Snapshot
 from mayfly.checkpoints.plain_files import copy_files, plain_files
 from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import UPLOADS, V1_UPLOADS, CheckpointStore, no_snapshot, upload_folder
@@ -86,8 +86,7 @@ class RunCheckpoints:
             )
         files += self._unproven(newest)
         copy_files(self.store, [each for each in files if each.stored_as], root)
-        for upload, entries in by_upload(each for each in files if not each.stored_as).items():
-            rclone.move(f"{root}/{upload}", root, [each.path for each in entries])
+        rclone.transfer("move", [(f"{root}/{e.stored_at}", f"{root}/{e.path}") for e in files if not e.stored_as])
         V1Store(self.store).publish_the_unproven(self.attempt, self.size, _complain)
         V1Store(self.store).forget()
         self._keep_only(snapshots[: 1 if ended_well else self.rules.snapshots], snapshots)
@@ -174,7 +173,7 @@ class RunCheckpoints:
         current = {each.path: each for each in kept[0].entries} if kept else {}
         overwritten = {
             snapshot.id: {
-                f"{each.upload}/{each.source}"
+                each.stored_at
                 for each in snapshot.entries
                 if each.path in current and each.place != current[each.path].place and not each.is_log and not each.link
             }

@@ -57,6 +57,7 @@ class Entry:
     is_log: bool = False
     is_minor: bool = False  # a small text, or a pickle without tensors
     is_executable: bool = False
+    is_moved: bool = False  # by another rank, which renamed a folder around it
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> Self:
@@ -81,6 +82,11 @@ class Entry:
     @property
     def place(self) -> tuple[str, str]:
         return self.upload, self.source
+
+    @property
+    def stored_at(self) -> str:
+        """Its path below checkpoints/, while the run lives."""
+        return f"{self.upload}/{self.source}"
 
     def as_file(self, path: str) -> File:
         return {"path": path, "size": self.size, "sha256": self.sha256, "md5": self.md5}
@@ -216,12 +222,3 @@ def has_progressed(ids_before: Iterable[str], ids: Iterable[str]) -> bool:
     """Whether a snapshot has been added that holds more than new lines of logs."""
     before = {fingerprint(()), *(each.rpartition("-")[2] for each in ids_before)}
     return any(each.rpartition("-")[2] not in before for each in ids)
-
-
-def by_upload(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
-    """Groups the files by the folder that holds their bytes. Links have none."""
-    grouped: dict[str, list[Entry]] = {}
-    for entry in entries:
-        if not entry.link:
-            grouped.setdefault(entry.upload, []).append(entry)
-    return grouped

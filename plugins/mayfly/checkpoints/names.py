@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _COUNTER = re.compile(
-    r"(?<![a-z])((?:(step|epoch|iter(?:ation)?)|checkpoint|ckpt)s?[-_=.: ]{0,2})([0-9]+)(?![0-9]*[-_]of[-_][0-9])",
+    r"(?<![a-z])((?:(step|epoch|iter(?:ation)?)|checkpoint|ckpt)[-_=.: ]{0,2})([0-9]+)(?![0-9]*[-_]of[-_][0-9])",
     re.IGNORECASE,
 )
 _BARE_NUMBER = re.compile(r"([0-9]+)((?:\.[A-Za-z]\w*)*)")
@@ -25,6 +25,7 @@ _WEIGHTS = re.compile(
     r"|(?:model|weight|optim|shard)[^/.]*$",
     re.IGNORECASE,
 )
+_SMALLEST_DATE = 20_000_000
 
 
 class Member(NamedTuple):
@@ -64,13 +65,21 @@ def members_along(path: str) -> list[Member]:
 
 def item_of(path: str) -> Member | None:
     """Returns the numbered file or folder that the path is a part of. A word such as `step` outranks a bare number."""
-    bare = None
+    item = None
     for each in lineage(path):
-        if member := member_at(each):
-            if not member.is_bare:
-                return member
-            bare = bare or member
-    return bare
+        if (member := member_at(each)) and (item is None or (not member.is_bare and _is_a_run_folder(item, member))):
+            item = member
+    return item
+
+
+def _is_a_run_folder(outer: Member, inner: Member) -> bool:
+    """Whether it holds saves, as lr0.1_epoch10/checkpoint-3 does, and is not one, as checkpoint-3/global_step3 is."""
+    if outer.is_bare:
+        return True
+    rest = _COUNTER.sub("", outer.path.rpartition("/")[2]).removeprefix("global").removesuffix(".ckpt")
+    has_other_words = any(map(str.isalnum, rest)) or outer.numbers[0] > _SMALLEST_DATE
+    is_a_shard = inner.may_be_a_shard and "." in inner.path.rpartition("/")[2]
+    return has_other_words and not is_a_shard and outer.numbers[-1] not in inner.numbers
 
 
 def parent_of(path: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mayfly.checkpoints import names
-from mayfly.checkpoints.model import Entry, by_upload
+from mayfly.checkpoints.model import Entry
 from mayfly.checkpoints.store import CheckpointStore
 
 _LONGEST_CHAIN = 8  # of links
@@ -33,23 +33,15 @@ def plain_files(entries: Collection[Entry]) -> tuple[list[Entry], list[Entry]]:
 
 def copy_files(store: CheckpointStore, files: Iterable[Entry], destination: str | Path) -> None:
     """Copies those that exist, for a caller that checks them. They may have been moved to their own names by now."""
-    rclone = store.rclone
-    for upload, entries in by_upload(files).items():
-        unmoved = rclone.inspect(f"{store.root}/{upload}", {each.source for each in entries}, md5=False)
-        copies: dict[tuple[str, str], list[str]] = {}
-        for entry in entries:
-            path = names.storable(entry.path)
-            source = f"{store.root}/{upload}/{entry.source}" if entry.source in unmoved else f"{store.root}/{path}"
-            if source == f"{destination}/{path}":
-                continue
-            tails = (path.split("/", depth)[-1] for depth in range(path.count("/") + 1))
-            if tail := next((each for each in tails if source.endswith(f"/{each}")), ""):
-                folders = (source.removesuffix(f"/{tail}"), f"{destination}/{path}".removesuffix(f"/{tail}"))
-                copies.setdefault(folders, []).append(tail)
-            else:
-                rclone.copy_file(source, f"{destination}/{path}")
-        for (source, folder), paths in copies.items():
-            rclone.fetch_files(source, paths, folder)
+    rclone, entries = store.rclone, [each for each in files if not each.link]
+    unmoved = rclone.inspect(store.root, {each.stored_at for each in entries}, md5=False) if entries else {}
+    pairs = []
+    for entry in entries:
+        path = names.storable(entry.path)
+        pairs.append(
+            (f"{store.root}/{entry.stored_at if entry.stored_at in unmoved else path}", f"{destination}/{path}")
+        )
+    rclone.transfer("copy", [(source, target) for source, target in pairs if source != target])
 
 
 def _at(entry: Entry, path: str) -> Entry:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from mayfly.checkpoints import names, selection
-from mayfly.checkpoints.model import Entry, Layer, Removal, Snapshot, by_upload, fingerprint, to_json
+from mayfly.checkpoints.model import Entry, Layer, Removal, Snapshot, fingerprint, to_json
 from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import CheckpointStore, Complaint
 from mayfly.errors import MayflyError
@@ -176,16 +176,17 @@ class _Fetcher:
             (self._scratch / upload / path).unlink(missing_ok=True)
         self._checked &= {each.place for each in wanted}
         places = {each.place for each in own}
-        due = sorted((e for e in wanted if e.place not in self._checked), key=lambda e: e.position, reverse=True)
-        for upload, entries in by_upload(due).items():
-            here = [each for each in entries if each.place in places]
-            for _ in range(2):  # once it may be the line
-                here = here and self._fetch(upload, here)
-            if here:
-                return here[0], "differs from what the rank wrote, or is missing"
-            if (others := [each for each in entries if each.place not in places]) and self._store.first_fault(others):
-                return next(each for each in others if self._store.first_fault([each])), "is not as it was stored"
-            self._checked.update(each.place for each in entries)
+        due = [each for each in wanted if not each.link and each.place not in self._checked]
+        due.sort(key=lambda each: each.position, reverse=True)
+        here = [each for each in due if each.place in places]
+        faulty = self._fetch(self._fetch(here))  # once it may be the line
+        self._checked |= {each.place for each in here} - {each.place for each in faulty}
+        if faulty:
+            return faulty[0], "differs from what the rank wrote, or is missing"
+        others = [each for each in due if each.place not in places]
+        if others and self._store.first_fault(others):
+            return next(each for each in others if self._store.first_fault([each])), "is not as it was stored"
+        self._checked.update(each.place for each in others)
         return None
 
     def put_in_place(self, entries: Sequence[Entry], folder: Path) -> None:
@@ -205,7 +206,7 @@ class _Fetcher:
             elif entry.place in placed:
                 shutil.copyfile(placed[entry.place], path)
             else:
-                placed[entry.place] = (self._scratch / entry.upload / entry.source).rename(path)
+                placed[entry.place] = (self._scratch / entry.stored_at).rename(path)
             if not entry.link:
                 path.chmod(0o777 if entry.is_executable else 0o666)
             os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
@@ -213,9 +214,9 @@ class _Fetcher:
             os.utime(folder / parent, ns=(newest[parent], newest[parent]))
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _fetch(self, upload: str, entries: Sequence[Entry]) -> list[Entry]:
+    def _fetch(self, entries: Sequence[Entry]) -> list[Entry]:
         """Returns those that did not arrive whole."""
-        folder = self._scratch / upload
-        folder.mkdir(parents=True, exist_ok=True)
-        self._store.rclone.fetch_files(f"{self._store.root}/{upload}", {each.source for each in entries}, folder)
-        return [each for each in entries if trees.first_fault_in(folder, [each.as_file(each.source)])]
+        if entries:
+            self._scratch.mkdir(exist_ok=True)
+            self._store.rclone.fetch_files(self._store.root, {each.stored_at for each in entries}, self._scratch)
+        return [each for each in entries if trees.first_fault_in(self._scratch, [each.as_file(each.stored_at)])]

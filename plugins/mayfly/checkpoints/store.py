@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mayfly.checkpoints import selection
-from mayfly.checkpoints.model import FORMAT, Entry, Part, Snapshot, by_upload, to_json
+from mayfly.checkpoints.model import FORMAT, Entry, Part, Snapshot, to_json
 from mayfly.checkpoints.selection import Retention
 from mayfly.storage import trees
 from mayfly.storage.layout import RunLayout
@@ -103,10 +103,8 @@ class CheckpointStore:
 
     def first_fault(self, entries: Iterable[Entry]) -> str | None:
         """Says what is wrong with the stored copies, if anything."""
-        for upload, some in by_upload(entries).items():
-            if fault := trees.first_fault(self.rclone, f"{self.root}/{upload}", [e.as_file(e.source) for e in some]):
-                return fault
-        return None
+        files = [each.as_file(each.stored_at) for each in entries if not each.link]
+        return trees.first_fault(self.rclone, self.root, files)
 
     def fence_off(self, attempt: int) -> None:
         """From now on, the attempts before this one store and delete nothing."""

@@ -9,6 +9,7 @@ from functools import partial
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from mayfly.checkpoints import names
+from mayfly.checkpoints.detection.changes import NO_FILE
 from mayfly.errors import MayflyError, StateError, StoppedError, StorageError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.lifecycle import phases, rescue
@@ -130,9 +131,15 @@ def _cut_off_artifacts(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -
         kind, _, inside = path.partition("/")
         return kind == "artifacts" or any(names.matches(inside, glob) for glob in lease.job.artifacts_from_checkpoints)
 
-    return [
+    killed = [
         f"rank {rank} was still writing {path} when its script ended, and Mayfly had to kill the writer, so the file "
         "may be cut short. Let the script wait for it, as `wait` does in a shell."
         for rank, receipt in receipts.items()
         for path in filter(is_an_artifact, receipt.cut_off)
+    ]
+    return killed or [
+        f"artifacts_from_checkpoints: rank {rank}'s {path} was not stored, since {why}."
+        for rank, receipt in receipts.items()
+        for path, why in receipt.not_stored.items()
+        if is_an_artifact(path) and why != NO_FILE
     ]

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from mayfly.errors import StorageError
 
@@ -24,6 +25,7 @@ _MANY_FILES = ("--transfers=16", "--checkers=16", "--buffer-size=4M", "--max-buf
 # Callers retry through an outage. By itself rclone would sit one out in silence, for many minutes.
 _IMPATIENT = ("--retries-sleep=1s", "--low-level-retries=3", "--contimeout=15s", "--timeout=2m")
 _LONGEST_ARGUMENT = 100_000  # of the 128 KiB that Linux allows
+_FILES_WORTH_A_COMMAND = 100
 _SECRET_OPTION = re.compile("key|secret|token|credentials|sas_url|password")
 
 
@@ -94,6 +96,25 @@ class Rclone:
             flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
             self.run(f"move {remote}", ["move", *flags, remote, destination], listed, missing_ok=True)
 
+    def transfer(self, verb: Literal["copy", "move"], pairs: Iterable[tuple[str, str]]) -> None:
+        """Copies or moves each file that exists to a path of its own, with few commands however scattered they are."""
+        by_folders: dict[tuple[str, str], list[str]] = {}
+        scattered = []
+        for source, target in pairs:
+            names = zip(source.split("/")[:0:-1], target.split("/")[:0:-1], strict=False)
+            if path := "/".join(reversed([name for name, _ in takewhile(lambda pair: pair[0] == pair[1], names)])):
+                by_folders.setdefault((source[: -len(path) - 1], target[: -len(path) - 1]), []).append(path)
+            else:
+                scattered.append((source, target))
+        for (source, target), paths in by_folders.items():
+            if len(paths) < _FILES_WORTH_A_COMMAND or target.startswith(f"{source}/"):
+                scattered += [(f"{source}/{path}", f"{target}/{path}") for path in paths]
+            elif verb == "copy":
+                self.fetch_files(source, paths, target)
+            else:
+                self.move(source, target, paths)
+        self._relocate(verb, scattered)
+
     def _is_within_azure(self, *places: str | Path) -> bool:
         if not self._remote or self._remote.options.get("type") != "azureblob":
             return False
@@ -101,17 +122,15 @@ class Rclone:
 
     def _relocate(self, verb: str, pairs: Sequence[tuple[str, str]]) -> None:
         """
-        Between two folders rclone signs the source as if it were another account's. That takes a role on the whole
-        account, where one on the container does for all else. So each file is named from its container.
+        Names each file from its container. Between two folders of Azure's, rclone would sign the source as if it were
+        another account's. That takes a role on the whole account, where one on the container does for all else.
         """
-        assert self._remote is not None
         batches: list[list[str]] = []
         room = 0
         for pair in pairs:
             request = {"_path": f"operations/{verb}file"}
             for side, place in zip(("src", "dst"), pair, strict=True):
-                container, _, path = place.removeprefix(self._remote.service).translate(_PICTURES).partition("/")
-                request |= {f"{side}Fs": f"store:{container}", f"{side}Remote": path}
+                request |= dict(zip((f"{side}Fs", f"{side}Remote"), self._root_and_path(place), strict=True))
             if (room := room - len(text := json.dumps(request)) - 1) < 0:
                 batches.append([])
                 room = _LONGEST_ARGUMENT - len(text)
@@ -122,6 +141,12 @@ class Rclone:
             for result in json.loads(self.run(what, command))["results"]:
                 if result and result.get("error") and result.get("status") != 404:
                     raise StorageError(f"could not {what}: {self._last_message(result['error'])}")
+
+    def _root_and_path(self, place: str) -> tuple[str, str]:
+        if self._remote and place.startswith(self._remote.service):
+            container, _, path = place.removeprefix(self._remote.service).translate(_PICTURES).partition("/")
+            return f"store:{container}", path
+        return "/", os.path.abspath(place).translate(_PICTURES)[1:]  # noqa: PTH100
 
     def read_all(self, remote: str, *, pattern: str = "*.json", are_changing: bool = False) -> dict[str, bytes]:
         """The small files of a folder that may be missing, by name. Changing ones differ from their listing."""

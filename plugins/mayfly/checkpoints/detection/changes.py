@@ -18,6 +18,8 @@ SECONDS_OF_QUIET = 10
 KILLED = "its writer was killed, or ended the moment that it had closed it"
 STILL_OPEN = "it is still open for writing"
 NO_SIGN = "nothing shows that its save is complete"
+TORN_SAVE = "another file of its save is not whole"
+NO_FILE = "it is a broken link, a socket or a pipe"
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +65,7 @@ class Change:
     is_new: bool = False  # no file lay at its path before
     writes: int = 1  # to this path, so far
     is_known: bool = False  # an earlier save has written such a file
+    is_a_stranger: bool = False  # to the rest of its save. Set only if it is torn.
     save: int = 0
 
     @property

@@ -10,17 +10,15 @@ from pathlib import Path
 
 from mayfly.checkpoints import contents, names
 from mayfly.checkpoints.detection import open_files, references, signs
-from mayfly.checkpoints.detection.changes import KILLED, Change, Content
+from mayfly.checkpoints.detection.changes import KILLED, NO_FILE, Change, Content
 from mayfly.checkpoints.detection.inotify import Event, Events
 from mayfly.checkpoints.detection.open_files import OpenFiles, Writer
 from mayfly.checkpoints.detection.pins import Pins, stamp_of
 from mayfly.checkpoints.detection.saves import SaveDetector
-from mayfly.checkpoints.detection.signs import Habits
 from mayfly.checkpoints.detection.spared import SparedMembers
 from mayfly.checkpoints.model import Entry
 from mayfly.storage import trees
 
-_NO_FILE = "it is a broken link, a socket or a pipe"
 _LEADS_OUT = "it is a link that leads out of the folder, and is copied only when the script ends"
 
 
@@ -40,10 +38,8 @@ class _Unfinished:
 
 
 class FileStates:
-    def __init__(
-        self, folder: Path, pins: Pins, detector: SaveDetector, habits: Habits, clock: Callable[[], float]
-    ) -> None:
-        self.folder, self._pins, self._detector, self._habits, self._clock = folder, pins, detector, habits, clock
+    def __init__(self, folder: Path, pins: Pins, detector: SaveDetector, clock: Callable[[], float]) -> None:
+        self.folder, self._pins, self._detector, self._clock = folder, pins, detector, clock
         self.writes: dict[str, Change] = {}  # the last to each path that holds a file
         self.logs: dict[str, float] = {}  # when each was last written to, as far as events show
         self.unstorable: dict[str, str] = {}  # why, by path
@@ -172,6 +168,7 @@ class FileStates:
         if self.trouble:
             self.rescan()
         self._follow_the_links_that_are_left()
+        self._take_in_the_silent_changes(is_well=is_well)
         for content, state in list(self._unfinished.items()):
             if content.path and (writers := killed.writers_of(content.path)):
                 if open_files.is_a_log(content.path, writers):
@@ -196,6 +193,21 @@ class FileStates:
         if path in self.writes and not self._is_unchanged(path):
             self._found(path, in_place=True)
 
+    def _take_in_the_silent_changes(self, *, is_well: bool) -> None:
+        """No event shows that a file was touched, or written through another hard link."""
+        for path, write in list(self.writes.items()):
+            content = write.content
+            if not content or content.state != "finished" or content.link or self._is_unchanged(path):
+                continue
+            stamp, is_held_apart = (
+                stamp_of(self.folder / path),
+                content.stored or (content.pin and content.pin.is_a_copy),
+            )
+            if stamp and stamp[0] == content.stamp[0] and not is_held_apart:
+                content.stamp = stamp
+            elif stamp and is_well:
+                self._found(path, in_place=True)
+
     def _apply(self, event: Event, arrived: str) -> None:
         path = event.path
         write = self.writes.get(path)
@@ -204,7 +216,10 @@ class FileStates:
         if event.kind == "lost track":
             self.rescan()
         elif event.kind == "deleted":
-            self._remove(path, is_folder=event.is_folder)
+            if event.is_folder:  # it was empty
+                self._detector.removed(Change(path, self._clock(), is_folder=True))
+            else:
+                self._remove(path, is_folder=False)
             self.spared.note_deletion(path)
         elif event.is_folder:
             self._clear_what_was_not_restored(path)
@@ -329,10 +344,10 @@ class FileStates:
             self.logs.pop(each, None)
         for each in self._below(path, self.writes, is_folder=is_folder):
             if write := self.writes.pop(each, None) if moved_to else self._retire(each):
+                if moved_to:
+                    self._detector.renamed(write, self._clock())
                 is_unsealed = self._detector.withdraw(write)
                 is_unknown_to_all &= is_unsealed and write.is_new
-                if moved_to and write.began and write.is_new and names.pattern_of(each) not in self._habits.known:
-                    self._habits.drafts.add(names.pattern_of(each))
             self._opened.pop(each, None)
         if not is_unknown_to_all:
             self._detector.removed(Change(path, self._clock(), moved_to=moved_to, is_folder=is_folder))
@@ -384,7 +399,7 @@ class FileStates:
             return False
         if write.content.link:
             return references.link_target(self.folder, path) == write.content.link
-        stamp = stamp_of(self.folder / path)
+        stamp = stamp_of(f"{self.folder}/{path}")
         # An archive keeps times only to the microsecond.
         return bool(stamp and stamp[0] == write.content.stamp[0] and abs(stamp[1] - write.content.stamp[1]) < 2000)
 
@@ -399,7 +414,7 @@ class FileStates:
             if os.path.islink(file) or os.path.islink(os.path.dirname(file)) or not stat.S_ISREG(status.st_mode):  # noqa: PTH114, PTH120
                 file = os.path.realpath(file)
                 if not (Path(file).is_relative_to(self.folder.parent.resolve()) and os.path.isfile(file)):  # noqa: PTH113
-                    self._refuse(path, _LEADS_OUT if stat.S_ISLNK(status.st_mode) else _NO_FILE)
+                    self._refuse(path, _LEADS_OUT if stat.S_ISLNK(status.st_mode) else NO_FILE)
                     return
             content.pin = self._pins.link(file)
             status = os.stat(content.pin.file)  # noqa: PTH116
@@ -428,7 +443,7 @@ class FileStates:
                 for inside in trees.files_in(place)[0]:
                     self._found(f"{path}/{inside}")
             else:
-                self.unstorable[path] = _NO_FILE
+                self.unstorable[path] = NO_FILE
 
 
 def _any_lives(writers: Iterable[Writer], listed: OpenFiles) -> bool:

@@ -76,7 +76,7 @@ class Journal:
                 continue
             unfinished = [] if final[cut.save].is_whole else final[cut.save].needs
             may_change = any(each.content and each.content.state != "torn" for each in unfinished)
-            yield cut, Step(cut.id, [each for each in cut.changes if _stands_alone(each, unfinished)]), may_change
+            yield cut, Step(cut.id, [each for each in cut.changes if stands_alone(each, unfinished)]), may_change
 
 
 def compact(changes: Iterable[Change]) -> list[Change]:
@@ -102,7 +102,7 @@ def finished_writes(steps: Iterable[Step]) -> list[Change]:
     return [each for each in changes if each.content and each.content.state == "finished" and not each.content.is_void]
 
 
-def _stands_alone(change: Change, unfinished: Sequence[Change]) -> bool:
+def stands_alone(change: Change, unfinished: Sequence[Change]) -> bool:
     """Whether a change of a broken save can count all the same, once the script has gone on to a later one."""
     if not change.content:
         return True
@@ -114,5 +114,7 @@ def _stands_alone(change: Change, unfinished: Sequence[Change]) -> bool:
         return False
     if item := names.item_of(change.path):
         return not any((other := names.item_of(each.path)) and other.numbers == item.numbers for each in unfinished)
+    if all(each.is_a_stranger for each in unfinished):
+        return True
     folder = names.parent_of(change.path)
     return not change.is_known and not (folder and any(names.is_within(each.path, folder) for each in unfinished))

@@ -7,7 +7,7 @@ and again on its own, as a status.json, gets a stream of saves to itself, so tha
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from mayfly.checkpoints import names
@@ -35,6 +35,7 @@ class Save:
     torn: set[Change] = field(default_factory=set)
     series: dict[str, str] = field(default_factory=dict)  # the member that it has of each
     folders: set[str] = field(default_factory=set)  # the numbered ones
+    drafts: dict[str, Mark] = field(default_factory=dict)  # the numbered folders that it renamed, by group
     rewrites: Counter[str] = field(default_factory=Counter)
     last_cut: Cut | None = None
     last_write: Change | None = None
@@ -60,7 +61,9 @@ class SaveDetector:
     def began(self, write: Change) -> None:
         now, stream = write.began, self._stream_of(write.path)
         self.advance(now)
-        if (save := self._current.get(stream)) and self._is_the_next_save(save, write):
+        self._habits.note_write(write)
+        save = self._current.get(stream)
+        if save and self._is_the_next_save(save, write) and not self._is_in_the_middle_of(save, write):
             trailing = self._close(save, now)
             stream = self._stream_of(write.path)
             self._save_in(stream, now).unsealed.update(trailing)
@@ -96,13 +99,21 @@ class SaveDetector:
 
     def torn(self, write: Change, now: float) -> None:
         self._background.pop(write, None)
+        write.is_a_stranger = signs.is_a_stranger(write, self._habits)
         if self._new_habit[0] == write.save:
             self._habits.forget(self._new_habit[1])
+            self._new_habit = (0, [])
         for save in self._current.values():
             if save.writes.get(write.path) is write:
                 save.open.discard(write)
                 save.torn.add(write)
                 save.at = max(save.at, now)
+
+    def renamed(self, write: Change, now: float) -> None:
+        """Call before it is withdrawn from its old path."""
+        save = self._current.get(self._stream_of(write.path))
+        had_counted = bool(save and save.last_cut and save.last_cut.sign and write not in save.unsealed)
+        self._habits.note_rename(write, now, had_counted=had_counted)
 
     def withdraw(self, write: Change) -> bool:
         """Forgets a write that turned out to be a log, or was deleted. Returns whether no cut has it."""
@@ -118,10 +129,14 @@ class SaveDetector:
         now, stream = removal.began, self._stream_of(removal.path)
         self.advance(now)
         save = self._current.get(stream)
-        if save and (save.is_quiet or self._undoes(save, removal)):
+        if save and ((save.is_quiet and not signs.awaited(save.writes, self._habits)) or self._undoes(save, removal)):
             self._close(save, now)
         save = self._save_in(stream, now)
         save.unsealed[removal], save.at, removal.save = None, now, save.id
+        if removal.moved_to and removal.is_folder:  # other ranks may know their parts only by the old name
+            counted_by, mark = self._marks.get(group := names.group_of(removal.path), ("", None))
+            if mark and names.is_within(counted_by, removal.path) and self._habits.is_a_draft(counted_by):
+                save.drafts[group] = mark
 
     def advance(self, now: float) -> None:
         for save in self._current.values():
@@ -151,14 +166,18 @@ class SaveDetector:
                 cut.sign = "quiet"
             elif stopped_at and cut.at > stopped_at and not cut.lacks_something and not is_in_a_numbered_folder:
                 cut.sign = "stop"
-        for stream in {*self._current, BACKGROUND_STREAM} if is_well else ():
+        for stream, save in self._current.items() if is_well else ():
             # A save that is whole and empty, so that a torn one before it does not take all the rest along.
-            if stream in self._current and not self._is_sound(self._current[stream]):
+            if save.last_cut and not save.last_cut.is_whole:
                 self._seal(Save(self._next_id(now), stream, now, now), "end")
+
+    def add_at_the_end(self, writes: Iterable[Change], now: float) -> None:
+        """Makes finished files count that no save has, after the script has ended well."""
+        self._seal(Save(self._next_id(now), MAIN_STREAM, now, now, unsealed=dict.fromkeys(writes)), "end")
 
     def marks_of(self, save: Save) -> dict[str, Mark]:
         """Returns where the save stands in each series or folder that it writes to."""
-        marks: dict[str, Mark] = {}
+        marks = dict(save.drafts)
         for path, write in save.writes.items():
             item, group = names.item_of(path), names.group_of(path)
             counted_by, mark = self._marks.get(group, ("", None))
@@ -226,9 +245,20 @@ class SaveDetector:
         if save.is_quiet:
             marked = names.parent_of(write.path) if signs.is_a_marker(write.path) else None
             is_its_marker = marked is not None and any(names.is_within(path, marked) for path in save.writes)
-            is_a_draft = any(names.pattern_of(path) in self._habits.drafts for path in save.writes)
+            is_a_draft = any(map(self._habits.is_a_draft, save.writes))
             return not (is_in_its_folder or is_its_marker or (is_a_draft and write.arrived))
         return self._is_a_newer_folder(save, write)
+
+    def _is_in_the_middle_of(self, save: Save, write: Change) -> bool:
+        """Whether the save still awaits a file, and this is that file or a mere note, as a heartbeat is."""
+        is_a_note = not names.is_weights(write.path) and not names.item_of(names.parent_of(write.path))
+        others = {path: each for path, each in save.writes.items() if path != write.path} if is_a_note else save.writes
+        if not (awaited := signs.awaited(others, self._habits)):
+            return False
+        if is_a_note:
+            return not self._habits.are_saved_together(write.path, awaited) or write.path not in save.writes
+        is_later = any(save.series.get(each.series, each.path) != each.path for each in names.members_along(write.path))
+        return names.pattern_of(write.path) in awaited and write.path not in save.writes and not is_later
 
     def _is_a_later_member(self, member: names.Member, write: Change, save: Save) -> bool:
         item, is_folder, pause = names.item_of(write.path), member.path != write.path, write.began - save.at
@@ -288,12 +318,12 @@ class SaveDetector:
             self._seal(save)
         if (cut := save.last_cut) and not cut.sign and save.writes:
             is_held_back = save.is_quiet and not signs.may_end_in_quiet(save.writes, self._habits)
-            is_held_back |= any(names.pattern_of(each.path) in self._habits.drafts for each in cut.changes[-1:])
+            is_held_back |= any(self._habits.is_a_draft(each.path) for each in cut.changes[-1:])
             cut.sign = None if is_held_back or (cut.lacks_something and save.open) else "repeat"
         del self._current[save.stream]
         if save.writes and not any(each.content and each.content.state == "torn" for each in save.writes.values()):
-            if self._habits.learn(save.writes):
-                self._new_habit = (save.id, list(save.writes))
+            self._habits.learn(save.writes)
+            self._new_habit = (save.id, list(save.writes))
             self._note_a_repeat(save, is_soon=now < save.at + SECONDS_OF_QUIET)
         return trailing
 
@@ -324,15 +354,12 @@ class SaveDetector:
 
     def _drop_a_half_done_deletion(self, save: Save, now: float) -> None:
         """The script may have died while it removed a folder, file by file."""
-        folders = [each.path for each in save.unsealed if each.is_folder and not each.content]
+        folders = {each.path for each in save.unsealed if each.is_folder and not each.content}
         for change in list(save.unsealed):
-            is_in_a_folder = "/" in change.path and not any(names.is_within(change.path, each) for each in folders)
+            is_in_a_folder = "/" in change.path and folders.isdisjoint(names.lineage(change.path))
             is_a_sign = signs.says_incomplete(change.path) or change.moved_to
             if not change.content and is_in_a_folder and not is_a_sign and now < change.began + SECONDS_TO_LIVE_ON:
                 del save.unsealed[change]
-
-    def _is_sound(self, save: Save) -> bool:
-        return save.last_cut is None or save.last_cut.is_whole
 
     def _seal(self, save: Save, sign: Sign | None = None) -> None:
         found, lacks_something = signs.sign_of(save.writes, self._habits)

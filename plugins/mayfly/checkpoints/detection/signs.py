@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from mayfly.checkpoints import names
-from mayfly.checkpoints.detection.changes import Change, Sign
+from mayfly.checkpoints.detection.changes import SECONDS_TO_LIVE_ON, Change, Sign
 
 # Of torch.distributed.checkpoint, Hugging Face's Trainer, Orbax, and for scripts of one's own.
 _MARKERS = {".metadata", "trainer_state.json", "commit_success.txt", "_SUCCESS", "DONE", ".done", ".complete"}
@@ -18,7 +18,8 @@ _DRAFT = re.compile(
 )
 _HOLDS_A_WHOLE_SAVE = re.compile(r"^(?:last|latest|best|checkpoint|ckpt|state|snapshot)\b|\.ckpt$", re.IGNORECASE)
 _ONE_OF_SEVERAL = re.compile(r"[0-9]+[-_]of[-_]0*([0-9]+)")
-_SHAPES_REMEMBERED, _PATTERNS_COMPARED = 32, 50
+_ONLY_AT_TIMES = re.compile("best", re.IGNORECASE)
+_SAVES_REMEMBERED, _PATTERNS_COMPARED = 3, 50
 
 Writes = dict[str, Change]  # by path, in the order in which they began
 
@@ -28,39 +29,64 @@ class Habits:
     """What the script's earlier saves wrote, digits aside."""
 
     known: set[str] = field(default_factory=set)  # every pattern that was finished once
-    drafts: set[str] = field(default_factory=set)  # the patterns that it renames into place
-    _shapes: list[Counter[str]] = field(default_factory=list)
+    # The patterns that it renames into place. One that is written again before its time here was only moved aside.
+    drafts: dict[str, float] = field(default_factory=dict)
+    _shapes: dict[str, list[Counter[str]]] = field(default_factory=dict)  # of the last saves that had each pattern
 
-    def learn(self, paths: Collection[str]) -> bool:
-        """Returns whether no earlier save was like it."""
+    def learn(self, paths: Collection[str]) -> None:
         shape = Counter(map(names.pattern_of, paths))
-        is_new = shape not in self._shapes
         self.known.update(shape)
-        self._shapes = [*(each for each in self._shapes if each != shape), shape][-_SHAPES_REMEMBERED:]
-        return is_new
+        for pattern in shape:
+            self._shapes[pattern] = [*self._shapes.get(pattern, ()), shape][-_SAVES_REMEMBERED:]
 
     def forget(self, paths: Collection[str]) -> None:
-        shape = Counter(map(names.pattern_of, paths))
-        self._shapes = [each for each in self._shapes if each != shape]
+        """Takes back the last `learn`."""
+        for pattern in set(map(names.pattern_of, paths)):
+            del self._shapes[pattern][-1:]
 
     def has_seen(self, path: str) -> bool:
-        return any(names.pattern_of(path) in shape for shape in self._shapes)
+        return bool(self._shapes.get(names.pattern_of(path)))
+
+    def are_saved_together(self, path: str, patterns: Collection[str]) -> bool:
+        shapes = self._shapes.get(names.pattern_of(path), ())
+        return bool(shapes) and all(not shape.keys().isdisjoint(patterns) for shape in shapes)
+
+    def is_a_draft(self, path: str) -> bool:
+        return bool(self.drafts) and names.pattern_of(path) in self.drafts
+
+    def note_rename(self, write: Change, now: float, *, had_counted: bool) -> None:
+        pattern = names.pattern_of(write.path)
+        if not write.is_new or pattern in self.known:
+            return
+        if _DRAFT.search(write.path):
+            self.drafts[pattern] = 0
+        elif not had_counted and not ((item := names.item_of(write.path)) and not item.is_bare):
+            waited = now - write.at
+            self.drafts[pattern] = now + waited * (waited > SECONDS_TO_LIVE_ON)
+
+    def note_write(self, write: Change) -> None:
+        """What is overwritten, or replaced as soon as it has been renamed, is no draft."""
+        pattern = names.pattern_of(write.path)
+        is_kept_until_the_next = not write.is_new or write.began < self.drafts.get(pattern, 0)
+        if is_kept_until_the_next and pattern in self.drafts and not _DRAFT.search(write.path):
+            del self.drafts[pattern]
 
     def missing(self, writes: Writes, after: Collection[str], *, in_any_order: bool) -> list[str]:
-        """Returns the patterns that have always followed the paths in `after`, and are not all there yet."""
+        """Returns the patterns that have lately always followed the paths in `after`, and are not all there yet."""
         expected: Counter[str] = Counter()
         by_pattern = {names.pattern_of(path): path for path in after}
         for pattern, path in list(by_pattern.items())[-_PATTERNS_COMPARED:]:
             item = names.item_of(names.parent_of(path)) if in_any_order else None
             folder = f"{names.pattern_of(item.path)}/" if item else None
             usual: Counter[str] | None = None
-            for shape in (each for each in self._shapes if pattern in each):
+            for shape in self._shapes.get(pattern, ()):
                 start = list(shape).index(pattern)
                 rest = Counter(
                     {
                         other: count
                         for index, (other, count) in enumerate(shape.items())
-                        if index >= start or (folder and other.startswith(folder))
+                        if (index >= start or (folder and other.startswith(folder)))
+                        and (_ONLY_AT_TIMES.search(pattern) or not _ONLY_AT_TIMES.search(other))
                     }
                 )
                 usual = rest if usual is None else usual & rest
@@ -112,7 +138,7 @@ def sign_of(writes: Writes, habits: Habits) -> tuple[Sign | None, bool]:
         missing = [each for each in missing if not names.is_within(each, names.pattern_of(vouched[1]))]
     if item and (vouched or is_a_numbered_file):  # it is complete without the best.pt that may follow
         missing = [each for each in missing if names.item_of(each.replace("#", "0"))]
-    if missing or names.pattern_of(last.path) in habits.drafts:
+    if missing or habits.is_a_draft(last.path):
         return None, True
     if vouched:
         return vouched[0], False
@@ -128,10 +154,31 @@ def sign_of(writes: Writes, habits: Habits) -> tuple[Sign | None, bool]:
 
 
 def may_end_in_quiet(writes: Writes, habits: Habits) -> bool:
-    """A rank may wait long for the others before it writes its usual marker, or renames its draft."""
-    if any(names.pattern_of(path) in habits.drafts for path in writes):
-        return False
-    return not any(map(is_a_marker, habits.missing(writes, writes, in_any_order=False)))
+    """A rank may wait long for the others before it renames its draft, or writes the rest of its save."""
+    return not any(map(habits.is_a_draft, writes)) and not awaited(writes, habits)
+
+
+def awaited(writes: Writes, habits: Habits) -> list[str]:
+    """Returns the patterns of the usual files without which the save would be half of one, however long they take."""
+    if not (missing := habits.missing(writes, writes, in_any_order=False)):
+        return []
+    begun, has_overwritten = set(map(names.pattern_of, writes)), not all(each.is_new for each in writes.values())
+    is_numbered = any(map(names.item_of, writes))
+
+    def is_needed(pattern: str) -> bool:
+        example = pattern.replace("#", "0")
+        if is_a_marker(pattern) or ((item := names.item_of(example)) and item.path != example and is_numbered):
+            return True
+        return bool(item) == is_numbered and names.is_weights(pattern) and (has_overwritten or pattern not in begun)
+
+    return list(filter(is_needed, missing))
+
+
+def is_a_stranger(write: Change, habits: Habits) -> bool:
+    """Whether nothing suggests that other files depend on this one."""
+    return not (
+        write.is_known or names.is_weights(write.path) or habits.is_a_draft(write.path) or _DRAFT.search(write.path)
+    )
 
 
 def _has_its_marker(folder: str, writes: Writes) -> bool:

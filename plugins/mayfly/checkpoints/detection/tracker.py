@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from mayfly.checkpoints import names
-from mayfly.checkpoints.detection.changes import NO_SIGN, SECONDS_TO_LIVE_ON, STILL_OPEN, Change, Cut
+from mayfly.checkpoints.detection.changes import NO_SIGN, SECONDS_TO_LIVE_ON, STILL_OPEN, TORN_SAVE, Change, Cut
 from mayfly.checkpoints.detection.files import FileStates
-from mayfly.checkpoints.detection.journal import Journal
+from mayfly.checkpoints.detection.journal import Journal, finished_writes, stands_alone
 from mayfly.checkpoints.detection.open_files import Moment, OpenFiles
 from mayfly.checkpoints.detection.pins import PINS, Pins
 from mayfly.checkpoints.detection.room import Room
@@ -52,7 +52,7 @@ class Tracker:
         self.lock = threading.RLock()
         self.journal, self.pins, self._habits = Journal(), Pins(results), Habits()
         self._detector = SaveDetector(self._habits, self._add)
-        self.files = FileStates(results / "checkpoints", self.pins, self._detector, self._habits, self.now)
+        self.files = FileStates(results / "checkpoints", self.pins, self._detector, self.now)
         self.room = Room(self.pins, self.files, self.journal, self.lock, self.now)
         self.ending: Ending | None = None
         self._now = self._seen_until = self._listed_at = self._list_seconds = 0.0
@@ -112,6 +112,8 @@ class Tracker:
                 is_undisturbed = writes and not any(interrupted.writers_of(each.path) for each in writes)
                 if ending == "well" or (ending == "stopped" and is_undisturbed and not self._raised(cut, stopped_at)):
                     cut.needs_proof = False
+            if ending == "well" and (rest := self._finished_and_uncounted()):
+                self._detector.add_at_the_end(rest, ended_at)
 
     def is_believed(self, cut: Cut) -> bool:
         return cut.sign is not None and self.is_closed(cut)
@@ -193,22 +195,30 @@ class Tracker:
         return sorted(began.values())
 
     def unsaved(self) -> dict[str, str]:
-        """Returns why files that lie in the folder are in no save that counts, by path."""
-        reasons = dict(self.files.unstorable)
-        believed = {cut.save: cut.id for cut in self.journal.cuts if self.is_believed(cut)}
-        latest = {cut.stream: cut.id for cut in self.journal.cuts if self.is_believed(cut)}
-        for write in self.files.writes.values():
-            if write.content and write.content.state in {"torn", "open"}:
-                reasons[write.path] = write.content.fault or STILL_OPEN
-        for cut in self.journal.cuts:
-            if cut.id > believed.get(cut.save, 0) and cut.id > latest.get(cut.stream, 0):
-                why = NO_SIGN if self.is_closed(cut) else "its save was not finished"
-                for write in (each for each in cut.changes if self.files.writes.get(each.path) is each):
-                    reasons.setdefault(write.path, why)
-        for save in self._detector.in_progress:
-            for path in save.writes:
-                reasons.setdefault(path, "its save never pauses")
+        """Returns why files that lie in the folder are in no save that counts, by path. The causes come first."""
+        reasons, uncounted = dict(self.files.unstorable), self._uncounted()
+        broken = [each for each in uncounted if each.content and each.content.state in {"torn", "open"}]
+        reasons |= {each.path: (each.content and each.content.fault) or STILL_OPEN for each in broken}
+        by_save = {
+            cut.save: NO_SIGN if self.is_closed(cut) else "its save was not finished" for cut in self.journal.cuts
+        }
+        by_save |= {save.id: "its save never pauses" for save in self._detector.in_progress}
+        for write in uncounted:
+            reasons.setdefault(write.path, TORN_SAVE if self.ending == "well" else by_save.get(write.save, TORN_SAVE))
         return reasons
+
+    def _uncounted(self) -> list[Change]:
+        newest = {cut.stream: cut for cut in self.journal.cuts if self.is_believed(cut)}
+        counted = set(finished_writes(step for cut in newest.values() for step in self.journal.steps_to(cut)))
+        return [each for each in self.files.writes.values() if each.began and each not in counted]
+
+    def _finished_and_uncounted(self) -> list[Change]:
+        """Returns what was left out with a file that has since proved whole, or has been deleted."""
+        uncounted, torn = self._uncounted(), dict[int, list[Change]]()
+        for write in uncounted:
+            if write.content and write.content.state != "finished":
+                torn.setdefault(write.save, []).append(write)
+        return [each for each in uncounted if stands_alone(each, torn.get(each.save, ()))]
 
     def _add(self, cut: Cut) -> None:
         self.journal.cuts.append(cut)
