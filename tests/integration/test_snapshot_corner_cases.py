@@ -332,3 +332,18 @@ def test_each_folder_that_rank_0_alone_renames_into_place_counts_with_every_rank
         pair = pair.restart()
 
         assert contents(pair.first.folder) == {f"checkpoint-{step}/shard-{number}": str(step) for number in "01"}
+
+
+def test_a_save_of_which_one_ranks_writer_was_killed_is_not_stored_when_the_script_goes_on(tmp_path):
+    pair = Gang(tmp_path, size=2, keep=None)
+    for step in "123":
+        pair.first.write({f"step-{step}/shard-0": step})
+        with pair.ranks[1].writing(f"step-{step}/shard-1") as close:
+            pair.wait()
+            if step != "2":
+                close(step)
+                pair.wait()
+        pair.upload(QUIET)
+        pair.upload(QUIET)
+
+    assert restored(pair) == {f"step-{step}/shard-{number}": step for step in "13" for number in "01"}

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -193,3 +194,36 @@ def test_half_a_save_never_comes_back_and_all_that_was_kept_does(tmp_path, seed)
         restored = [contents(rank.folder) for rank in script.gang.ranks]
         assert restored == restored[:1] * script.gang.size
         script.check(restored[0])
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_no_snapshot_lacks_a_ranks_part_though_the_ranks_look_report_and_upload_at_random_times(tmp_path, seed):
+    choose, gang = random.Random(seed), Gang(tmp_path, size=2)
+    reported = {rank.number: rank.state() for rank in gang.ranks}
+
+    def let_pass(seconds):
+        gang.clock.now += seconds
+        for rank in gang.ranks:
+            for _ in range(choose.randint(0, 3)):
+                rank.tracker.look()
+            if choose.random() < 0.5:
+                reported[rank.number] = rank.state()
+            if gang.round and choose.random() < 0.5 and rank.uploader.is_asked(gang.round):
+                rank.uploader.step(gang.round)
+        gang.coordinator.step(reported)
+        for snapshot in gang.store.snapshots()[:1]:
+            assert set(Counter(each.path.partition("/")[0] for each in snapshot.entries).values()) <= {3}
+
+    for folder in (f"step-{step}" for step in range(8)):
+        for rank in choose.sample(gang.ranks, 2):
+            rank.write({f"{folder}/__{rank.number}_0.distcp": "shard"})
+            let_pass(choose.choice([0, 0.1]))
+        gang.first.write({f"{folder}/.metadata.tmp": "index"})
+        let_pass(0)
+        gang.first.rename(f"{folder}/.metadata.tmp", f"{folder}/.metadata")
+        for _ in range(choose.randint(3, 7)):
+            let_pass(0.3)
+    for _ in range(100):
+        let_pass(1)
+
+    assert gang.stored() == ["step-5", "step-6", "step-7"]

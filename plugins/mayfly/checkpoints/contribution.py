@@ -1,7 +1,7 @@
 """One rank's share of the snapshots: which of its files to upload first, and the part that lists them."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -234,7 +234,7 @@ class Contribution:
     ) -> Part:
         files = self.tracker.files
         logs = [each for path, each in self._logs.items() if path in files.logs and each.attempt == self._attempt]
-        layers = [Layer("", 0, logs, [])]
+        layers = [Layer("", 0, [*logs, *map(self._entry, self._torn_parts())], [])]
         for stream, own in steps.items():
             for step in own:
                 writes = [each for each in step.changes if each in listed]
@@ -244,6 +244,15 @@ class Contribution:
                 anew = {folder for each in writes for folder in files.cleared.intersection(names.lineage(each.path))}
                 layers.append(Layer(stream, step.cut, entries, [*removals, *(Removal(each, 0) for each in anew)]))
         return Part(FORMAT, inventory, layers, list(files.spared), self._repairs)
+
+    def _torn_parts(self) -> Iterator[Change]:
+        """Listed as not stored, these keep the other ranks' parts of an earlier numbered folder out of the snapshot."""
+        writes = self.tracker.files.writes.values() if self._size > 1 else ()
+        for write in (each for each in writes if each.content and each.content.fault and not each.is_a_stranger):
+            if write.is_new and (item := names.item_of(names.parent_of(write.path))) and not item.is_bare:
+                others = filter(None, (names.item_of(each.path) for each in writes))
+                if any(each.series == item.series and each.numbers > item.numbers for each in others):
+                    yield write
 
     def _stage(self, writes: Sequence[Change], *, logs: bool) -> _Staged:
         """Links the files into a folder of their own. Raises OverwrittenError."""
