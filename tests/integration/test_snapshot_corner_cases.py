@@ -30,13 +30,6 @@ def restored(gang):
     return contents(gang.restart().first.folder)
 
 
-def redirect(gang, path, text):
-    """As `python tool.py > path`: the file is closed by its writer's exit."""
-    with gang.first.writing(path) as close:
-        gang.wait(0.3)
-        close(text)
-
-
 @pytest.mark.parametrize("ending", [None, "stopped"])
 def test_a_save_that_the_script_moves_aside_before_the_next_is_no_draft(gang, ending):
     for epoch in "1234":
@@ -52,7 +45,7 @@ def test_a_save_that_the_script_moves_aside_before_the_next_is_no_draft(gang, en
 
 def test_a_redirected_file_and_its_neighbours_are_there_after_a_good_end(gang):
     gang.first.write({"run/tokenizer.model": "t"})
-    redirect(gang, "run/requirements.txt", "torch")
+    gang.first.redirect("run/requirements.txt", "torch")
     gang.upload(QUIET)
     for epoch in "123":
         save(gang, {"run/last.pt": epoch})
@@ -89,10 +82,8 @@ def test_a_killed_companion_takes_the_final_model_along_and_both_are_named(gang)
 
 def test_a_text_that_a_short_program_printed_comes_back_with_its_neighbours(gang):
     gang.first.write({"run/tokenizer.model": "t"})
-    with gang.first.writing("run/requirements.txt"):
-        gang.wait(0.3)
-        (gang.first.folder / "run/requirements.txt").write_text("torch\n")
-    redirect(gang, "run/unproven", "no end of line")
+    gang.first.redirect("run/requirements.txt", "torch\n")
+    gang.first.redirect("run/unproven", "no end of line")
     for epoch in "12":
         gang.upload(QUIET)
         save(gang, {"run/last.pt": epoch})
@@ -347,3 +338,78 @@ def test_a_save_of_which_one_ranks_writer_was_killed_is_not_stored_when_the_scri
         pair.upload(QUIET)
 
     assert restored(pair) == {f"step-{step}/shard-{number}": step for step in "13" for number in "01"}
+
+
+@pytest.mark.parametrize("path", ["model.pt", "last/model.pt"])
+def test_a_script_that_deletes_its_save_before_it_writes_the_next_has_them_stored(gang, path):
+    for step in "123456":
+        shutil.rmtree(gang.first.folder / "last", ignore_errors=True)
+        (gang.first.folder / path).unlink(missing_ok=True)
+        gang.first.write({path: step})
+        gang.upload(7)
+
+    assert restored(gang) in [{path: "5"}, {path: "6"}]
+
+
+@pytest.mark.parametrize("last", [3, 4, 5])
+def test_shards_agree_at_the_save_with_which_they_get_a_stream_of_their_own(pair, last):
+    for step in range(1, last + 1):
+        pair.first.write({"shard-0.pt": str(step)})
+        if step < last:
+            pair.ranks[1].write({"shard-1.pt": str(step)})
+            pair.upload(3)
+            pair.upload(3)
+    with pair.ranks[1].writing("shard-1.pt"):
+        for _ in range(3):
+            pair.upload(3)
+        found = restored(pair)
+
+    assert found["shard-0.pt"] == found["shard-1.pt"]
+
+
+def test_rank_0s_restored_copy_of_another_ranks_shard_does_not_win_in_a_rename(pair):
+    for step in "12":
+        for rank in pair.ranks:
+            rank.write({f"last/shard-{rank.number}": step})
+        pair.upload(QUIET)
+        pair.upload(100)
+        pair = pair.restart() if step == "1" else pair
+    pair.first.rename("last", "final")
+    pair.end("well")
+
+    assert pair.publish() == {"final/shard-0": "2", "final/shard-1": "2"}
+
+
+def test_a_resumed_run_keeps_the_older_members_that_are_artifacts(tmp_path):
+    first = Gang(tmp_path / "first", globs=["adapter-*"])
+    files = {f"adapter-step-{step}.pt": step for step in "1234"}
+    for path, text in files.items():
+        save(first, {path: text})
+    second = Gang(tmp_path / "second", globs=["adapter-*"])
+
+    second.checkpoints.copy_from_run(first.checkpoints)
+
+    assert {each.path for each in second.store.snapshots()[0].entries} == set(files)
+
+
+def test_a_log_that_was_left_out_and_comes_in_again_is_still_in_storage(gang):
+    gang.first.write({"step-1/train.log": "1"})
+    gang.upload(QUIET)
+    gang.first.write({"step-2/status.json": "2"})
+    gang.upload(QUIET)
+    for step in "345":
+        save(gang, {"last.pt": step})
+    gang.end("well")
+
+    assert gang.publish() == contents(gang.first.folder)
+
+
+def test_a_text_file_that_a_kill_cut_at_a_lines_end_is_not_whole(gang):
+    save(gang, {"vocab.txt": "a\nb\nc\n"})
+    save(gang, {"vocab.txt": "a\nb\nd\n"})
+    with gang.first.writing("vocab.txt"):
+        (gang.first.folder / "vocab.txt").write_text("a\n")
+        gang.wait()
+    gang.upload(QUIET)
+
+    assert restored(gang) == {"vocab.txt": "a\nb\nd\n"}

@@ -100,7 +100,9 @@ class Processes:
         for pid in self.pids:
             for descriptor in Path(f"/proc/{pid}/fd").glob("*") if pid != os.getpid() else ():
                 info = Path(f"/proc/{pid}/fdinfo/{descriptor.name}").read_text()
-                lines.append(f"{pid} {re.search(r'flags:.(.*)', info)[1]} l-wx 3 -> {descriptor.readlink()}")
+                lines.append(
+                    f"{pid} {re.search(r'flags:.(.*)', info)[1]} l-wx {descriptor.name} -> {descriptor.readlink()}"
+                )
             lines += [f"l /proc/{pid}/exe -> python"] if Path(f"/proc/{pid}/exe").exists() else []
         return OpenFiles.parse("\n".join(lines), self.folder)
 
@@ -165,6 +167,18 @@ class Rank:
             finally:
                 writer.kill()
         self.processes.pids.remove(writer.pid)
+
+    def redirect(self, path, text):
+        """As `program > path` does: the file is closed by its writer's end."""
+        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        with (self.folder / path).open("w") as file:
+            command = [sys.executable, "-IS", "-c", "import os; os.write(2, b'.'); os.write(1, os.read(0, 999))"]
+            program = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file, stderr=subprocess.PIPE, text=True)
+        program.stderr.read(1)
+        self.processes.pids.add(program.pid)
+        self.gang.wait(0.3)
+        program.communicate(text)
+        self.processes.pids.remove(program.pid)
 
     def look(self):
         """As often as it takes to pin a file, ask who writes it, and copy it."""

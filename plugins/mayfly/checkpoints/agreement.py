@@ -4,12 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mayfly.checkpoints import names
-from mayfly.checkpoints.model import MAIN_STREAM, Choice, CutSummary, Inventory, Mark, Position, Snapshot
+from mayfly.checkpoints.model import (
+    MAIN_STREAM,
+    SECONDS_OF_ONE_SAVE,
+    Choice,
+    CutSummary,
+    Inventory,
+    Mark,
+    Position,
+    Snapshot,
+)
 
 # Until a series has shown which ranks add to it, the others get this long to begin their parts.
 _SECONDS_FOR_A_FIRST_PART = 5
 _SECONDS_AFTER_A_MARKER = 1
-_SECONDS_OF_ONE_SAVE = 10
 _SECONDS_FOR_A_LATE_PART = 60
 _SAVES_OUT_OF_STEP = 3  # ranks that are so far apart each save at their own pace
 
@@ -107,9 +115,16 @@ class _Rank:
 
     def nearest_to(self, cut: CutSummary) -> CutSummary | None:
         """Returns its own save that is closest in time. Names need not show which saves belong together."""
-        own = (each for each in (*self.agreed.values(), *self.inventory.cuts) if each.stream == MAIN_STREAM)
-        near = [each for each in own if abs(each.began - cut.began) < _SECONDS_OF_ONE_SAVE]
+        own = (
+            each for each in (*self.agreed.values(), *self.inventory.cuts) if each.stream in {MAIN_STREAM, cut.stream}
+        )
+        near = [each for each in own if abs(each.began - cut.began) < SECONDS_OF_ONE_SAVE]
         return min(near, key=lambda each: (abs(each.began - cut.began), abs(each.at - cut.at)), default=None)
+
+    def agreed_count(self, stream: str, group: str) -> int:
+        """Returns its saves in the group up to the last snapshot. A stream's first ones were in the main stream."""
+        mark = _mark_in(self.agreed.get(stream), group) or _mark_in(self.agreed.get(MAIN_STREAM), group)
+        return mark.count if mark else 0
 
     def _writes_the_same_files(self, cut: CutSummary) -> bool:
         closed = [each for each in (*self.agreed.values(), *self.inventory.cuts) if each.state != "open"]
@@ -134,8 +149,8 @@ class _Rank:
 
     def _has_kept_pace(self, group: str, mark: Mark, cut: CutSummary, owner: "_Rank") -> bool:
         """For names that do not show which saves belong together: both ranks have saved as often since they agreed."""
-        saves = _saves_since(mark, owner.agreed.get(cut.stream), group)
-        own = [_saves_since(each, self.agreed.get(other.stream), group) for other, each in self._marks(group)]
+        saves = mark.count - owner.agreed_count(cut.stream, group)
+        own = [each.count - self.agreed_count(other.stream, group) for other, each in self._marks(group)]
         if saves and (nearest := self.nearest_to(cut)) and nearest.state == "open" and group in nearest.marks:
             return False
         if not saves or saves in own or abs(saves - max(own, default=0)) >= _SAVES_OUT_OF_STEP:
@@ -146,7 +161,8 @@ class _Rank:
         )
         if is_at_it or self.inventory.ended_well:
             return not is_at_it
-        if self._has_overwritten_along(owner, group, mark.grace):
+        is_level = self.agreed_count(cut.stream, group) == owner.agreed_count(cut.stream, group) > 1
+        if is_level or self._has_overwritten_along(owner, group, mark.grace):
             return False
         is_unrecorded = any(group in each.marks for each in self.inventory.cuts) and not any(
             group in each.marks for each in self.agreed.values()
@@ -171,7 +187,7 @@ class _Rank:
             each.stream == MAIN_STREAM
             and each.id > done
             and (each.state in {"open", "closed"} or each is self.nearest_to(cut))
-            and cut.began - _SECONDS_OF_ONE_SAVE < each.began < cut.at + _SECONDS_AFTER_A_MARKER
+            and cut.began - SECONDS_OF_ONE_SAVE < each.began < cut.at + _SECONDS_AFTER_A_MARKER
             and not any(mark.count > cut.marks[group].count for group, mark in each.marks.items() if group in cut.marks)
             for each in self.inventory.cuts
         )
@@ -181,7 +197,7 @@ class _Rank:
         agreed = owner.agreed.get(cut.stream)
         before = [owner.stored_at.get(group) for group, mark in cut.marks.items() if mark != _mark_in(agreed, group)]
         has_saved_along = any(
-            own[0] == other[0] and abs(own[1] - other[1]) < _SECONDS_OF_ONE_SAVE
+            own[0] == other[0] and abs(own[1] - other[1]) < SECONDS_OF_ONE_SAVE
             for other in filter(None, before)
             for own in self.stored_at.values()
         )
@@ -223,7 +239,7 @@ def _is_vouched_for(cut: CutSummary, others: Sequence[_Rank]) -> bool:
     """Whether another rank has written the marker of this save."""
     return any(
         each.state == "marked"
-        and each.at > cut.began - _SECONDS_OF_ONE_SAVE
+        and each.at > cut.began - SECONDS_OF_ONE_SAVE
         and any(
             group in each.marks and (each.marks[group].numbers, each.marks[group].writes) == (mark.numbers, mark.writes)
             for group, mark in cut.marks.items()
@@ -235,8 +251,3 @@ def _is_vouched_for(cut: CutSummary, others: Sequence[_Rank]) -> bool:
 
 def _mark_in(cut: CutSummary | None, group: str) -> Mark | None:
     return cut.marks.get(group) if cut else None
-
-
-def _saves_since(mark: Mark, agreed: CutSummary | None, group: str) -> int:
-    before = _mark_in(agreed, group)
-    return mark.count - (before.count if before else 0)

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mayfly.checkpoints import agreement, names, selection
-from mayfly.checkpoints.model import FORMAT, Choice, Entry, Inventory, Part, Removal, Snapshot
+from mayfly.checkpoints.model import FORMAT, SECONDS_OF_ONE_SAVE, Choice, Entry, Inventory, Part, Removal, Snapshot
 from mayfly.checkpoints.selection import Retention
 from mayfly.errors import ConflictError
 from mayfly.storage import trees
 
-_SECONDS_OF_ONE_SAVE = 10
 _SAVES_NAMED = 5
 
 
@@ -63,8 +62,6 @@ def assemble(
     old = [moved for each in base if (moved := disk.after_removals(each))]
     new = [moved for each in written if (moved := disk.after_removals(each)) and not _was_pruned(moved, pruned)]
     entries = _overlay(old, new, result)
-    if not all(each.ended_well for each in inventories.values()):
-        entries = _without_early_logs(entries, inventories)
     present = {each for entry in entries for each in names.lineage(entry.path)}
     spared = {*previous.spared, *(each for part in parts.values() for each in part.spared)} & present
     result.snapshot.entries = entries
@@ -103,10 +100,11 @@ def _chosen_changes(parts: Mapping[int, Part], choice: Choice) -> tuple[list[Ent
 
 def _withheld(previous: Snapshot, snapshot: Snapshot, inventories: Mapping[int, Inventory]) -> list[str]:
     """What an earlier attempt left unfinished stays so, until the script writes it anew."""
-    stale = {
-        each for entry in snapshot.entries if entry.attempt < snapshot.attempt for each in names.lineage(entry.path)
-    }
-    return sorted({*stale.intersection(previous.withheld), *agreement.disproved(inventories, snapshot)})
+    saved = [each for each in snapshot.entries if not each.is_log]
+    stale = {each for entry in saved if entry.attempt < snapshot.attempt for each in names.lineage(entry.path)}
+    is_done = all(each.ended_well for each in inventories.values())
+    early = () if is_done else _folders_with_only_logs(snapshot.entries, inventories)
+    return sorted({*stale.intersection(previous.withheld), *agreement.disproved(inventories, snapshot), *early})
 
 
 def _repaired(entries: list[Entry], parts: Mapping[int, Part]) -> list[Entry]:
@@ -167,7 +165,7 @@ class _Disk:
             return entry.at < removal.at
         # Ranks need not be in step: each may clear a folder before it writes its own part, or delete an old save early.
         if (rank, removal.path) in self._rewritten:
-            return entry.at < removal.at - _SECONDS_OF_ONE_SAVE
+            return entry.at < removal.at - SECONDS_OF_ONE_SAVE
         if removal.moved_to:
             return entry.at < removal.at + 1
         return entry.at < removal.at or names.member_at(removal.path) is not None
@@ -180,6 +178,9 @@ def _overlay(old: Sequence[Entry], new: Sequence[Entry], result: Assembly) -> li
     for entry in new:
         other = by_path.setdefault(entry.path, entry)
         if other is entry:
+            continue
+        if (entry.is_moved and not other.writes) or (other.is_moved and not entry.writes):
+            by_path[entry.path] = entry if entry.is_moved else other  # the renaming rank's own copy is the stale one
             continue
         if not _are_of_one_save(entry, other):
             by_path[entry.path] = entry if entry.position > other.position else other
@@ -206,18 +207,14 @@ def _are_of_one_save(one: Entry, other: Entry) -> bool:
         return False
     if one.is_log and other.is_log:
         return True
-    is_near = abs(one.at - other.at) < _SECONDS_OF_ONE_SAVE or names.item_of(one.path) is not None
+    is_near = abs(one.at - other.at) < SECONDS_OF_ONE_SAVE or names.item_of(one.path) is not None
     return is_near and one.writes == other.writes
 
 
-def _without_early_logs(entries: Sequence[Entry], inventories: Mapping[int, Inventory]) -> list[Entry]:
+def _folders_with_only_logs(entries: Sequence[Entry], inventories: Mapping[int, Inventory]) -> set[str]:
     """Among saves, a numbered folder that holds nothing but a log would look like one."""
     saved = {each for entry in entries if not entry.is_log for each in names.lineage(entry.path)}
     series = {names.group_of(path) for path in saved if names.member_at(path)}
     series.update(group for each in inventories.values() for group in each.groups)
-
-    def is_early(entry: Entry) -> bool:
-        item = names.item_of(names.parent_of(entry.path)) if entry.is_log else None
-        return item is not None and item.path not in saved and names.group_of(item.path) in series
-
-    return [each for each in entries if not is_early(each)]
+    items = filter(None, (names.item_of(names.parent_of(each.path)) for each in entries if each.is_log))
+    return {item.path for item in items if item.path not in saved and names.group_of(item.path) in series}

@@ -57,10 +57,14 @@ def is_provably_whole(file: Path, path: str) -> bool:
     with suppress(*_UNREADABLE):
         if path.endswith(".json") and file.stat().st_size <= _LARGEST_JSON:
             return isinstance(json.loads(file.read_bytes()), dict | list)
-        if not names.is_weights(path) and not names.item_of(path) and file.stat().st_size <= _LARGEST_TEXT:
-            with suppress(UnicodeDecodeError):  # as `pip freeze > FILE` leaves it
-                return file.read_bytes().decode().endswith("\n")
         return torch_zip.examine(file) == "complete"
+    return False
+
+
+def is_whole_lines(file: Path, path: str) -> bool:
+    with suppress(*_UNREADABLE):
+        is_small = file.stat().st_size <= _LARGEST_TEXT
+        return is_small and not names.is_weights(path) and file.read_bytes().decode().endswith("\n")
     return False
 
 

@@ -216,7 +216,11 @@ class Contribution:
         content = write.content
         assert content is not None
         entry = Entry(write.path, self._attempt, self._rank, write.at, write.save, content.stamp[1], content.stamp[0])
-        entry.link, entry.writes, entry.names = content.link, write.writes, content.mentions
+        entry.link, entry.writes, entry.names = (
+            content.link,
+            0 if content.is_restored else write.writes,
+            content.mentions,
+        )
         entry.is_pointer, entry.is_minor = bool(content.points_to), content.findings.is_minor
         entry.is_executable = content.is_executable
         if stored := content.stored:

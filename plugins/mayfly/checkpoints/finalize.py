@@ -97,7 +97,7 @@ class RunCheckpoints:
         if not snapshots:
             return []
         kept = selection.without(snapshots[0].entries, set(snapshots[0].withheld))
-        old = selection.outdated(kept, self.rules.keep and 2, snapshots[0].spared)
+        old = selection.to_prune(kept, replace(self.rules, keep=self.rules.keep and 2), snapshots[0].spared)
         wanted = [selection.without(kept, old), *(selection.restorable(each, self.rules) for each in snapshots[1:])]
         # Attempts no longer tell the saves apart, and two nodes' clocks may differ.
         saves = sorted({(each.attempt, each.save) for entries in wanted for each in entries})
@@ -164,7 +164,7 @@ class RunCheckpoints:
                     for e in layer.entries
                     if e.sha256 and names.title_of(e.path) not in taken and e.path not in taken
                 }
-        for title in dict.fromkeys(map(names.title_of, unproven)):
+        for title in dict.fromkeys((*map(names.title_of, unproven), *map(names.storable, newest.withheld))):
             _complain(f"checkpoints/{title} is stored, but was not known to be whole, so no run resumes from it.")
         return plain_files(unproven.values())[0]
 

@@ -11,6 +11,7 @@ from mayfly.storage.trees import File
 
 FORMAT = 2
 MAIN_STREAM = "main"
+SECONDS_OF_ONE_SAVE = 10  # what two ranks write within this time, they may have written together
 
 Position = tuple[int, float]  # the attempt, and the time in it
 Choice = dict[int, dict[str, "CutSummary"]]  # by rank and stream
@@ -51,7 +52,7 @@ class Entry:
     upload: str = ""  # the folder below checkpoints/ that holds its bytes
     stored_as: str = ""  # its path there, if that is another
     link: str = ""  # for a link: its target, from the checkpoint folder
-    writes: int = 1  # how often the rank has written this path in this attempt
+    writes: int = 1  # how often the rank has written this path in this attempt. 0: it only renamed a restored file.
     names: tuple[str, ...] = ()  # of the numbered files and folders that it mentions
     is_pointer: bool = False  # it holds a name and nothing else
     is_log: bool = False
@@ -189,7 +190,7 @@ class Snapshot:
     number: int
     entries: list[Entry] = field(default_factory=list, repr=False)
     spared: list[str] = field(default_factory=list)  # the script kept these while it deleted a later one
-    withheld: list[str] = field(default_factory=list)  # a rank has begun to add to these after all
+    withheld: list[str] = field(default_factory=list)  # numbered folders that are not whole after all
     pruned: dict[str, list[str]] = field(default_factory=dict)  # in this attempt: the uploads, by member
     agreed: Choice = field(default_factory=dict)
     id: str = ""

@@ -16,7 +16,8 @@ _BARE_NUMBER = re.compile(r"([0-9]+)((?:\.[A-Za-z]\w*)*)")
 _DIGITS = re.compile(r"[0-9a-f]{8,}|[0-9]+")
 _LOG = re.compile(
     r"(?:^|/)(?:events\.out\.tfevents|std(?:out|err))[^/]*$|\.(?:log(?:\.[0-9]+)?|out|err|wandb)$|(?:^|/)logs?$"
-    r"|(?<![a-z])(?:logs?|metrics?|monitor\w*|history|gpus?|smi|stats|usage)(?![a-z])[^/]*\.(?:csv|tsv|txt|jsonl)$"
+    r"|(?<![a-z])(?:logs?|metrics?|monitor\w*|history|smi|stats|usage|util\w*)(?![a-z])[^/]*\.(?:csv|tsv|txt|jsonl)$"
+    r"|(?:^|/)(?:gpus?|cpu|mem|memory)(?![a-z])[^/]*\.(?:csv|tsv|txt|jsonl)$"
     r"|(?:^|/)logs?/[^/]*\.(?:csv|tsv|txt|jsonl)$",
     re.IGNORECASE,
 )

@@ -22,12 +22,13 @@ POD_CODE = tuple(
         "storage/trees.py",
         "storage/upload.py",
         "storage/metrics/[a-z]*.py",
-        "checkpoints/[a-eg-z]*.py",  # all but finalize.py
+        "checkpoints/[a-z]*.py",
         "checkpoints/detection/[a-z]*.py",
         "gang/pod/[a-z]*.py",
         "gang/pod/*.sh",
     )
     for path in sorted(PACKAGE.glob(pattern))
+    if path.name != "finalize.py"  # which only Airflow and the commands run
 )
 
 

@@ -38,6 +38,7 @@ class Content:
     pin: Pin | None = None
     stored: Entry | None = None
     fault: str = ""  # why it is torn
+    is_restored: bool = False
     is_void: bool = False  # it turned out to be a log, or no file
 
     @property

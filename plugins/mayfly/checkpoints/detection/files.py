@@ -74,7 +74,7 @@ class FileStates:
                 self.logs[entry.path] = 0
                 continue
             stamp = (entry.size, entry.mtime_ns)
-            content = Content("finished", path=entry.path, stamp=stamp, link=entry.link, stored=entry)
+            content = Content("finished", path=entry.path, stamp=stamp, link=entry.link, stored=entry, is_restored=True)
             content.findings = contents.Findings(entry.names, "", entry.is_minor)
             self.writes[entry.path] = Change(entry.path, 0, content)
         self.rescan()
@@ -308,7 +308,7 @@ class FileStates:
             content.stamp = stamp  # `cp -p` sets the time after it has closed the file
         if file and contents.is_cut_short(file, path):
             self._tear(content, "it is cut short")
-        elif not has_lived and not (file and contents.is_provably_whole(file, path)):
+        elif not has_lived and not (file and (contents.is_provably_whole(file, path) or _was_printed(state, file))):
             self._tear(content, KILLED)
         else:
             content.state = "finished"
@@ -343,6 +343,8 @@ class FileStates:
         for each in self._below(path, self.logs, is_folder=is_folder):
             self.logs.pop(each, None)
         for each in self._below(path, self.writes, is_folder=is_folder):
+            if not moved_to and each in self.writes:
+                self._detector.deleted(self.writes[each], self._clock())
             if write := self.writes.pop(each, None) if moved_to else self._retire(each):
                 if moved_to:
                     self._detector.renamed(write, self._clock())
@@ -444,6 +446,12 @@ class FileStates:
                     self._found(f"{path}/{inside}")
             else:
                 self.unstorable[path] = NO_FILE
+
+
+def _was_printed(state: _Unfinished, file: Path) -> bool:
+    """Whether it is a new text that only its program's end could close, as after `pip freeze > FILE`."""
+    is_redirected = state.write.is_new and all(each.is_its_output for each in state.writers)
+    return is_redirected and contents.is_whole_lines(file, state.write.path)
 
 
 def _any_lives(writers: Iterable[Writer], listed: OpenFiles) -> bool:

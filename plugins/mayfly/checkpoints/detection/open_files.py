@@ -20,7 +20,7 @@ from mayfly.checkpoints import names
 _COPIERS = {"busybox", "coreutils", "cat", "cp", "dd", "gzip", "head", "install", "mv", "pigz", "rsync", "tail", "tar"}
 _COPIERS |= {"curl", "tee", "wget", "xz", "zip", "zstd"}
 _MONITORS = {"nvidia-smi", "dcgmi", "rocm-smi", "vmstat", "iostat", "mpstat", "pidstat", "sar", "top", "free"}
-_LINE = re.compile(r"(\d+) ([0-7]+) .*? -> (.*)")
+_LINE = re.compile(r"(\d+) ([0-7]+) .*?(\d+) -> (.*)")
 
 # stopping: just before the script got SIGTERM. killed: what Mayfly ended before its writer did.
 Moment = Literal["stopping", "killed"]
@@ -36,6 +36,7 @@ class Writer:
     pid: str
     program: str
     appends: bool
+    is_its_output: bool  # the standard one
 
     @property
     def is_a_copier(self) -> bool:
@@ -57,8 +58,9 @@ class OpenFiles:
         programs = dict(re.findall(r"(?m) /proc/(\d+)/exe -> (?:.*/)?(.*)$", text))
         found, prefix = cls(alive=set(programs)), as_listed(f"{folder}/")
         for match in filter(None, map(_LINE.fullmatch, text.split("\n"))):
-            if (path := as_listed(match[3])).startswith(prefix):
-                writer = Writer(match[1], programs.get(match[1], ""), bool(int(match[2], 8) & os.O_APPEND))
+            if (path := as_listed(match[4])).startswith(prefix):
+                appends = bool(int(match[2], 8) & os.O_APPEND)
+                writer = Writer(match[1], programs.get(match[1], ""), appends, is_its_output=match[3] == "1")
                 found.writers.setdefault(path.removeprefix(prefix), set()).add(writer)
         return found
 

@@ -21,7 +21,6 @@ class Room:
         self._pins, self._files, self._journal, self._lock, self._clock = pins, files, journal, lock, clock
         self.uploading: set[Content] = set()
         self.interrupt_the_upload: Callable[[], None] = lambda: None
-        self.has_given_way = False
         self.lacked_room_for_a_copy = False
         self._uncopied: dict[Content, None] = {}
         self._copier: threading.Thread | None = None
@@ -67,7 +66,7 @@ class Room:
         held = dict.fromkeys(each.content for each in (*self._journal.writes(), *self._files.writes.values()))
         for content in sorted(filter(None, held), key=lambda each: each in self.uploading):
             if content.pin and (content.pin.is_a_copy or not content.path) and content.stamp[0]:
-                content.pin, self.has_given_way = None, True
+                content.pin = None
                 if content in self.uploading:
                     self.interrupt_the_upload()
                     return

@@ -35,7 +35,7 @@ class Save:
     torn: set[Change] = field(default_factory=set)
     series: dict[str, str] = field(default_factory=dict)  # the member that it has of each
     folders: set[str] = field(default_factory=set)  # the numbered ones
-    drafts: dict[str, Mark] = field(default_factory=dict)  # the numbered folders that it renamed, by group
+    drafts: dict[str, Mark] = field(default_factory=dict)  # the folders that it renamed into place, by group
     rewrites: Counter[str] = field(default_factory=Counter)
     last_cut: Cut | None = None
     last_write: Change | None = None
@@ -52,6 +52,7 @@ class SaveDetector:
         self._marks: dict[str, tuple[str, Mark]] = {}  # by group: the path that it was last counted by
         self._first_paths: dict[str, str] = {}  # by numbered item
         self._new_habit: tuple[int, list[str]] = (0, [])  # a save and its paths, which may yet turn out to be torn
+        self._last_renamed: Change | None = None
         self._last_id = 0
 
     @property
@@ -114,6 +115,18 @@ class SaveDetector:
         save = self._current.get(self._stream_of(write.path))
         had_counted = bool(save and save.last_cut and save.last_cut.sign and write not in save.unsealed)
         self._habits.note_rename(write, now, had_counted=had_counted)
+        self._last_renamed = write
+
+    def deleted(self, write: Change, now: float) -> None:
+        """Call before it is withdrawn. A script that deletes the weights of a save at rest prepares its next one."""
+        self.advance(now)
+        save, content = self._current.get(self._stream_of(write.path)), write.content
+        if not save or save.writes.get(write.path) is not write or not content or content.findings.is_minor:
+            return
+        is_at_rest = content.state == "finished" and not save.open and not any(each.content for each in save.unsealed)
+        if is_at_rest and not signs.may_be_a_draft(write.path, self._habits):
+            trailing = self._close(save, now)
+            self._save_in(self._stream_of(write.path), now).unsealed.update(trailing)
 
     def withdraw(self, write: Change) -> bool:
         """Forgets a write that turned out to be a log, or was deleted. Returns whether no cut has it."""
@@ -133,10 +146,9 @@ class SaveDetector:
             self._close(save, now)
         save = self._save_in(stream, now)
         save.unsealed[removal], save.at, removal.save = None, now, save.id
-        if removal.moved_to and removal.is_folder:  # other ranks may know their parts only by the old name
-            counted_by, mark = self._marks.get(group := names.group_of(removal.path), ("", None))
-            if mark and names.is_within(counted_by, removal.path) and self._habits.is_a_draft(counted_by):
-                save.drafts[group] = mark
+        draft = self._last_renamed if removal.moved_to and removal.is_folder else None
+        if draft and names.is_within(draft.path, removal.path) and self._habits.is_a_draft(draft.path):
+            save.drafts |= self._marks_for([draft])  # other ranks may know their parts only by the old name
 
     def advance(self, now: float) -> None:
         for save in self._current.values():
@@ -177,14 +189,17 @@ class SaveDetector:
 
     def marks_of(self, save: Save) -> dict[str, Mark]:
         """Returns where the save stands in each series or folder that it writes to."""
-        marks = dict(save.drafts)
-        for path, write in save.writes.items():
-            item, group = names.item_of(path), names.group_of(path)
+        return save.drafts | self._marks_for(save.writes.values())
+
+    def _marks_for(self, writes: Iterable[Change]) -> dict[str, Mark]:
+        marks: dict[str, Mark] = {}
+        for write in writes:
+            item, group = names.item_of(write.path), names.group_of(write.path)
             counted_by, mark = self._marks.get(group, ("", None))
             if item is None:
-                grace = _GRACE_IN_A_FOLDER if "/" in path else SECONDS_OF_QUIET
-                writes = max(write.writes, marks[group].writes if group in marks else 0)
-                marks[group] = Mark([], writes, writes, grace)
+                grace = _GRACE_IN_A_FOLDER if "/" in write.path else SECONDS_OF_QUIET
+                count = max(write.writes, marks[group].writes if group in marks else 0)
+                marks[group] = Mark([], count, count, grace)
             elif mark and names.is_within(counted_by, item.path):
                 marks[group] = mark
         return marks

@@ -174,11 +174,13 @@ def awaited(writes: Writes, habits: Habits) -> list[str]:
     return list(filter(is_needed, missing))
 
 
+def may_be_a_draft(path: str, habits: Habits) -> bool:
+    return habits.is_a_draft(path) or bool(_DRAFT.search(path))
+
+
 def is_a_stranger(write: Change, habits: Habits) -> bool:
     """Whether nothing suggests that other files depend on this one."""
-    return not (
-        write.is_known or names.is_weights(write.path) or habits.is_a_draft(write.path) or _DRAFT.search(write.path)
-    )
+    return not (write.is_known or names.is_weights(write.path) or may_be_a_draft(write.path, habits))
 
 
 def _has_its_marker(folder: str, writes: Writes) -> bool:
