@@ -352,7 +352,7 @@ def test_a_script_that_deletes_its_save_before_it_writes_the_next_has_them_store
 
 
 @pytest.mark.parametrize("last", [3, 4, 5])
-def test_shards_agree_at_the_save_with_which_they_get_a_stream_of_their_own(pair, last):
+def test_shards_that_are_overwritten_every_few_seconds_agree(pair, last):
     for step in range(1, last + 1):
         pair.first.write({"shard-0.pt": str(step)})
         if step < last:

@@ -150,7 +150,11 @@ class _Rank:
     def _has_kept_pace(self, group: str, mark: Mark, cut: CutSummary, owner: "_Rank") -> bool:
         """For names that do not show which saves belong together: both ranks have saved as often since they agreed."""
         saves = mark.count - owner.agreed_count(cut.stream, group)
-        own = [each.count - self.agreed_count(other.stream, group) for other, each in self._marks(group)]
+        own = [
+            each.count - self.agreed_count(other.stream, group)
+            for other, each in self._marks(group)
+            if other.stream in {MAIN_STREAM, cut.stream} or not other.is_solitary
+        ]
         if saves and (nearest := self.nearest_to(cut)) and nearest.state == "open" and group in nearest.marks:
             return False
         if not saves or saves in own or abs(saves - max(own, default=0)) >= _SAVES_OUT_OF_STEP:

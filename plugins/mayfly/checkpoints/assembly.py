@@ -5,7 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mayfly.checkpoints import agreement, names, selection
-from mayfly.checkpoints.model import FORMAT, SECONDS_OF_ONE_SAVE, Choice, Entry, Inventory, Part, Removal, Snapshot
+from mayfly.checkpoints.model import (
+    FORMAT,
+    SECONDS_OF_ONE_SAVE,
+    Choice,
+    Entry,
+    Inventory,
+    Part,
+    Removal,
+    Snapshot,
+    worth_naming,
+)
 from mayfly.checkpoints.selection import Retention
 from mayfly.errors import ConflictError
 from mayfly.storage import trees
@@ -26,7 +36,7 @@ class Assembly:
     def news(self, rules: Retention) -> list[str]:
         """Returns a line for each of the newest saves that it adds, and one for what it prunes."""
         sizes: Counter[str] = Counter()
-        for entry in sorted((each for each in self.added if not each.is_log), key=lambda each: (each.save, each.at)):
+        for entry in sorted(worth_naming(self.added), key=lambda each: (each.save, each.at)):
             sizes[names.title_of(entry.path)] += entry.size
         shown = list(sizes.items())[-_SAVES_NAMED:]
         lines = [f"Stored {len(sizes) - len(shown)} files and folders of checkpoints"] * (len(sizes) > len(shown))
@@ -72,7 +82,7 @@ def assemble(
         for path in doomed.intersection(names.lineage(entry.path)):
             pruned[path] = sorted({*pruned.get(path, ()), entry.upload})
     paths = {each.path for each in kept}
-    result.pruned = sorted(doomed)
+    result.pruned = sorted(doomed, key=lambda path: (getattr(names.member_at(path), "numbers", ()), path))
     result.discarded = [each for each in written if each.path not in paths and disk.is_gone(each, doomed)]
     result.snapshot.entries = sorted(kept, key=lambda each: each.path)
     result.snapshot.spared, result.snapshot.pruned = sorted(spared), pruned

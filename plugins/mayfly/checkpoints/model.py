@@ -7,6 +7,7 @@ from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from functools import cache
 from typing import Any, Literal, Self
 
+from mayfly.checkpoints import names
 from mayfly.storage.trees import File
 
 FORMAT = 2
@@ -223,3 +224,10 @@ def has_progressed(ids_before: Iterable[str], ids: Iterable[str]) -> bool:
     """Whether a snapshot has been added that holds more than new lines of logs."""
     before = {fingerprint(()), *(each.rpartition("-")[2] for each in ids_before)}
     return any(each.rpartition("-")[2] not in before for each in ids)
+
+
+def worth_naming(entries: Iterable[Entry]) -> list[Entry]:
+    """Leaves out the logs, and beside weights also the pointers and small texts that belong to no numbered save."""
+    saved = [each for each in entries if not each.is_log]
+    has_weights = not all(each.is_minor for each in saved)
+    return [each for each in saved if not (has_weights and each.is_minor) or names.item_of(each.path)]

@@ -97,9 +97,9 @@ def pattern_of(path: str) -> str:
 
 
 def group_of(path: str) -> str:
-    """Returns a short key for the path's series, digits aside, or else for its folder."""
+    """Returns a short key for the path's series, digits aside, or else for its folder's weights or other files."""
     item = item_of(path)
-    return short_hash(pattern_of(item.path) if item else f"{parent_of(path)}/")
+    return short_hash(pattern_of(item.path) if item else f"{parent_of(path)}/{'*' * is_weights(path)}")
 
 
 def short_hash(text: str) -> str:

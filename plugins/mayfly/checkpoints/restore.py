@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from mayfly.checkpoints import names, selection
-from mayfly.checkpoints.model import Entry, Layer, Removal, Snapshot, fingerprint, to_json
+from mayfly.checkpoints.model import Entry, Layer, Removal, Snapshot, fingerprint, to_json, worth_naming
 from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import CheckpointStore, Complaint
 from mayfly.errors import MayflyError
@@ -86,7 +86,7 @@ def restore(
             "It gets only its own files and rank 0's. The others stay in storage."
         )
     fetcher.put_in_place(own, results / "checkpoints")
-    saves = sorted((each for each in wanted if not each.is_log), key=lambda each: each.position, reverse=True)
+    saves = sorted(worth_naming(wanted), key=lambda each: each.position, reverse=True)
     titles = list(dict.fromkeys(names.title_of(each.path) for each in saves))
     note = Restored(own, _difference(snapshots[0], snapshot), titles, fingerprint(wanted))
     (results / _NOTE).write_bytes(to_json(note))

@@ -53,6 +53,7 @@ class SaveDetector:
         self._first_paths: dict[str, str] = {}  # by numbered item
         self._new_habit: tuple[int, list[str]] = (0, [])  # a save and its paths, which may yet turn out to be torn
         self._last_renamed: Change | None = None
+        self._draft_marks: dict[str, Mark] = {}  # of the folder that was just renamed
         self._last_id = 0
 
     @property
@@ -78,6 +79,8 @@ class SaveDetector:
                 self._give_a_stream({names.pattern_of(write.path)})
                 save = self._save_in(self._stream_of(write.path), now)
         write.is_known = names.pattern_of(write.path) in self._habits.known
+        if write.arrived:  # other ranks may know their parts only by the old name
+            save.drafts |= self._draft_marks
         self._add(save, write)
 
     def reopened(self, write: Change) -> None:
@@ -147,8 +150,8 @@ class SaveDetector:
         save = self._save_in(stream, now)
         save.unsealed[removal], save.at, removal.save = None, now, save.id
         draft = self._last_renamed if removal.moved_to and removal.is_folder else None
-        if draft and names.is_within(draft.path, removal.path) and self._habits.is_a_draft(draft.path):
-            save.drafts |= self._marks_for([draft])  # other ranks may know their parts only by the old name
+        is_a_draft = draft and names.is_within(draft.path, removal.path) and self._habits.is_a_draft(draft.path)
+        self._draft_marks = self._marks_for([draft]) if draft and is_a_draft else {}
 
     def advance(self, now: float) -> None:
         for save in self._current.values():
@@ -257,6 +260,9 @@ class SaveDetector:
                 member, write, save
             ):
                 return True
+        is_complete = save.last_cut and save.last_cut.sign in {"habit", "marker", "rename"} and not save.unsealed
+        if is_complete and not is_in_its_folder and signs.may_be_a_draft(write.path, self._habits):
+            return True
         if save.is_quiet:
             marked = names.parent_of(write.path) if signs.is_a_marker(write.path) else None
             is_its_marker = marked is not None and any(names.is_within(path, marked) for path in save.writes)
@@ -351,7 +357,8 @@ class SaveDetector:
             self._give_a_stream(set(shape))
 
     def _give_a_stream(self, patterns: set[str]) -> None:
-        if len(set(self._streams.values())) < _MOST_STREAMS:
+        """Weights stay in the main stream, where they are matched with the other ranks' and with their drafts."""
+        if len(set(self._streams.values())) < _MOST_STREAMS and not any(map(names.is_weights, patterns)):
             self._streams |= dict.fromkeys(patterns, names.short_hash(min(patterns)))
 
     def _shed_torn_files(self, save: Save, finished: Change) -> None:
