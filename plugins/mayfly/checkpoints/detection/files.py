@@ -379,7 +379,9 @@ class FileStates:
             else:
                 self._begin(place, arrived=path, content=content)
                 self.newly_pinned += [] if state else [self.writes[place]]
-        if not is_folder and not (source and moved):
+        if is_folder:
+            self._detector.renamed_a_folder(moved)
+        elif not (source and moved):
             self._found(path, arrived=path)
 
     def _clear_what_was_not_restored(self, folder: str) -> None:

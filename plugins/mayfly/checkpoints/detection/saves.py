@@ -52,8 +52,6 @@ class SaveDetector:
         self._marks: dict[str, tuple[str, Mark]] = {}  # by group: the path that it was last counted by
         self._first_paths: dict[str, str] = {}  # by numbered item
         self._new_habit: tuple[int, list[str]] = (0, [])  # a save and its paths, which may yet turn out to be torn
-        self._last_renamed: Change | None = None
-        self._draft_marks: dict[str, Mark] = {}  # of the folder that was just renamed
         self._last_id = 0
 
     @property
@@ -79,8 +77,6 @@ class SaveDetector:
                 self._give_a_stream({names.pattern_of(write.path)})
                 save = self._save_in(self._stream_of(write.path), now)
         write.is_known = names.pattern_of(write.path) in self._habits.known
-        if write.arrived:  # other ranks may know their parts only by the old name
-            save.drafts |= self._draft_marks
         self._add(save, write)
 
     def reopened(self, write: Change) -> None:
@@ -118,7 +114,13 @@ class SaveDetector:
         save = self._current.get(self._stream_of(write.path))
         had_counted = bool(save and save.last_cut and save.last_cut.sign and write not in save.unsealed)
         self._habits.note_rename(write, now, had_counted=had_counted)
-        self._last_renamed = write
+
+    def renamed_a_folder(self, moved: Iterable[Change]) -> None:
+        """Call once its files have arrived. Other ranks may know their parts of it only by the old name."""
+        drafts = [each for each in moved if self._habits.is_a_draft(each.path)]
+        if drafts and (save := self._current.get(MAIN_STREAM)):
+            save.drafts |= self._marks_for(drafts)
+            save.began = min(save.began, drafts[0].began)
 
     def deleted(self, write: Change, now: float) -> None:
         """Call before it is withdrawn. A script that deletes the weights of a save at rest prepares its next one."""
@@ -149,9 +151,6 @@ class SaveDetector:
             self._close(save, now)
         save = self._save_in(stream, now)
         save.unsealed[removal], save.at, removal.save = None, now, save.id
-        draft = self._last_renamed if removal.moved_to and removal.is_folder else None
-        is_a_draft = draft and names.is_within(draft.path, removal.path) and self._habits.is_a_draft(draft.path)
-        self._draft_marks = self._marks_for([draft]) if draft and is_a_draft else {}
 
     def advance(self, now: float) -> None:
         for save in self._current.values():
