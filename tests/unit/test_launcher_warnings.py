@@ -3,6 +3,7 @@ import json
 import pytest
 
 from mayfly.gang.cargo import PACKAGE
+from mayfly.gang.support import image_of
 from mayfly.job import Job
 from mayfly.job.launchers import ACCELERATE_FLAGS, DEEPSPEED_FLAGS, doubts_about_launchers
 from tests.support import CHECKOUT
@@ -57,6 +58,48 @@ def test_a_config_that_setup_makes_hides_ours():
     [warning] = warnings_for("accelerate launch train.py", setup="accelerate config default")
 
     assert ACCELERATE_FLAGS in warning
+
+
+ON_A_CLOUD = {"placements": [{"target": "gke", "zone": "us-central1-a"}], "storage": "gs://models"}
+
+
+@pytest.mark.parametrize(
+    ("run", "advice"),
+    [
+        ("torchrun train.py", "Name an `image`"),
+        ("pip install torchmetrics && python -m torch.distributed.run train.py", "Name an `image`"),
+        ("accelerate launch train.py", "Name an `image`"),
+        (f"deepspeed {DEEPSPEED_FLAGS} train.py", "`deepspeed` kills"),
+    ],
+)
+@pytest.mark.parametrize("num_nodes", [1, 2])
+def test_a_launcher_that_would_cut_the_stop_grace_short_is_warned_of(run, advice, num_nodes):
+    [warning] = warnings_for(run, stop_grace="2m", num_nodes=num_nodes, **ON_A_CLOUD)
+
+    assert advice in warning
+    assert "`stop_grace` is 2m" in warning
+    assert warnings_for(run, stop_grace="30s", num_nodes=num_nodes, **ON_A_CLOUD) == []
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"image": "mine"},
+        {"setup": "pip install -U 'torch>=2.13'"},
+        {"setup": "pip install -r requirements.txt"},
+        {"run": "uv run torchrun train.py"},
+        {"run": "python train.py"},
+        {"placements": [{"target": "local"}]},
+    ],
+)
+def test_a_pytorch_that_may_wait_is_not(keys):
+    assert warnings_for(**{"run": "torchrun train.py", "stop_grace": "2m"} | ON_A_CLOUD | keys) == []
+
+
+def test_the_default_image_still_deserves_that_warning():
+    job = Job.model_validate({"name": "job", "run": "true", "accelerators": "A100:8"})
+
+    assert image_of(job).startswith("pytorch/pytorch:2.11.")
 
 
 def test_plan_looks_into_the_script_that_run_names(tmp_path, mayfly):

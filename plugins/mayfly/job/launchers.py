@@ -1,10 +1,11 @@
-"""Launch commands with which each node of a gang would train a model of its own."""
+"""Launch commands with which each node would train a model of its own, or that would cut a `stop_grace` short."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from mayfly.job.model import Job
+from mayfly.durations import duration_text
+from mayfly.job.model import USUAL_STOP_GRACE, Job
 
 ACCELERATE_FLAGS = (
     "--num_machines $NNODES --machine_rank $NODE_RANK --main_process_ip $MASTER_ADDR --main_process_port $MASTER_PORT "
@@ -18,14 +19,36 @@ _START_OF_A_COMMAND = (
     r"|(?:uv|poetry|pixi|conda) run|python[\d.]* -m)[ \t]+)*(?:[\w./~$-]*/)?"
 )
 _ACCELERATE = r"accelerate(?:[ \t]+|-|\.commands\.)launch"
+_THROUGH_TORCHRUN = rf"(?:torchrun|torch\.distributed\.(?:run|launch)|{_ACCELERATE})"
+_INSTALLS_PYTORCH = (
+    r"\binstall\b[^\n;&|]*\s[\"']?(?:torch(?![\w-])|-r\b|--requirement)|\b(?:uv|poetry|pixi|conda) (?:sync|run)"
+)
 _MOVES_ACCELERATES_CONFIG = r"(?<![\w$-])(HF_HOME|XDG_CACHE_HOME|HOME)="
 _LARGEST_SCRIPT = 1 << 18
 
 
 def doubts_about_launchers(job: Job) -> list[str]:
+    text = "\n".join(re.sub(r"(?m)^[ \t]*#.*", "", each).replace("\\\n", " ") for each in _scripts(job))
+    return _about_the_nodes(job, text) + _about_the_grace(job, text)
+
+
+def _about_the_grace(job: Job, text: str) -> list[str]:
+    if job.stop_grace <= USUAL_STOP_GRACE:
+        return []
+    despite = f"30 s after SIGTERM, although `stop_grace` is {duration_text(job.stop_grace)}"
+    if _flags_of("deepspeed", text):
+        return [f"`deepspeed` kills the script {despite}. The `torchrun` of PyTorch 2.13 or newer waits, so use that."]
+    on_images = [job.at(each) for each in job.placements if each.target != "local"]
+    has_the_default_pytorch = any(there.gpus_per_node and not there.image for there in on_images)
+    installs_its_own = re.search(_INSTALLS_PYTORCH, f"{job.setup}\n{text}")
+    if has_the_default_pytorch and not installs_its_own and _flags_of(_THROUGH_TORCHRUN, text):
+        return [f"The default image's torchrun kills the script {despite}. Name an `image` with PyTorch 2.13 or newer."]
+    return []
+
+
+def _about_the_nodes(job: Job, text: str) -> list[str]:
     if job.num_nodes == 1 or job.tpus_per_node:
         return []
-    text = "\n".join(re.sub(r"(?m)^[ \t]*#.*", "", each).replace("\\\n", " ") for each in _scripts(job))
     found = [_about_accelerate(job, flags, text) for flags in _flags_of(_ACCELERATE, text)]
     found += [
         f"`deepspeed` does not know the other nodes, so each would train a model of its own. Write `deepspeed "
