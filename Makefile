@@ -50,8 +50,12 @@ test-e2e: setup emulators
 test-team: setup emulators
 	$(BIN)/pytest tests/team tests/integration/test_alerts_arrive.py
 
-test-integration test-targets test-recovery test-upgrade test-frameworks: test-%: setup emulators
+test-integration test-targets test-recovery test-upgrade: test-%: setup emulators
 	$(BIN)/pytest tests/$*
+
+test-frameworks: setup
+	$(BIN)/python -m tests.frameworks.libraries
+	$(BIN)/pytest tests/frameworks
 
 test-faults: setup emulators
 	$(LONG_MODEL) $(BIN)/pytest tests/unit/test_reaper_model.py tests/faults

@@ -106,7 +106,7 @@ def test_the_job_files_in_the_docs_are_valid(tmp_path, text):
 
     job = JobFile(tmp_path / "job.yaml").job()
 
-    assert job.run.startswith("torchrun")
+    assert job.run.startswith(("torchrun", "accelerate launch", "deepspeed"))
     assert doubts_about(job) == []
 
 
