@@ -14,6 +14,7 @@ from mayfly.storage.run_files import RunFiles
 from mayfly.storage.upload import LOG, save_rank
 from tests.standins.emulators import SCHEMES, emulator
 from tests.support import make_lease
+from tests.support.checkpoints import contents
 
 FILES = {"model.pt": random.Random(0).randbytes(9_000_000), "empty": b"", "a b/café #1 50%?.txt": b"text"}
 
@@ -107,3 +108,21 @@ def test_files_are_moved_and_copied_within_a_store(store, tmp_path, monkeypatch)
             name: hashlib.md5(name.encode()).hexdigest() for name in expected
         }
     assert rclone.read(f"{root}/single") == names[0].encode()
+
+
+def test_scattered_files_are_moved_and_fetched_each_to_a_path_of_its_own(store, tmp_path):
+    rclone = RunFiles(make_lease(storage=store.url, storage_conn_id="store")).rclone
+    paths = ["a b/café #1 50%?.txt", "with\ttab", *(f"many/{number}" for number in range(100))]
+    sources = {path: f"scattered/.uploads/{min(number, 2)}/{path}" for number, path in enumerate([*paths, "missing"])}
+    for path in paths:
+        (tmp_path / "up" / sources[path]).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "up" / sources[path]).write_text(path)
+    rclone.copy_files(tmp_path / "up", sources.values(), store.url)
+
+    rclone.transfer(
+        "move", [(f"{store.url}/{each}", f"{store.url}/scattered/{path}") for path, each in sources.items()]
+    )
+    rclone.transfer("copy", [(f"{store.url}/scattered/{path}", f"{tmp_path}/down/{path}.copy") for path in sources])
+
+    assert len([path for path in store.paths() if path.startswith("scattered/")]) == len(paths)
+    assert contents(tmp_path / "down") == {f"{path}.copy": path for path in paths}

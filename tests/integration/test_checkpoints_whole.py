@@ -344,3 +344,12 @@ def test_a_marker_does_not_speak_for_a_rank_that_still_writes(pair):
     pair.wait()
 
     assert pair.whole("failed") == {}
+
+
+def test_saves_count_while_the_list_of_open_files_takes_too_long(gang, rank):
+    rank.processes.is_stuck = True
+    for step in "12":
+        rank.write({"last.pt": step})
+        gang.wait(5)
+
+        assert gang.whole() == {"last.pt": step}

@@ -145,6 +145,12 @@ class Run:
         [cluster] = self._project.home.glob("clusters/*")
         [node] = [each for each in cluster.glob("node*") if list(each.glob(f"{WORKDIR}/waiting-{rank}"))]
         host.kill_node(cluster, node.name)
+        return node.name
+
+    def lose_and_evict(self, rank):
+        """A reaper learns of a lost node only when Kubernetes evicts its pods, which takes it over five minutes."""
+        kubectl = self._project.kubectl_for(self.job)
+        kubectl("delete", "pods", "--wait=false", f"--field-selector=spec.nodeName={self.lose_the_node_of(rank)}")
 
     def end_without_storing(self, store):
         """Lets the scripts end while the bucket refuses their files. It works again once the pods have given up."""

@@ -85,7 +85,7 @@ def test_todays_commands_end_the_run_with_its_last_save(installation, release, e
 
 def test_todays_reaper_ends_a_run_that_lost_a_node_and_it_can_be_resumed(installation, release):
     run = installation.abandon(release)
-    run.lose_the_node_of(rank=1)
+    run.lose_and_evict(rank=1)
 
     run.reap(TODAY)
 

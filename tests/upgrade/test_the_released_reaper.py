@@ -21,7 +21,7 @@ def test_it_finishes_a_run_whose_ranks_succeeded(installation, release):
 
 def test_it_ends_a_run_that_lost_a_node(installation, release):
     run = installation.abandon(TODAY)
-    run.lose_the_node_of(rank=1)
+    run.lose_and_evict(rank=1)
 
     run.reap(release)
 
