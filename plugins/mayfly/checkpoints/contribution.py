@@ -180,26 +180,26 @@ class Contribution:
 
     def _view(self, cuts: Iterable[Cut]) -> _View:
         writes = finished_writes(step for cut in cuts for step in self.tracker.journal.steps_to(cut))
+        if self.tracker.ending == "well":  # a save that a killed writer has overwritten must not take the rest along
+            lost = {each.save for each in writes if not _is_available(each)}
+            writes = [e for e in writes if e.save not in lost or (_is_available(e) and not names.is_weights(e.path))]
+        if len({each.save for each in writes}) <= 1:
+            return _View(first=writes)
         exempt = {*self.spared_by_others, *self.tracker.spared()}
         members = {member.path for write in writes for member in names.members_along(write.path)}
         spared = {path for path in members if path in exempt or path.rpartition("/")[2] in exempt}
         pruned = selection.to_prune([self._entry(each) for each in writes], self._rules, spared) if members else set()
-        if self.tracker.ending == "well":  # a save that a killed writer has overwritten must not take the rest along
-            lost = {each.save for each in writes if not _is_available(each)}
-            writes = [e for e in writes if e.save not in lost or (_is_available(e) and not names.is_weights(e.path))]
-        latest = {_kind_of(write.path): write.save for write in writes}
-        items = sorted({item for write in writes if (item := names.item_of(write.path))}, key=lambda each: each.numbers)
-        highest = {item.path for item in {names.pattern_of(item.path): item for item in items}.values()}
+        items = [names.item_of(write.path) for write in writes]
+        kinds = [names.pattern_of(item.path if item else write.path) for write, item in zip(writes, items, strict=True)]
+        latest = {kind: write.save for kind, write in zip(kinds, writes, strict=True)}
+        numbered = sorted(set(filter(None, items)), key=lambda each: each.numbers)
+        needed = spared | {*{names.pattern_of(item.path): item.path for item in numbered}.values()}
         view, older = _View(), dict[int, list[Change]]()
-        for write in writes:
+        for write, kind in zip(writes, kinds, strict=True):
             lineage = set(names.lineage(write.path))
             if lineage & pruned:
                 view.pruned.append(write)
-            elif (
-                write.save == latest[_kind_of(write.path)]
-                or ((lineage & spared or lineage & highest) and _is_available(write))
-                or not write.is_new
-            ):
+            elif write.save == latest[kind] or (lineage & needed and _is_available(write)) or not write.is_new:
                 view.first.append(write)
             else:
                 older.setdefault(write.save, []).append(write)
@@ -358,11 +358,6 @@ class Contribution:
                 entry = Entry(path, self._attempt, self._rank, 0, 0, upload=staged.batch.upload)
                 content.stored, content.pin = with_checksums(entry, files[path]), None
             self._logs |= {each.path: with_checksums(each, files[each.source]) for each in staged.logs}
-
-
-def _kind_of(path: str) -> str:
-    item = names.item_of(path)
-    return names.pattern_of(item.path if item else path)
 
 
 def _is_available(write: Change) -> bool:

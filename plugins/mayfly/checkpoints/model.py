@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import MISSING, Field, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -19,22 +19,22 @@ Choice = dict[int, dict[str, "CutSummary"]]  # by rank and stream
 
 
 def known_fields(kind: type, values: dict[str, Any]) -> dict[str, Any]:
-    return {each.name: values[each.name] for each in _fields_of(kind) if each.name in values}
+    known = _defaults_of(kind)
+    return {name: value for name, value in values.items() if name in known}
 
 
 @cache
-def _fields_of(kind: type) -> tuple[Field[Any], ...]:
-    return fields(kind)
+def _defaults_of(kind: type) -> dict[str, object]:
+    return {each.name: each.default for each in fields(kind)}
 
 
 def to_json(record: object) -> bytes:
-    return json.dumps(record, default=_without_defaults, separators=(",", ":")).encode()
+    return json.dumps(record, default=_without_defaults, separators=(",", ":"), check_circular=False).encode()
 
 
 def _without_defaults(record: Any) -> dict[str, Any]:
     kind: type = type(record)
-    values = ((each, getattr(record, each.name)) for each in _fields_of(kind))
-    return {each.name: value for each, value in values if each.default is MISSING or value != each.default}
+    return {name: value for name, default in _defaults_of(kind).items() if (value := getattr(record, name)) != default}
 
 
 @dataclass(slots=True)

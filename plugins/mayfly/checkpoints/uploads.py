@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -33,7 +32,9 @@ class Batch:
 
 
 def with_checksums(entry: Entry, file: trees.File) -> Entry:
-    return replace(entry, size=file["size"], sha256=file["sha256"], md5=file["md5"])
+    """Fills them in, and returns the same entry."""
+    entry.size, entry.sha256, entry.md5 = file["size"], file["sha256"], file["md5"]
+    return entry
 
 
 @dataclass
@@ -69,18 +70,19 @@ class LastUpload:
 
     def store(self, store: CheckpointStore, results: Path, attempt: int, rank: int) -> None:
         """Can be repeated, and goes on where it was."""
-        if not self.batches:
-            store.write_part(attempt, rank, self.stored_part())
         while self.batches:
             batch = self.batches[0]
-            self._fill_in(batch.upload, batch.store(store, results))
+            files = batch.store(store, results)
+            for entry in (each for layer in self.part.layers for each in layer.entries if each.upload == batch.upload):
+                with_checksums(entry, files[entry.source])
             del self.batches[0]
-            self.write(results)
+            if self.batches:
+                self.write(results)
+                store.write_part(attempt, rank, self.stored_part())
+        if self.part.layers:
             store.write_part(attempt, rank, self.stored_part())
-
-    def _fill_in(self, upload: str, files: Mapping[str, trees.File]) -> None:
-        for layer in self.part.layers:
-            layer.entries = [with_checksums(e, files[e.source]) if e.upload == upload else e for e in layer.entries]
+            self.part.layers = []  # which also notes that all is stored
+            self.write(results)
 
 
 def store_what_is_left(store: CheckpointStore, results: Path, attempt: int, rank: int) -> None:
