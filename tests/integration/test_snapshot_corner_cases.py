@@ -413,3 +413,20 @@ def test_a_text_file_that_a_kill_cut_at_a_lines_end_is_not_whole(gang):
     gang.upload(QUIET)
 
     assert restored(gang) == {"vocab.txt": "a\nb\nd\n"}
+
+
+def test_an_earlier_save_that_one_rank_still_writes_is_stored_only_once_it_is_whole(tmp_path):
+    pair = Gang(tmp_path, size=2, keep=None)
+    pair.first.write({"step-1/shard-0": "1"})
+    with pair.ranks[1].writing("step-1/shard-1") as close:
+        for step in "23":
+            pair.wait()
+            for rank in pair.ranks:
+                rank.write({f"step-{step}/shard-{rank.number}": step})
+        pair.upload(QUIET)
+        assert set(pair.whole().values()) == {"2", "3"}
+        close("1")
+        pair.wait()
+    pair.end("stopped")
+
+    assert restored(pair) == {f"step-{step}/shard-{number}": step for step in "123" for number in "01"}

@@ -28,6 +28,9 @@ class Findings:
     is_minor: bool = False  # a small text, or a pickle without tensors
 
 
+NOTHING = Findings()
+
+
 def examine(file: Path, path: str, size: int) -> Findings:
     """`path` is the file's own, in the checkpoint folder."""
     with suppress(*_UNREADABLE), file.open("rb") as content:
@@ -45,7 +48,7 @@ def examine(file: Path, path: str, size: int) -> Findings:
             line = text.strip() if size < _LONGEST_POINTER and text.strip().isprintable() else ""
             words = _WORD.findall(text) if _MAY_NAME_A_SAVE.search(data) else []
             return Findings(_names_in([line, *words]), line, size <= _LARGEST_TEXT and not names.is_weights(path))
-    return Findings()
+    return NOTHING
 
 
 def is_cut_short(file: Path, path: str) -> bool:
@@ -73,7 +76,7 @@ def _examine_pickle(file: Path, size: int) -> Findings:
     with zipfile.ZipFile(file) as archive:
         records = {each.filename.partition("/")[2]: each for each in archive.infolist()}
         if "data.pkl" not in records or records["data.pkl"].file_size > _LARGEST_JSON:
-            return Findings()
+            return NOTHING
         data = archive.read(records["data.pkl"])
     opcodes = pickletools.genops(data) if _MAY_NAME_A_SAVE.search(data) else ()
     strings = [value for _, value, _ in opcodes if isinstance(value, str)]

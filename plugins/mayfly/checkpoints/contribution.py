@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mayfly.checkpoints import names, selection
-from mayfly.checkpoints.detection.changes import Change, Content, Cut
+from mayfly.checkpoints.detection.changes import Change, Content, Cut, Stored
 from mayfly.checkpoints.detection.journal import NEWEST_CUTS, Step, compact, finished_writes
 from mayfly.checkpoints.detection.pins import PINS, stamp_of
 from mayfly.checkpoints.detection.tracker import Tracker
@@ -224,7 +224,7 @@ class Contribution:
         entry.is_pointer, entry.is_minor = bool(content.points_to), content.findings.is_minor
         entry.is_executable = content.is_executable
         if stored := content.stored:
-            entry.sha256, entry.md5, place = stored.sha256, stored.md5, stored.place
+            entry.sha256, entry.md5, place = stored.sha256, stored.md5, (stored.upload, stored.source)
         if place and not content.link:
             entry.upload, entry.stored_as = place[0], place[1] if place[1] != write.path else ""
         return entry
@@ -238,7 +238,7 @@ class Contribution:
     ) -> Part:
         files = self.tracker.files
         logs = [each for path, each in self._logs.items() if path in files.logs and each.attempt == self._attempt]
-        layers = [Layer("", 0, [*logs, *map(self._entry, self._torn_parts())], [])]
+        layers = [Layer("", 0, [*logs, *map(self._entry, self._unfinished_parts())], [])]
         for stream, own in steps.items():
             for step in own:
                 writes = [each for each in step.changes if each in listed]
@@ -249,11 +249,16 @@ class Contribution:
                 layers.append(Layer(stream, step.cut, entries, [*removals, *(Removal(each, 0) for each in anew)]))
         return Part(FORMAT, inventory, layers, list(files.spared), self._repairs)
 
-    def _torn_parts(self) -> Iterator[Change]:
+    def _unfinished_parts(self) -> Iterator[Change]:
         """Listed as not stored, these keep the other ranks' parts of an earlier numbered folder out of the snapshot."""
         writes = self.tracker.files.writes.values() if self._size > 1 else ()
-        for write in (each for each in writes if each.content and each.content.fault and not each.is_a_stranger):
-            if write.is_new and (item := names.item_of(names.parent_of(write.path))) and not item.is_bare:
+        for write in (each for each in writes if each.content and each.content.state != "finished"):
+            if (
+                write.is_new
+                and not write.is_a_stranger
+                and (item := names.item_of(names.parent_of(write.path)))
+                and not item.is_bare
+            ):
                 others = filter(None, (names.item_of(each.path) for each in writes))
                 if any(each.series == item.series and each.numbers > item.numbers for each in others):
                     yield write
@@ -355,8 +360,8 @@ class Contribution:
         with self.tracker.lock:
             self._batches += 1
             for content, path in staged.places.items():
-                entry = Entry(path, self._attempt, self._rank, 0, 0, upload=staged.batch.upload)
-                content.stored, content.pin = with_checksums(entry, files[path]), None
+                content.stored = Stored(staged.batch.upload, path, files[path]["sha256"], files[path]["md5"])
+                content.pin = None
             self._logs |= {each.path: with_checksums(each, files[each.source]) for each in staged.logs}
 
 

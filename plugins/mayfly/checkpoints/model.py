@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
@@ -13,6 +14,7 @@ from mayfly.storage.trees import File
 FORMAT = 2
 MAIN_STREAM = "main"
 SECONDS_OF_ONE_SAVE = 10  # what two ranks write within this time, they may have written together
+_OF_AN_ENTRY = {"path", "attempt", "rank", "at", "save"}
 
 Position = tuple[int, float]  # the attempt, and the time in it
 Choice = dict[int, dict[str, "CutSummary"]]  # by rank and stream
@@ -30,6 +32,11 @@ def _defaults_of(kind: type) -> dict[str, object]:
 
 def to_json(record: object) -> bytes:
     return json.dumps(record, default=_without_defaults, separators=(",", ":"), check_circular=False).encode()
+
+
+def from_json(text: bytes) -> Any:
+    """Makes each entry as it is read: as dictionaries, 100,000 of them would take a sidecar's memory."""
+    return json.loads(text, object_hook=lambda each: Entry.of(each) if each.keys() >= _OF_AN_ENTRY else each)
 
 
 def _without_defaults(record: Any) -> dict[str, Any]:
@@ -62,8 +69,11 @@ class Entry:
     is_moved: bool = False  # by another rank, which renamed a folder around it
 
     @classmethod
-    def of(cls, values: dict[str, Any]) -> Self:
-        return cls(**known_fields(cls, values | {"names": tuple(values.get("names", ()))}))
+    def of(cls, values: dict[str, Any] | Self) -> Self:
+        if not isinstance(values, dict):
+            return values
+        shared = {"names": tuple(values.get("names", ())), "upload": sys.intern(values.get("upload", ""))}
+        return cls(**known_fields(cls, values | shared))
 
     @property
     def position(self) -> Position:
@@ -216,8 +226,10 @@ class Snapshot:
 
 def fingerprint(entries: Iterable[Entry]) -> str:
     """Returns a hash of all but the logs, which stays the same for as long as training makes no progress."""
-    saved = sorted((each.path, each.sha256, each.link, each.at) for each in entries if not each.is_log)
-    return hashlib.sha256(repr(saved).encode()).hexdigest()[:6]
+    checksum = hashlib.sha256()
+    for each in sorted((each for each in entries if not each.is_log), key=lambda each: each.path):
+        checksum.update(repr((each.path, each.sha256, each.link, each.at)).encode())
+    return checksum.hexdigest()[:6]
 
 
 def has_progressed(ids_before: Iterable[str], ids: Iterable[str]) -> bool:

@@ -1,6 +1,5 @@
 """Puts the newest snapshot back into a checkpoint folder, and works around what is damaged in storage."""
 
-import json
 import os
 import shutil
 from collections.abc import Collection, Iterable, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from mayfly.checkpoints import names, selection
-from mayfly.checkpoints.model import Entry, Layer, Removal, Snapshot, fingerprint, to_json, worth_naming
+from mayfly.checkpoints.model import Entry, Layer, Removal, Snapshot, fingerprint, from_json, to_json, worth_naming
 from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import CheckpointStore, Complaint
 from mayfly.errors import MayflyError
@@ -37,7 +36,7 @@ class Restored:
     def read(cls, results: Path) -> Self:
         if not (results / _NOTE).exists():
             return cls()
-        values = json.loads((results / _NOTE).read_text())
+        values = from_json((results / _NOTE).read_bytes())
         entries = [Entry.of(each) for each in values["entries"]]
         return cls(entries, Layer.of(values["repairs"]), values["titles"], values.get("fingerprint", ""))
 

@@ -1,12 +1,11 @@
 """A run's snapshots in storage. Each upload has a folder of its own, named by attempt, so nothing is overwritten."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mayfly.checkpoints import selection
-from mayfly.checkpoints.model import FORMAT, Entry, Part, Snapshot, to_json
+from mayfly.checkpoints.model import FORMAT, Entry, Part, Snapshot, from_json, to_json
 from mayfly.checkpoints.selection import Retention
 from mayfly.storage import trees
 from mayfly.storage.layout import RunLayout
@@ -39,7 +38,7 @@ class CheckpointStore:
         for name, text in self.rclone.read_all(self.layout.checkpoint_index, pattern="snapshot-*.json").items():
             place = f"{self.layout.checkpoint_index}/{name}"
             try:
-                if (values := json.loads(text))["version"] > FORMAT:
+                if (values := from_json(text))["version"] > FORMAT:
                     complain(f"{place} is from a newer Mayfly. Upgrade to read it.")
                     continue
                 snapshot = Snapshot.of(values)
@@ -70,7 +69,7 @@ class CheckpointStore:
             texts = self.rclone.read_all(self._idle_parts(attempt), are_changing=True) | texts
         for name, text in texts.items():
             try:
-                part = Part.of(json.loads(text))
+                part = Part.of(from_json(text))
                 _check([entry for layer in part.layers for entry in layer.entries if entry.is_stored])
                 _check(part.repairs.entries)
                 _check_paths(each.moved_to for layer in part.layers for each in layer.removals if each.moved_to)

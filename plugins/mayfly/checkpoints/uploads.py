@@ -1,12 +1,11 @@
 """Stores the files that a rank has staged. Its last ones can also be stored from a copy of its results."""
 
-import json
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from mayfly.checkpoints.model import Entry, Part, to_json
+from mayfly.checkpoints.model import Entry, Part, from_json, to_json
 from mayfly.checkpoints.store import CheckpointStore
 from mayfly.storage import trees
 
@@ -49,7 +48,7 @@ class LastUpload:
     def read(cls, results: Path) -> Self | None:
         if not (results / _LAST_UPLOAD).is_file():
             return None
-        values: dict[str, Any] = json.loads((results / _LAST_UPLOAD).read_text())
+        values: dict[str, Any] = from_json((results / _LAST_UPLOAD).read_bytes())
         return cls(Part.of(values["part"]), [Batch(**each) for each in values["batches"]], values["needs"])
 
     def write(self, results: Path) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -26,6 +26,7 @@ _MANY_FILES = ("--transfers=16", "--checkers=16", "--buffer-size=4M", "--max-buf
 _IMPATIENT = ("--retries-sleep=1s", "--low-level-retries=3", "--contimeout=15s", "--timeout=2m")
 _LONGEST_ARGUMENT = 100_000  # of the 128 KiB that Linux allows
 _FILES_WORTH_A_COMMAND = 100
+_FILES_IN_ONE_UPLOAD = 20_000  # rclone holds them all in memory
 _SECRET_OPTION = re.compile("key|secret|token|credentials|sas_url|password")
 
 
@@ -73,7 +74,9 @@ class Rclone:
         """Links are followed. In a bucket rclone checks each file's MD5; a folder is cheaper to check afterwards."""
         flags = ["--checksum", "--copy-links", *_MANY_FILES, *_LISTED]
         flags += [] if self._remote else ["--ignore-checksum"]
-        self.run(f"copy to {remote}", ["copy", *flags, str(folder), remote], _listing(paths))
+        due = iter(paths)
+        while listed := _listing(islice(due, _FILES_IN_ONE_UPLOAD)):
+            self.run(f"copy to {remote}", ["copy", *flags, str(folder), remote], listed)
 
     def fetch_files(self, remote: str, paths: Iterable[str], destination: str | Path) -> None:
         """Those of `paths` that exist, for a caller that checks them. Within one store no byte passes through here."""

@@ -1,12 +1,12 @@
 """What a script does to its checkpoint folder, as the detector and the journal see it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mayfly.checkpoints import names
-from mayfly.checkpoints.contents import Findings
+from mayfly.checkpoints.contents import NOTHING, Findings
 from mayfly.checkpoints.detection.pins import Pin
-from mayfly.checkpoints.model import Entry, Mark
+from mayfly.checkpoints.model import Mark
 
 # Why a save counts as over. docs/checkpoints.md explains each.
 Sign = Literal["marker", "rename", "file", "habit", "repeat", "quiet", "stop", "end"]
@@ -22,6 +22,15 @@ TORN_SAVE = "another file of its save is not whole"
 NO_FILE = "it is a broken link, a socket or a pipe"
 
 
+class Stored(NamedTuple):
+    """Where in storage a file's bytes are, and their checksums."""
+
+    upload: str
+    source: str
+    sha256: str
+    md5: str
+
+
 @dataclass(eq=False, slots=True)
 class Content:
     """The bytes that one write left in a file. A rename keeps them."""
@@ -33,10 +42,10 @@ class Content:
     stamp: tuple[int, int] = (0, 0)  # its size and time
     link: str = ""  # for a link: its target, from the checkpoint folder
     points_to: str = ""  # the path that it links to, or whose name is all that it holds
-    findings: Findings = Findings()  # noqa: RUF009
+    findings: Findings = NOTHING
     is_executable: bool = False
     pin: Pin | None = None
-    stored: Entry | None = None
+    stored: Stored | None = None
     fault: str = ""  # why it is torn
     is_restored: bool = False
     is_void: bool = False  # it turned out to be a log, or no file

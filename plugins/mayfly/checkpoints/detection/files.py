@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mayfly.checkpoints import contents, names
 from mayfly.checkpoints.detection import open_files, references, signs
-from mayfly.checkpoints.detection.changes import KILLED, NO_FILE, Change, Content
+from mayfly.checkpoints.detection.changes import KILLED, NO_FILE, Change, Content, Stored
 from mayfly.checkpoints.detection.inotify import Event, Events
 from mayfly.checkpoints.detection.open_files import OpenFiles, Writer
 from mayfly.checkpoints.detection.pins import Pins, stamp_of
@@ -74,7 +74,8 @@ class FileStates:
                 self.logs[entry.path] = 0
                 continue
             stamp = (entry.size, entry.mtime_ns)
-            content = Content("finished", path=entry.path, stamp=stamp, link=entry.link, stored=entry, is_restored=True)
+            content = Content("finished", path=entry.path, stamp=stamp, link=entry.link, is_restored=True)
+            content.stored = Stored(entry.upload, entry.source, entry.sha256, entry.md5)
             content.findings = contents.Findings(entry.names, "", entry.is_minor)
             self.writes[entry.path] = Change(entry.path, 0, content)
         self.rescan()

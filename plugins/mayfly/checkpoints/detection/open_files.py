@@ -77,12 +77,14 @@ class OpenFilesProbe:
 
     def __init__(self, control: Path, folder: Path) -> None:
         self._control, self._folder, self._token = control, folder, ""
-        self._questions = os.open(control / "ask", os.O_RDWR | os.O_NONBLOCK)
+        self._question = os.open(control / "question", os.O_WRONLY | os.O_CREAT, 0o644)
+        self._bell = os.open(control / "ask", os.O_RDWR | os.O_NONBLOCK)
 
     def ask(self) -> None:
         self._token = str(time.time_ns())
+        os.pwrite(self._question, f"{self._token}\n".encode(), 0)
         with suppress(BlockingIOError):
-            os.write(self._questions, f"{self._token}\n".encode())
+            os.write(self._bell, b"\n")
 
     def answer(self) -> OpenFiles | None:
         text = _read(self._control / "open-files")

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import weakref
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -25,16 +24,22 @@ def stamp_of(file: str | Path) -> Stamp | None:
 class Pin:
     """Its file goes when nothing refers to it any more."""
 
-    __slots__ = ("__weakref__", "file", "is_a_copy")
+    __slots__ = ("_folder", "_number", "is_a_copy")
+    _numbers = count()
 
-    def __init__(self, file: str, *, is_a_copy: bool) -> None:
-        self.file, self.is_a_copy = file, is_a_copy
-        weakref.finalize(self, _remove, file).atexit = False
+    def __init__(self, folder: Path, *, is_a_copy: bool) -> None:
+        self._folder, self._number, self.is_a_copy = folder, next(self._numbers), is_a_copy
+
+    @property
+    def file(self) -> str:
+        return f"{self._folder}/{self._number}"
+
+    def __del__(self) -> None:
+        with suppress(OSError):
+            os.unlink(self.file)  # noqa: PTH108
 
 
 class Pins:
-    _numbers = count()
-
     def __init__(self, results: Path) -> None:
         self.folder = results / PINS
         self.folder.mkdir(exist_ok=True)
@@ -42,25 +47,17 @@ class Pins:
         self.floor = min(disk.total * _SHARE_LEFT_FREE, disk.free / 2)
 
     def link(self, file: str) -> Pin:
-        place = self._new_place()
+        pin = Pin(self.folder, is_a_copy=False)
         try:
-            os.link(file, place)
+            os.link(file, pin.file)
         except PermissionError:  # another user's file
             return self.copy(file)
-        return Pin(place, is_a_copy=False)
+        return pin
 
     def copy(self, file: str) -> Pin:
-        pin = Pin(self._new_place(), is_a_copy=True)
+        pin = Pin(self.folder, is_a_copy=True)
         shutil.copy2(file, pin.file)
         return pin
 
     def spare_bytes(self) -> float:
         return shutil.disk_usage(self.folder).free - self.floor
-
-    def _new_place(self) -> str:
-        return f"{self.folder}/{next(self._numbers)}"
-
-
-def _remove(file: str) -> None:
-    with suppress(OSError):
-        os.unlink(file)  # noqa: PTH108

@@ -1,5 +1,6 @@
 """The sidecar's care for checkpoints: one thread follows the folder, and one uploads."""
 
+import gc
 import json
 import threading
 import time
@@ -79,7 +80,7 @@ class CheckpointService:
 
     def pulse(self, at: float = 0, idle: float = 0, news: Sequence[tuple[float, str, bool]] = ()) -> Pulse:
         """Takes no lock, so that a rank that is busy with a large folder never looks dead."""
-        round_, is_stored = self._uploader.answer if self._uploader else ("", False)
+        round_, is_stored = uploader.answer if (uploader := self._uploader) else ("", False)
         return Pulse(at, idle, list(news), json.loads(to_json(self._inventory)), round_, is_stored)
 
     @contextmanager
@@ -89,19 +90,24 @@ class CheckpointService:
         if self._follower:
             self._follower.join()
         with self._uploading:
-            if contribution := self._contribution:
-                ending: Ending = "stopped" if report.stopped else "failed" if report.script_failed else "well"
-                contribution.tracker.finish(ending, _time_of("stopping"))
-                self._hear_of_the_spared(contribution)
-                (RESULTS / NOT_STORED).write_text(json.dumps(_by_title(contribution.tracker.unsaved())))
-                (RESULTS / KILLED_WRITERS).write_text(json.dumps(killed_writers(CONTROL, RESULTS)))
-                contribution.last_upload().write(RESULTS)
+            if self._contribution:
+                self._note_what_is_left(self._contribution, report)
+                self._contribution = self._uploader = None
+                gc.collect()  # the artifacts may need the memory that a large folder took
             try:
                 yield
             finally:
                 if last := LastUpload.read(RESULTS):
                     self._inventory = last.stored_part().inventory
                 self._board.hurry()
+
+    def _note_what_is_left(self, contribution: Contribution, report: Report) -> None:
+        ending: Ending = "stopped" if report.stopped else "failed" if report.script_failed else "well"
+        contribution.tracker.finish(ending, _time_of("stopping"))
+        self._hear_of_the_spared(contribution)
+        (RESULTS / NOT_STORED).write_text(json.dumps(_by_title(contribution.tracker.unsaved())))
+        (RESULTS / KILLED_WRITERS).write_text(json.dumps(killed_writers(CONTROL, RESULTS)))
+        contribution.last_upload().write(RESULTS)
 
     def _post(self, round_: str) -> None:
         self._board.post({ROUND: round_})

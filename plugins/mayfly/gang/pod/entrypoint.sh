@@ -49,10 +49,12 @@ open_files() {
   tool ls -ln /proc/[0-9]*/exe 2>/dev/null
 }
 
-# Waits that long, unless the sidecar asks.
+# Waits that long, unless the sidecar asks. It rings with one byte: a timeout or a signal would cut a longer line.
 answer_for() {
-  if read -r -t "$1" MAYFLY_QUESTION <&3; then signal open-files "$MAYFLY_QUESTION
-$(open_files)"; fi
+  if read -r -t "$1" MAYFLY_QUESTION <&3 && read -r MAYFLY_QUESTION <$MAYFLY_CONTROL/question; then
+    signal open-files "$MAYFLY_QUESTION
+$(open_files)"
+  fi
 }
 
 descendants() {
