@@ -5,7 +5,9 @@ import gzip
 import pytest
 import yaml
 
+from mayfly.checkpoints.detection.open_files import OpenFilesProbe
 from mayfly.gang.pod.killed_writers import killed_writers
+from tests.support import wait_for
 from tests.support.entrypoint import loopback_gang
 
 CONFIG = "accelerate/default_config.yaml"
@@ -90,3 +92,15 @@ def test_a_writer_that_is_about_to_finish_is_waited_for(tmp_path):
 
     assert killed_writers(rank.control, rank.results) == {"cut_off": [], "held_logs": []}
     assert gzip.decompress((rank.results / "artifacts/output.gz").read_bytes()) == b"trained\n"
+
+
+def test_a_question_about_open_files_is_answered_after_a_read_that_was_cut_short(tmp_path):
+    script = 'exec 7> "$MAYFLY_CHECKPOINT_DIR/last.pt"; echo training; sleep 1000'
+
+    with loopback_gang(tmp_path, run=script) as [rank]:
+        rank.wait_to_print("training")
+        probe = OpenFilesProbe(rank.control, rank.results / "checkpoints")
+        (rank.control / "ask").write_text("the rest of a line")
+        probe.ask()
+
+        assert wait_for(probe.answer, "the answer").writers_of("last.pt")
