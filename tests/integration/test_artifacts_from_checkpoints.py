@@ -27,7 +27,10 @@ def trained(tmp_path, saved, *globs, has_a_model=True):
     [
         (["*.json", "final"], ["config.json", "final/model.bin"]),
         (["**/*.safetensors"], ["a b/[é].safetensors"]),
-        (["./final/", "final/*.bin"], ["final/model.bin"]),
+        (
+            ["./final/", "{final/*.bin,*.json}", "a b/[é].safetensors"],
+            ["final/model.bin", "config.json", "a b/[é].safetensors"],
+        ),
         (["**"], list(SAVED)),
     ],
 )

@@ -74,6 +74,12 @@ def test_accelerators(load, typed, understood):
     [
         ("run: x\nnum_node: 2", 2, "unknown key `num_node`. Did you mean `num_nodes`?"),
         ("\nrn: x", 2, "Did you mean `run`?"),
+        ("run: x\nartifacts: [a]", 2, "artifacts_from_checkpoints"),
+        ("run: x\nartifacts_from_checkpoints: true", 2, "it takes patterns"),
+        ("run: x\nartifacts_from_checkpoints: {a: b}", 2, "write it as in `artifacts_from_checkpoints: ["),
+        ("run: x\nartifacts_from_checkpoints: '*.json, *.pt'", 2, "Write several as a list"),
+        ("run: x\nartifacts_from_checkpoints: ['**', '!step-*']", 2, "cannot leave files out"),
+        ("run: x\nartifacts_from_checkpoints: [$MAYFLY_CHECKPOINT_DIR/a]", 2, "without that folder's own"),
         ("run: x\nzzz: 1", 2, "valid keys: accelerators, alerts, artifacts_from"),
         ("run: x\nplacements:\n- target: local\n  pyhton: a", 4, "Did you mean `python`?"),
         ("run: x\nplacements:\n- target: locl", 3, "Did you mean `local`?"),

@@ -133,6 +133,8 @@ def is_weights(path: str) -> bool:
 
 def matches(path: str, glob: str) -> bool:
     """Whether the glob matches the path or a folder around it. `*` stays within a name, and `**` spans folders."""
+    if choice := re.search(r"\{([^{}]*,[^{}]*)\}", glob):
+        return any(matches(path, glob[: choice.start()] + each + glob[choice.end() :]) for each in choice[1].split(","))
     return _matches(path.split("/"), [part for part in glob.split("/") if part not in {"", "."}])
 
 
@@ -141,4 +143,4 @@ def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
         return True
     if parts[0] == "**":
         return any(_matches(names[start:], parts[1:]) for start in range(len(names)))
-    return bool(names) and fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])
+    return bool(names) and (names[0] == parts[0] or fnmatchcase(names[0], parts[0])) and _matches(names[1:], parts[1:])

@@ -31,6 +31,7 @@ _EXAMPLES = {
     "gate": "gate: {metric: accuracy, min: 0.95}",
     "alerts": "alerts: {email: [ml@example.com], slack: slack_default}",
     "labels": "labels: {team: vision}",
+    "artifacts_from_checkpoints": 'artifacts_from_checkpoints: ["*.safetensors", "final"]',
     "pools": "pools: [{name: eval, accelerators: T4, max_nodes: 2}]",
     "zones": "zones: [one, another]",
     "service_account_annotations": "service_account_annotations: {name: value}",
@@ -103,7 +104,7 @@ class JobFile:
                 text = f"`{location[-1]}` is missing. Add it, as in `{example}`."
             case "value_error":
                 text = f"{key}: {problem['ctx']['error']}"
-            case "string_type" if key in {"schedule", "registry_auth"}:
+            case "string_type" if key in {"schedule", "registry_auth"} or location[0] == "artifacts_from_checkpoints":
                 text = f"{key}: write it as in `{example}`."
             case "string_type" | "path_type":
                 text = f"{key}: expected text, not a list or mapping. Put it in quotes, or several lines after `|`."

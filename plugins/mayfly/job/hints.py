@@ -25,6 +25,7 @@ _THEIR_NAMES = {
     "wait_for_capacity": "retry retry_until_up",
     "stall_timeout": "utilization_policy",
     "stop_grace": "stop_duration",
+    "artifacts_from_checkpoints": "artifacts outputs",
     "target": "cloud infra backend",
     "region": "regions",
     "zones": "availability_zones",
@@ -34,6 +35,7 @@ _THEIR_NAMES = {
 _OUR_NAMES = {theirs: ours for ours, names in _THEIR_NAMES.items() for theirs in names.split()}
 _DIFFERENCES = {
     "max_cost": " It caps the whole run, not an hour.",
+    "artifacts_from_checkpoints": " What the script writes to $MAYFLY_OUTPUT_DIR needs no key.",
     "wait_for_capacity": " For a script that fails, there is `max_restarts_on_errors`.",
 }
 _OF_A_PLACEMENT = {

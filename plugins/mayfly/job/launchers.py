@@ -56,6 +56,11 @@ def _about_the_nodes(job: Job, text: str) -> list[str]:
         for flags in _flags_of("deepspeed", text)
         if not re.search(r"--no_ssh(?!\w)|--launcher\b", flags) and not _are_in_a_variable(flags, text)
     ]
+    found += [
+        f"With `{alone[0]}`, torchrun trains a separate model on each node. Leave that flag out."
+        for flags in _flags_of(r"(?:torchrun|torch\.distributed\.run)", text)
+        if (alone := re.search(r"--standalone\b|--nnodes[= \t]+1(?![\d:])", flags))
+    ]
     return list(dict.fromkeys(filter(None, found)))
 
 

@@ -78,8 +78,16 @@ def _count_or_all(value: object) -> int | str:
 def _check_glob(glob: str) -> str:
     if not glob.strip() or glob.startswith(("/", "$MAYFLY", "${MAYFLY", "~")) or ".." in glob.split("/"):
         raise ValueError(
-            f"{glob!r} is not inside the checkpoint folder. Start from there, as in `final/*.safetensors`."
+            f"{glob!r} must be a path within the checkpoint folder, without that folder's own, as in `final/*.pt`."
         )
+    if glob.startswith("!"):
+        raise ValueError(
+            f"{glob!r} cannot leave files out. List only what you want, or write `./{glob}` for that name."
+        )
+    if re.search(r",\s*\*|\*.*, ", re.sub(r"\{.*?\}", "", glob)):
+        raise ValueError(f'{glob!r} would be one pattern. Write several as a list, as in `["*.json", "*.pt"]`.')
+    if glob.lower() in {"true", "false"}:
+        raise ValueError('it takes patterns, as in `["*.safetensors", "final"]`. `["**"]` is the whole folder.')
     return glob
 
 
