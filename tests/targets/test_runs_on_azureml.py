@@ -200,6 +200,18 @@ def test_an_image_that_cannot_be_pulled_is_named_and_not_tried_again(clouds):
     assert len(clouds.azure.ml.jobs) == 1
 
 
+def test_a_script_has_its_stop_grace_and_knows_its_gang(clouds):
+    slowly = SAVES_WHEN_STOPPED.replace("echo saved", "sleep 35; echo $MAYFLY_NODE_IPS")
+    run = start(clouds, "slow", run=slowly, num_nodes=2, stop_grace="2m")
+    gates_of(clouds, 2)
+
+    clouds.project.start("cancel", "slow").finish(0)
+
+    assert_red(clouds, run, "slow", "stopped with `mayfly cancel`")
+    for rank in (0, 1):
+        assert clouds.stored("az", "slow", f"checkpoints/last-{rank}") == b"127.0.0.1 127.0.0.1\n"
+
+
 def test_cancel_saves_the_work(clouds):
     run = start(clouds, "cancelled", run=SAVES_WHEN_STOPPED, num_nodes=2)
     gates_of(clouds, 2)
