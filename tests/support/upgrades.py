@@ -164,10 +164,12 @@ class Run:
         wait_for(have_given_up, "the pods to give up", 300, pause=1)
         store.refused = []
 
-    def reap(self, version):
+    def reap(self, version, until="Ended: 1."):
         def sweep():
-            output = self._installation.mayfly(version, "reap")
-            return "Ended: 1." in output and output
+            command = self._project.start("reap", **version)
+            command.process.wait(300)
+            assert command.process.returncode == 0 or until in command.output, command.output
+            return until in command.output and command.output
 
         return wait_for(sweep, "the reaper to end the run", 300, pause=2)
 

@@ -1,7 +1,7 @@
 """Airflow has been upgraded and a reaper has not. That one ends a run with today's code in its pods."""
 
 from tests.support import wait_for
-from tests.support.upgrades import MODELS, RANKS, TODAY, files_in, saves
+from tests.support.upgrades import MODELS, RANKS, TODAY, saves
 
 
 def test_it_finishes_a_run_whose_ranks_succeeded(installation, release):
@@ -69,19 +69,20 @@ def test_it_ends_a_run_that_the_release_began_and_todays_airflow_restarted(insta
 
 
 def test_it_keeps_on_its_disk_a_save_that_the_pods_could_not_store(installation, release, tmp_path):
-    """It cannot upload that in today's format, so it must not take the rescue for done."""
+    """It cannot upload that in today's format, so it must leave the rescue for today's reaper to finish."""
     with installation.bucket(tmp_path / "s3") as store:
         run = installation.abandon(TODAY, storage=store.url, storage_conn_id="store")
         run.end_without_storing(store)
 
-        run.reap(release)
+        said = run.reap(release, until="Problems: 1.")
+
+        assert installation.project.json("ls") == []
+        for rank in RANKS:
+            assert f"safe in {installation.project.home}/rescue/{run.name}/rank-{rank}" in said
+
+        run.reap(TODAY)
 
         installation.project.assert_nothing_is_left()
-        assert run.record["outcome"] == "failed"
-        for rank in RANKS:
-            rescued = installation.project.home / f"rescue/{run.name}/rank-{rank}"
-            assert f"safe in {rescued}" in run.record["cause"]
-            assert files_in(rescued / "checkpoints")[f"step-3/{rank}"] == saves(3)[f"step-3/{rank}"]
-        for path, content in MODELS.items():
-            assert store.read(f"{run.job}/{run.name}/artifacts/{path}") == content.encode()
-        assert run.download("--checkpoints") == saves(1, 2)
+        assert run.record["outcome"] == "success"
+        assert run.download() == MODELS
+        assert run.download("--checkpoints") == saves(1, 2, 3)
