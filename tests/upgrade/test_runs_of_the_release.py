@@ -90,6 +90,6 @@ def test_todays_reaper_ends_a_run_that_lost_a_node_and_it_can_be_resumed(install
     run.reap(TODAY)
 
     assert run.record["outcome"] == "failed"
-    assert files_in(run.folder / "checkpoints") == saves(1, 2)
+    assert run.download("--checkpoints") == saves(1, 2)  # rank 0 alone has saved step 3
     installation.project.assert_nothing_is_left()
     assert run.resume() == [saves(2)] * 2
