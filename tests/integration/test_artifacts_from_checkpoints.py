@@ -74,7 +74,7 @@ def test_a_path_in_both_folders_with_other_bytes_is_red(tmp_path):
     assert contents(run.folder / "artifacts") == {"model.pt": "weights"}
 
 
-@pytest.mark.parametrize(("saved", "hint"), [(SAVED, "download --checkpoints"), ({}, "Its logs are in")])
+@pytest.mark.parametrize(("saved", "hint"), [(SAVED, " --checkpoints` fetches"), ({}, "Its logs are in")])
 def test_a_green_run_without_artifacts_says_where_its_files_are(tmp_path, mayfly, caplog, saved, hint):
     run = trained(tmp_path, saved, has_a_model=False)
 

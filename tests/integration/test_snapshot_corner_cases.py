@@ -430,3 +430,19 @@ def test_an_earlier_save_that_one_rank_still_writes_is_stored_only_once_it_is_wh
     pair.end("stopped")
 
     assert restored(pair) == {f"step-{step}/shard-{number}": step for step in "123" for number in "01"}
+
+
+@pytest.mark.parametrize("ending", [None, "stopped"])
+@pytest.mark.parametrize("busy", [0, 1])
+def test_a_shared_save_counts_though_one_rank_adds_to_many_other_series_beside_it(pair, busy, ending):
+    for step in "123":
+        for rank in pair.ranks:
+            rank.write({f"global_step{step}/shard-{rank.number}.pt": step})
+        pair.ranks[busy].write({f"{'x' * length}/epoch_{step}.pt": step for length in range(1, 41)})
+        for _ in range(0 if ending else 3):
+            pair.upload(4)
+        pair.wait()
+    if ending:
+        pair.end(ending)
+
+    assert list(restored(pair).values()) == ["3"] * 42

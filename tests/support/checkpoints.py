@@ -245,7 +245,7 @@ class Gang:
         return list(dict.fromkeys(title_of(each.path) for each in sorted(entries, key=lambda each: each.position)))
 
     def end(self, ending, lost=()):
-        self._share_the_spared()
+        self._let_the_ranks_hear_each_other()
         for rank in (each for each in self.ranks if each.number not in lost):
             rank.finish(ending)
             rank.contribution.last_upload().write(rank.results)
@@ -268,14 +268,14 @@ class Gang:
     def _post(self, round_):
         self.round = round_
 
-    def _share_the_spared(self):
-        spared = {name for rank in self.ranks for name in rank.state().inventory.spared}
+    def _let_the_ranks_hear_each_other(self):
+        inventories = {rank: rank.state().inventory for rank in self.ranks if self.size > 1}
         for rank in self.ranks:
-            rank.contribution.spared_by_others = spared
+            rank.contribution.hear([each for other, each in inventories.items() if other is not rank])
 
     def _round(self):
         self.coordinator.step({rank.number: rank.state() for rank in self.ranks})
-        self._share_the_spared()
+        self._let_the_ranks_hear_each_other()
         for rank in (each for each in self.ranks if self.round and each.uploader.is_asked(self.round)):
             rank.uploader.step(self.round)
         self.coordinator.step({rank.number: rank.state() for rank in self.ranks})

@@ -51,7 +51,7 @@ class Contribution:
     def __init__(self, tracker: Tracker, attempt: int, size: int, rules: Retention, restored: Restored) -> None:
         self.tracker, self._attempt, self._size, self._rules = tracker, attempt, size, rules
         self._results, self._rank, self._repairs = tracker.results, tracker.rank, restored.repairs
-        self.spared_by_others: Collection[str] = ()
+        self._spared_by_others: Collection[str] = ()
         self.has_stored = self.has_lost_a_save = self.has_passed_over_a_save = False
         self._upload_began: float | None = None
         self._longest_upload = 0.0
@@ -68,6 +68,10 @@ class Contribution:
                 self._logs_checked_at = now
                 self._revision += any(self._is_due(path, now, with_a_save=False) for path in self.tracker.files.logs)
             return self.tracker.inventory(self._viable_cuts(), self._revision)
+
+    def hear(self, others: Collection[Inventory]) -> None:
+        self._spared_by_others = {name for each in others for name in each.spared}
+        self.tracker.groups_of_others = {group for each in others for group in each.groups}
 
     def upload_seconds(self, now: float) -> float:
         """Returns how long its longest upload has taken, the running one included."""
@@ -185,7 +189,7 @@ class Contribution:
             writes = [e for e in writes if e.save not in lost or (_is_available(e) and not names.is_weights(e.path))]
         if len({each.save for each in writes}) <= 1:
             return _View(first=writes)
-        exempt = {*self.spared_by_others, *self.tracker.spared()}
+        exempt = {*self._spared_by_others, *self.tracker.spared()}
         members = {member.path for write in writes for member in names.members_along(write.path)}
         spared = {path for path in members if path in exempt or path.rpartition("/")[2] in exempt}
         pruned = selection.to_prune([self._entry(each) for each in writes], self._rules, spared) if members else set()

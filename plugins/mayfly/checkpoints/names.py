@@ -120,7 +120,7 @@ def storable(path: str) -> str:
 def title_of(path: str) -> str:
     """Returns what a message calls the save that the path belongs to."""
     item = item_of(path)
-    return storable(item.path if item else parent_of(path) or path)
+    return storable(item.path if item else parent_of(path) or re.sub("[0-9]+(?=-of-[0-9])", "*", path))
 
 
 def is_a_log(path: str) -> bool:

@@ -98,11 +98,7 @@ def _download(lease: Lease, folder: Path, is_ours: bool) -> None:
         )
     if not (entries := Manifest.parse(text, path).files):
         stored = checkpoints_of(lease, storage).snapshots()
-        say(
-            no_artifacts(storage.layout, has_checkpoints=bool(stored and stored[0].entries)).replace(
-                "The run", lease.run, 1
-            )
-        )
+        say(no_artifacts(lease.run, storage.layout, has_checkpoints=bool(stored and stored[0].entries)))
         return
     remote = storage.layout.tree("artifacts")
     copy = partial(storage.rclone.fetch_files, remote)

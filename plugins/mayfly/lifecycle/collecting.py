@@ -118,10 +118,12 @@ def _verify(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> tuple[str
         for path in receipt.held_logs:
             log.warning("Rank %d: a process still had the log %s open when the script ended.", rank, path)
     size = sum(entry.size for entry in verified.files)
-    log.info("Verified the artifacts (files: %d, size: %.1f MB)", len(verified.files), size / 1e6)
+    if not faults:
+        log.info("Verified the artifacts (files: %d, size: %.1f MB)", len(verified.files), size / 1e6)
     if not verified.files and not faults and lease.completed("train"):
         log.warning(
-            "%s", manifest.no_artifacts(storage.layout, has_checkpoints=bool(snapshots and snapshots[0].entries))
+            "%s",
+            manifest.no_artifacts(lease.run, storage.layout, has_checkpoints=bool(snapshots and snapshots[0].entries)),
         )
     return hashlib.sha256(text).hexdigest(), faults
 

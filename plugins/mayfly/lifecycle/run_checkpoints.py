@@ -14,7 +14,7 @@ from mayfly.storage import trees
 from mayfly.storage.manifest import Manifest, ManifestEntry
 from mayfly.storage.run_files import RunFiles
 
-_PATHS_SHOWN = 5
+_PATHS_SHOWN = 20
 
 
 def checkpoints_of(lease: Lease, storage: RunFiles | None = None) -> RunCheckpoints:
@@ -40,11 +40,11 @@ def add_to_the_artifacts(checkpoints: RunCheckpoints, snapshots: Sequence[Snapsh
     manifest.files += [ManifestEntry(path=each.path, size=each.size, sha256=each.sha256) for each in due]
     manifest.files.sort(key=lambda each: each.path)
     tops = sorted({each.path.partition("/")[0] for each in files})
-    found = ", ".join(map(repr, tops[:_PATHS_SHOWN])) + ", ..." * (len(tops) > _PATHS_SHOWN) if tops else "nothing"
+    found = ", ".join(map(repr, tops[:_PATHS_SHOWN])) + " and more" * (len(tops) > _PATHS_SHOWN) if tops else "nothing"
     return [
         *(
             f"artifacts_from_checkpoints: {glob!r} matches no finished file in $MAYFLY_CHECKPOINT_DIR, which holds "
-            f"{found}. A pattern starts at that folder, and only ** spans folders."
+            f"{found}. A pattern starts at that folder, and `**/*.pt` finds such files at any depth."
             for glob in globs
             if not any(names.matches(each.path, glob) for each in chosen)
         ),

@@ -41,14 +41,14 @@ class Receipt(Record):
     held_logs: list[str] = []  # the same, for logs
 
 
-def no_artifacts(layout: RunLayout, *, has_checkpoints: bool) -> str:
+def no_artifacts(run: str, layout: RunLayout, *, has_checkpoints: bool) -> str:
     """Says that a run has none, and where its files are."""
-    text = "The run has no artifacts: its script left nothing in $MAYFLY_OUTPUT_DIR."
+    text = f"{run} has no artifacts: its script left nothing in $MAYFLY_OUTPUT_DIR."
     if not has_checkpoints:
         return f"{text} Its logs are in {layout.root}/logs."
     return (
-        f"{text} Its checkpoints are in {layout.tree('checkpoints')}, and `mayfly download --checkpoints` fetches "
-        "them. `artifacts_from_checkpoints` in the job file makes some of them artifacts."
+        f"{text} Its checkpoints are in {layout.tree('checkpoints')}, and `mayfly download {run} --checkpoints` "
+        "fetches them. `artifacts_from_checkpoints` in the job file makes some of them artifacts."
     )
 
 

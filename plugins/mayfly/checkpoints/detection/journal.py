@@ -8,7 +8,6 @@ from mayfly.checkpoints.detection.changes import SECONDS_OF_QUIET, Change, Cut
 from mayfly.checkpoints.model import Mark
 
 NEWEST_CUTS = 3  # of each stream, however old
-_MARKS_SHOWN = 8
 
 
 @dataclass
@@ -39,7 +38,7 @@ class Journal:
             for group, mark in step.marks.items():
                 before = marks.pop(group, mark)
                 marks[group] = mark if mark.count >= before.count else before
-        return dict(list(marks.items())[-_MARKS_SHOWN:])
+        return marks
 
     def fold_before(self, first: Cut) -> None:
         """Forgets the cuts of its stream before that one, and with them the files that they alone held."""

@@ -3,11 +3,11 @@
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 from mayfly.checkpoints import names
 from mayfly.checkpoints.detection.changes import NO_SIGN, SECONDS_TO_LIVE_ON, STILL_OPEN, TORN_SAVE, Change, Cut
@@ -23,9 +23,10 @@ from mayfly.checkpoints.model import CutSummary, Entry, Inventory, Mark
 _SECONDS_AFTER_A_TRACEBACK = 40  # torchrun waits up to 30 for its other workers
 _SECONDS_OF_A_SLOW_LIST = 2
 _SECONDS_UNTIL_ASKED_AGAIN = 120
-_NAMES_SHOWN, _GROUPS_SHOWN, _UNFINISHED_SHOWN = 24, 16, 4
+_NAMES_SHOWN, _GROUPS_SHOWN, _MARKS_SHOWN, _UNFINISHED_SHOWN = 24, 16, 8, 4
 
 Ending = Literal["well", "stopped", "failed"]
+Value = TypeVar("Value")
 
 
 class Probe(Protocol):
@@ -55,6 +56,7 @@ class Tracker:
         self.files = FileStates(results / "checkpoints", self.pins, self._detector, self.now)
         self.room = Room(self.pins, self.files, self.journal, self.lock, self.now)
         self.ending: Ending | None = None
+        self.groups_of_others: Container[str] = ()
         self._now = self._seen_until = self._listed_at = self._list_seconds = 0.0
         self._asked_at: float | None = None
         self._groups: dict[str, list[list[int]]] = {}
@@ -128,7 +130,7 @@ class Tracker:
         state: Literal["closed", "over", "marked"] = (
             "marked" if cut.sign == "marker" else "over" if cut.sign else "closed"
         )
-        marks = self.journal.marks_at(cut)
+        marks = self._shown(self.journal.marks_at(cut), _MARKS_SHOWN)
         return CutSummary(cut.id, cut.stream, cut.began, cut.at, state, marks, cut.shape, cut.is_solitary)
 
     def candidates(self) -> list[Cut]:
@@ -169,12 +171,12 @@ class Tracker:
             else [*unfinished[:_UNFINISHED_SHOWN], *unfinished[-_UNFINISHED_SHOWN:]]
         )
         for each in unfinished:
-            each.marks = dict(list(each.marks.items())[-_GROUPS_SHOWN // 2 :])
-        groups = list(self._groups)[-_GROUPS_SHOWN:]
+            each.marks = self._shown(each.marks, _MARKS_SHOWN)
+        groups = self._shown(self._groups, _GROUPS_SHOWN)
         return Inventory(
             at=self._seen_until,
             cuts=sorted([*map(self.summary_of, shown), *unfinished], key=lambda each: each.id),
-            groups={group: self._groups[group] for group in groups},
+            groups=groups,
             first_seen={group: self._first_seen[group] for group in groups},
             spared=list(self.spared())[-_NAMES_SHOWN:],
             revision=revision,
@@ -219,6 +221,10 @@ class Tracker:
             if write.content and write.content.state != "finished":
                 torn.setdefault(write.save, []).append(write)
         return [each for each in uncounted if stands_alone(each, torn.get(each.save, ()))]
+
+    def _shown(self, by_group: Mapping[str, Value], most: int) -> dict[str, Value]:
+        """The board has room for a few: those that other ranks write to as well, and then the newest."""
+        return dict(sorted(by_group.items(), key=lambda each: each[0] in self.groups_of_others)[-most:])
 
     def _add(self, cut: Cut) -> None:
         self.journal.cuts.append(cut)

@@ -104,7 +104,7 @@ class CheckpointService:
     def _note_what_is_left(self, contribution: Contribution, report: Report) -> None:
         ending: Ending = "stopped" if report.stopped else "failed" if report.script_failed else "well"
         contribution.tracker.finish(ending, _time_of("stopping"))
-        self._hear_of_the_spared(contribution)
+        self._hear_the_others(contribution)
         (RESULTS / NOT_STORED).write_text(json.dumps(_by_title(contribution.tracker.unsaved())))
         (RESULTS / KILLED_WRITERS).write_text(json.dumps(killed_writers(CONTROL, RESULTS)))
         contribution.last_upload().write(RESULTS)
@@ -118,17 +118,20 @@ class CheckpointService:
             with self._surviving():
                 contribution.tracker.look()
                 if (started := time.monotonic()) > due:
+                    if self._inventory.cuts:
+                        self._hear_the_others(contribution)
                     self._inventory = contribution.inventory()
                     for warning in doubts.new_warnings():
                         self._tell(warning, True)
-                    due = time.monotonic() + max(0.2, 5 * (time.monotonic() - started))
+                    due = time.monotonic() + max(0.2, 10 * (time.monotonic() - started))
 
     def _states(self) -> dict[int, RankState]:
         pulses = dict.fromkeys(range(self._size), Pulse()) | pulses_on(self._board.entries) | {self._rank: self.pulse()}
         return {rank: RankState(Inventory.of(each.offer), each.round, each.stored) for rank, each in pulses.items()}
 
-    def _hear_of_the_spared(self, contribution: Contribution) -> None:
-        contribution.spared_by_others = {name for each in self._states().values() for name in each.inventory.spared}
+    def _hear_the_others(self, contribution: Contribution) -> None:
+        pulses = pulses_on(self._board.entries)
+        contribution.hear([Inventory.of(each.offer) for rank, each in pulses.items() if rank != self._rank])
 
     def _upload(self, coordinator: Coordinator | None) -> None:
         while not self.conflict:
@@ -144,7 +147,7 @@ class CheckpointService:
                     self.conflict = str(error)
                 round_ = None if self._script_has_ended.is_set() else self._board.view.get(ROUND)
                 if round_ and self._uploader and self._uploader.is_asked(round_):
-                    self._hear_of_the_spared(self._uploader.contribution)
+                    self._hear_the_others(self._uploader.contribution)
                     self._uploader.step(round_)
                     self._board.hurry()
 
