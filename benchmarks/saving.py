@@ -95,7 +95,7 @@ def s3_server() -> Iterator[Remote]:
     options = {"type": "s3", "provider": "Rclone", "endpoint": f"http://{address}"}
     remote = Remote("s3://", options | {"access_key_id": "key", "secret_access_key": "secret"})
     serve = ["serve", "s3", "--quiet", f"--addr={address}", "--auth-key=key,secret", ":memory:"]
-    with subprocess.Popen([RCLONE.path(), "--config=", *serve]) as server:
+    with subprocess.Popen([RCLONE.path(), "--config=", *serve], stderr=subprocess.DEVNULL) as server:
         try:
             through_an_outage(partial(Rclone(RCLONE.path(), remote).run, "make a bucket", ["mkdir", BUCKET]), 30)
             yield remote
