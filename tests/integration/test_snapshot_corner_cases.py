@@ -446,3 +446,14 @@ def test_a_shared_save_counts_though_one_rank_adds_to_many_other_series_beside_i
         pair.end(ending)
 
     assert list(restored(pair).values()) == ["3"] * 42
+
+
+@pytest.mark.parametrize(("draft", "old", "new"), [("tmp/a.bin", "tmp", "step-1"), ("a.tmp", "a.tmp", "a.bin")])
+def test_a_file_that_is_renamed_into_place_counts_though_its_writer_ends_at_once(gang, draft, old, new):
+    with gang.first.writing(draft) as close:
+        gang.wait()
+        close("1")
+        gang.first.rename(old, new)
+    gang.upload(QUIET)
+
+    assert restored(gang) == {draft.replace(old, new): "1"}

@@ -304,6 +304,7 @@ class FileStates:
         if content.path and not state.is_pin_confirmed:
             state.is_seen = False
             return
+        has_lived |= bool(state.write.arrived)  # a killed writer renames nothing
         file = Path(content.pin.file) if content.pin else None
         if file and content.path not in self._opened and (stamp := stamp_of(file)) and stamp[0] == content.stamp[0]:
             content.stamp = stamp  # `cp -p` sets the time after it has closed the file
