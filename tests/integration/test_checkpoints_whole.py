@@ -8,24 +8,13 @@ from pathlib import Path
 import pytest
 
 from mayfly.checkpoints.detection.journal import NEWEST_CUTS
-from tests.support.checkpoints import Gang
 
 STEP_1 = {"step-1/model": "1", "step-1/DONE": ""}
 
 
 @pytest.fixture
-def gang(tmp_path):
-    return Gang(tmp_path)
-
-
-@pytest.fixture
 def rank(gang):
     return gang.first
-
-
-@pytest.fixture
-def pair(tmp_path):
-    return Gang(tmp_path, size=2)
 
 
 def save(rank, files):

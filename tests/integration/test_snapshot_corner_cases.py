@@ -6,28 +6,7 @@ import shutil
 
 import pytest
 
-from tests.support.checkpoints import Gang, contents
-
-QUIET = 12
-
-
-@pytest.fixture
-def gang(tmp_path):
-    return Gang(tmp_path)
-
-
-@pytest.fixture
-def pair(tmp_path):
-    return Gang(tmp_path, size=2)
-
-
-def save(gang, files, rank=0):
-    gang.ranks[rank].write(files)
-    gang.upload(QUIET)
-
-
-def restored(gang):
-    return contents(gang.restart().first.folder)
+from tests.support.checkpoints import QUIET, Gang, contents, restored, save
 
 
 @pytest.mark.parametrize("ending", [None, "stopped"])
@@ -457,3 +436,14 @@ def test_a_file_that_is_renamed_into_place_counts_though_its_writer_ends_at_once
     gang.upload(QUIET)
 
     assert restored(gang) == {draft.replace(old, new): "1"}
+
+
+@pytest.mark.parametrize(("draft", "old", "new"), [("tmp/a.bin", "tmp", "step-1"), ("a.tmp", "a.tmp", "a.bin")])
+def test_a_rename_does_not_vouch_for_a_file_whose_writer_is_killed_after_it(gang, draft, old, new):
+    with gang.first.writing(draft):
+        gang.wait()
+        gang.first.rename(old, new)
+        gang.wait()
+    gang.upload(QUIET)
+
+    assert restored(gang) == {}

@@ -10,35 +10,12 @@ import pytest
 from mayfly.checkpoints.restore import RestoreError
 from mayfly.checkpoints.store import UPLOADS
 from mayfly.errors import ConflictError
-from tests.support.checkpoints import Gang, contents
-
-QUIET = 12
-
-
-@pytest.fixture
-def gang(tmp_path):
-    return Gang(tmp_path)
-
-
-@pytest.fixture
-def pair(tmp_path):
-    return Gang(tmp_path, size=2)
-
-
-def save(gang, files, rank=0):
-    gang.ranks[rank].write(files)
-    gang.upload(QUIET)
+from tests.support.checkpoints import QUIET, Gang, contents, restored, save
 
 
 def trainers(step, best=None):
     state = {"best_model_checkpoint": best and f"/anywhere/checkpoint-{best}"}
     return {f"checkpoint-{step}/model": str(step), f"checkpoint-{step}/trainer_state.json": json.dumps(state)}
-
-
-def restored(gang):
-    folders = [contents(rank.folder) for rank in gang.restart().ranks]
-    assert folders == folders[:1] * gang.size
-    return folders[0]
 
 
 def uploads(gang, pattern):

@@ -295,13 +295,7 @@ class History:
         name = self.name(step)
         for path, text in self.part(step, rank.number).items():
             path = path.replace(name, "tmp") if self.habit == "rename" else path
-            with ExitStack() as writer:
-                writers.push(writer)
-                close = writer.enter_context(rank.writing(path))
-                rank.look()
-                yield
-                close(text)
-                rank.look()
+            yield from rank.write_with_a_pause(path, text, writers)
             yield
         if self.habit == "rename":
             rank.rename("tmp", name)

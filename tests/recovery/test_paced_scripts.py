@@ -1,15 +1,13 @@
 """Seeded scripts that save in the usual ways, at random paces and with ranks out of step, until they are killed."""
 
-import os
 import random
 import shutil
 from contextlib import ExitStack, suppress
 
 import pytest
 
-from tests.support.checkpoints import Gang, contents
+from tests.support.checkpoints import SEEDS, Gang, KilledError, contents
 
-SEEDS = int(os.environ.get("MAYFLY_CHECKPOINT_SCRIPTS", "120"))
 WAYS = {
     "overwrites": "{file}",
     "overwrites a folder": "last/{file}",
@@ -21,10 +19,6 @@ WAYS = {
     "each rank renames": "tmp/{file}",
     "rank 0 renames": "tmp/{file}",
 }
-
-
-class KilledError(Exception):
-    pass
 
 
 class Script:

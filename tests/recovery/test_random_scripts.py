@@ -1,6 +1,5 @@
 """Seeded scripts with random names, depths, ranks, deletions and kills, against a plain model of one shared disk."""
 
-import os
 import random
 import shutil
 from collections import Counter
@@ -9,9 +8,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.support.checkpoints import Gang, contents
+from tests.support.checkpoints import QUIET, SEEDS, Gang, KilledError, contents
 
-SEEDS = int(os.environ.get("MAYFLY_CHECKPOINT_SCRIPTS", "120"))
 WORDS = [
     "model",
     "opt",
@@ -39,11 +37,6 @@ LAYOUTS = {
     "one folder": ["marker", "quiet"],
     "plain files": ["quiet"],
 }
-QUIET = 12
-
-
-class KilledError(Exception):
-    pass
 
 
 @dataclass
@@ -96,13 +89,7 @@ class Script:
     def write(self, rank, paths, text, writers):
         for path in paths:
             if self.random.random() < 0.3:
-                with ExitStack() as writer:
-                    writers.push(writer)
-                    close = writer.enter_context(rank.writing(path))
-                    rank.look()
-                    yield
-                    close(text)
-                    rank.look()
+                yield from rank.write_with_a_pause(path, text, writers)
             else:
                 rank.write({path: text})
             yield

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -30,6 +30,9 @@ from mayfly.toolchain.catalog import RCLONE
 
 rclone = cache(RCLONE.path)
 
+QUIET = 12  # seconds that end any save
+SEEDS = int(os.environ.get("MAYFLY_CHECKPOINT_SCRIPTS", "120"))
+
 _WRITER = """
 import sys
 with open(sys.argv[1], sys.argv[2]) as file:
@@ -43,6 +46,22 @@ input()
 
 def contents(folder):
     return {path: (folder / path).read_text() for path in trees.files_in(folder)[0]}
+
+
+def save(gang, files, rank=0):
+    gang.ranks[rank].write(files)
+    gang.upload(QUIET)
+
+
+def restored(gang):
+    """What every rank finds after all nodes are lost."""
+    folders = [contents(rank.folder) for rank in gang.restart().ranks]
+    assert folders == folders[:1] * gang.size
+    return folders[0]
+
+
+class KilledError(Exception):
+    """Ends a generated script at a seeded moment."""
 
 
 class LocalRclone(Rclone):
@@ -168,6 +187,16 @@ class Rank:
                 writer.kill()
         self.processes.pids.remove(writer.pid)
 
+    def write_with_a_pause(self, path, text, writers):
+        """Yields while half of the file is written. `writers` kills its writer if the script ends there."""
+        with ExitStack() as writer:
+            writers.push(writer)
+            close = writer.enter_context(self.writing(path))
+            self.look()
+            yield
+            close(text)
+            self.look()
+
     def redirect(self, path, text):
         """As `program > path` does: the file is closed by its writer's end."""
         (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -239,9 +268,7 @@ class Gang:
 
     def stored(self):
         """The saves in the newest snapshot, the oldest first."""
-        entries = [
-            entry for each in self.store.snapshots()[:1] for entry in selection.without(each.entries, each.withheld)
-        ]
+        entries = [entry for each in self.store.snapshots()[:1] for entry in selection.whole(each)]
         return list(dict.fromkeys(title_of(each.path) for each in sorted(entries, key=lambda each: each.position)))
 
     def end(self, ending, lost=()):

@@ -158,8 +158,8 @@ class Storage:
         named = {path.removeprefix(f"{folder}/"): content for path, content in self._files.items()}
         return {name: content for name, content in named.items() if "/" not in name and fnmatch(name, pattern)}
 
-    def run(self, *_, **__):
-        return b""
+    def listing(self, *_):
+        return []
 
     def read(self, path):
         effect()

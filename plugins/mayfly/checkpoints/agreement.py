@@ -222,7 +222,7 @@ class _Rank:
 
 
 def _ranks(inventories: Mapping[int, Inventory], previous: Snapshot, attempt: int) -> list[_Rank]:
-    agreed = previous.agreed if previous.attempt == attempt else {}
+    agreed = previous.agreed_in(attempt)
     ranks = {number: _Rank(number, each, agreed.get(number, {}), {}, {}, []) for number, each in inventories.items()}
     for rank in ranks.values():
         rank.numbers = {group: set(map(tuple, used)) for group, used in rank.inventory.groups.items()}

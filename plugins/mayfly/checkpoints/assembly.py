@@ -76,7 +76,7 @@ def assemble(
     spared = {*previous.spared, *(each for part in parts.values() for each in part.spared)} & present
     result.snapshot.entries = entries
     result.snapshot.withheld = withheld = _withheld(previous, result.snapshot, inventories)
-    doomed = selection.to_prune(selection.without(entries, set(withheld)), rules, spared)
+    doomed = selection.to_prune(selection.whole(result.snapshot), rules, spared)
     kept = selection.without(entries, doomed)
     for entry in (*entries, *new):
         for path in doomed.intersection(names.lineage(entry.path)):

@@ -73,7 +73,7 @@ class RunCheckpoints:
 
     def publish(self, *, ended_well: bool) -> None:
         """Moves what is kept to checkpoints/PATH. Call only once no pod is left, so that none can write over it."""
-        if not {f"{UPLOADS}/", f"{V1_UPLOADS}/"} & set(self._listing(self.store.root, "--dirs-only")):
+        if not {f"{UPLOADS}/", f"{V1_UPLOADS}/"} & set(self.store.rclone.listing(self.store.root, "--dirs-only")):
             return
         with suppress(ConflictError):  # `collect` has said so
             self.commit_pending()
@@ -96,7 +96,7 @@ class RunCheckpoints:
         snapshots, uploads = earlier.snapshots()[:2], dict[tuple[tuple[str, str], str], str]()
         if not snapshots:
             return []
-        kept = selection.without(snapshots[0].entries, set(snapshots[0].withheld))
+        kept = selection.whole(snapshots[0])
         old = selection.to_prune(kept, replace(self.rules, keep=self.rules.keep and 2), snapshots[0].spared)
         wanted = [selection.without(kept, old), *(selection.restorable(each, self.rules) for each in snapshots[1:])]
         # Attempts no longer tell the saves apart, and two nodes' clocks may differ.
@@ -153,7 +153,7 @@ class RunCheckpoints:
         taken = {each for entry in newest.entries for each in names.lineage(entry.path)}
         unproven: dict[str, Entry] = {}
         for rank, part in self.store.parts(self.attempt, self.size).items():
-            agreed = newest.agreed.get(rank, {}) if newest.attempt == self.attempt else {}
+            agreed = newest.agreed_in(self.attempt).get(rank, {})
             later = [
                 each for each in part.layers if each.stream and each.cut > getattr(agreed.get(each.stream), "id", 0)
             ]
@@ -185,11 +185,8 @@ class RunCheckpoints:
             if not any(path.startswith(f"{folder}/") for path in needed):
                 self.store.rclone.purge(f"{self.store.root}/{folder}")
                 continue
-            found = {f"{folder}/{path}" for path in self._listing(f"{self.store.root}/{folder}", "-R", "--files-only")}
-            self.store.rclone.delete_files(self.store.root, found - needed)
-
-    def _listing(self, place: str, *flags: str) -> list[str]:
-        return self.store.rclone.run(f"list {place}", ["lsf", *flags, place], missing_ok=True).decode().split("\n")[:-1]
+            found = self.store.rclone.listing(f"{self.store.root}/{folder}", "-R", "--files-only")
+            self.store.rclone.delete_files(self.store.root, {f"{folder}/{path}" for path in found} - needed)
 
 
 def _is_from_v1(snapshot: Snapshot) -> bool:

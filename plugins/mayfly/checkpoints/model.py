@@ -220,6 +220,9 @@ class Snapshot:
         """Sorts by attempt first, so that nothing from an old attempt that lives on can pass for newer."""
         return self.attempt, self.number
 
+    def agreed_in(self, attempt: int) -> Choice:
+        return self.agreed if self.attempt == attempt else {}
+
     def with_its_id(self) -> Self:
         return replace(self, id=f"snapshot-{self.attempt}-{self.number}-{fingerprint(self.entries)}")
 

@@ -114,7 +114,7 @@ class Coordinator:
 
     def _begin(self, inventories: Mapping[int, Inventory]) -> None:
         previous = self._previous()
-        agreed = previous.agreed if previous.attempt == self.attempt else {}
+        agreed = previous.agreed_in(self.attempt)
         self._choice = agreement.choose(inventories, previous, self.attempt)
         self._asked_revisions = {rank: each.revision for rank, each in inventories.items()}
         cuts = {rank: {stream: cut.id for stream, cut in self._choice.get(rank, {}).items()} for rank in inventories}
@@ -147,7 +147,7 @@ class Coordinator:
 
     def _record(self, inventories: Mapping[int, Inventory]) -> bool:
         previous, parts = self._previous(), self.store.parts(self.attempt, len(inventories))
-        agreed = previous.agreed if previous.attempt == self.attempt else {}
+        agreed = previous.agreed_in(self.attempt)
         for rank, cuts in self._choice.items():
             stored = {cut.id for cut in parts[rank].inventory.cuts if cut.state != "open"} if rank in parts else set()
             if {cut.id for cut in cuts.values()} - stored - {cut.id for cut in agreed.get(rank, {}).values()}:

@@ -59,9 +59,14 @@ def to_prune(entries: Collection[Entry], retention: Retention, spared: Container
     return old - {each for path in artifacts for each in names.lineage(path)}
 
 
+def whole(snapshot: Snapshot) -> list[Entry]:
+    """Returns its entries, less the folders that proved to be half a save."""
+    return without(snapshot.entries, set(snapshot.withheld))
+
+
 def restorable(snapshot: Snapshot, retention: Retention) -> list[Entry]:
     """Returns what comes back."""
-    entries = without(snapshot.entries, set(snapshot.withheld))
+    entries = whole(snapshot)
     return without(entries, outdated(entries, retention.keep and 1, snapshot.spared))
 
 

@@ -108,7 +108,7 @@ def _download(lease: Lease, folder: Path, is_ours: bool) -> None:
 def _download_checkpoints(lease: Lease, folder: Path) -> None:
     checkpoints = checkpoints_of(lease)
     snapshots, store = checkpoints.snapshots(), checkpoints.store
-    kept = selection.without(snapshots[0].entries, snapshots[0].withheld) if snapshots else []
+    kept = selection.whole(snapshots[0]) if snapshots else []
     if not (files := {each.path: each for each in plain_files(kept)[0]}):
         raise MayflyError(
             f"{lease.run} has no checkpoint that is known to be whole{'' if lease.outcome else ' yet'} in "

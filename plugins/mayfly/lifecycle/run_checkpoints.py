@@ -28,7 +28,7 @@ def add_to_the_artifacts(checkpoints: RunCheckpoints, snapshots: Sequence[Snapsh
     store, globs = checkpoints.store, checkpoints.rules.artifact_globs
     if not globs:
         return []
-    files = plain_files(selection.without(snapshots[0].entries, snapshots[0].withheld))[0] if snapshots else []
+    files = plain_files(selection.whole(snapshots[0]))[0] if snapshots else []
     listed = {each.path: each.sha256 for each in manifest.files}
     chosen = [each for each in files if any(names.matches(each.path, glob) for glob in globs)]
     due = [each for each in chosen if each.path not in listed]

@@ -91,8 +91,7 @@ class Rclone:
         if self.is_a_folder and not os.path.lexists(remote):  # which rclone does not report as "not found"
             return
         if paths is None:  # without a list, rclone refuses to move a folder's content into its own parent
-            listing = self.run(f"list {remote}", ["lsf", "-R", "--files-only", remote], missing_ok=True)
-            paths = listing.decode().split("\n")[:-1]
+            paths = self.listing(remote, "-R", "--files-only")
         if self._is_within_azure(remote, destination):
             self._relocate("move", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
         elif listed := _listing(paths):
@@ -180,6 +179,11 @@ class Rclone:
         only = ["--no-traverse", "--files-from-raw", "-"] if paths else []
         self.run(f"read {remote}", ["copy", "--transfers=32", *only, remote, str(folder)], _listing(paths or ()))
 
+    def listing(self, remote: str, *flags: str) -> list[str]:
+        """The lines of `rclone lsf`, for a folder that may be missing."""
+        lines = self.run(f"list {remote}", ["lsf", *flags, remote], missing_ok=True)
+        return lines.decode(errors="replace").split("\n")[:-1]
+
     def names(self, remote: str) -> list[str]:
         return self.run(f"list {remote}", ["lsf", "--files-only", remote]).decode().splitlines()
 
@@ -206,7 +210,7 @@ class Rclone:
             process.kill()
 
     def purge(self, remote: str) -> None:
-        if self.run(f"list {remote}", ["lsf", remote], missing_ok=True):  # a purge of nothing fails
+        if self.listing(remote):  # a purge of nothing fails
             self.run(f"delete {remote}", ["purge", remote])
 
     def run(self, what: str, arguments: list[str], stdin: bytes = b"", *, missing_ok: bool = False) -> bytes:

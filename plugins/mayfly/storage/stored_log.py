@@ -14,7 +14,7 @@ def size_of(rclone: Rclone, log: str) -> int | None:
     """None if it is missing."""
     folder, _, name = log.rpartition("/")
     flags = ["--files-only", "--format=sp", *_IMPATIENT]
-    lines = rclone.run(f"list {folder}", ["lsf", *flags, folder], missing_ok=True).decode(errors="replace").splitlines()
+    lines = rclone.listing(folder, *flags)
     return next((int(size) for size, _, path in (line.partition(";") for line in lines) if path == name), None)
 
 

@@ -41,7 +41,7 @@ class FileStates:
     def __init__(self, folder: Path, pins: Pins, detector: SaveDetector, clock: Callable[[], float]) -> None:
         self.folder, self._pins, self._detector, self._clock = folder, pins, detector, clock
         self.writes: dict[str, Change] = {}  # the last to each path that holds a file
-        self.logs: dict[str, float] = {}  # when each was last written to, as far as events show
+        self.logs: set[str] = set()
         self.unstorable: dict[str, str] = {}  # why, by path
         self.spared = SparedMembers(folder)
         self.cleared: set[str] = set()  # numbered folders that it has made anew
@@ -71,7 +71,7 @@ class FileStates:
         for entry in restored:
             self._restored_folders.update(names.lineage(names.parent_of(entry.path)))
             if entry.is_log:
-                self.logs[entry.path] = 0
+                self.logs.add(entry.path)
                 continue
             stamp = (entry.size, entry.mtime_ns)
             content = Content("finished", path=entry.path, stamp=stamp, link=entry.link, is_restored=True)
@@ -226,7 +226,7 @@ class FileStates:
             self._clear_what_was_not_restored(path)
         elif path in self.logs or (not write and names.is_a_log(path)):
             if event.kind in {"closed", "found", "created"}:
-                self.logs[path] = self._clock()
+                self.logs.add(path)
         elif event.kind == "found":
             if not write:
                 self._found(path, arrived=arrived)
@@ -264,7 +264,7 @@ class FileStates:
 
     def _found(self, path: str, *, in_place: bool = False, arrived: str = "") -> None:
         if path not in self.writes and names.is_a_log(path):
-            self.logs[path] = self._clock()
+            self.logs.add(path)
         else:
             self._begin(path, in_place=in_place, arrived=arrived)
             self._close(self._unfinished[self._content_at(path)])
@@ -304,7 +304,8 @@ class FileStates:
         if content.path and not state.is_pin_confirmed:
             state.is_seen = False
             return
-        has_lived |= bool(state.write.arrived)  # a killed writer renames nothing
+        # Nobody renames what a killed writer left, but a folder may be renamed around a file that is still open.
+        has_lived |= bool(state.write.arrived) and state.write.began > content.closed_at
         file = Path(content.pin.file) if content.pin else None
         if file and content.path not in self._opened and (stamp := stamp_of(file)) and stamp[0] == content.stamp[0]:
             content.stamp = stamp  # `cp -p` sets the time after it has closed the file
@@ -343,7 +344,7 @@ class FileStates:
     def _remove(self, path: str, *, is_folder: bool, moved_to: str = "") -> None:
         is_unknown_to_all = not is_folder and path not in self.logs
         for each in self._below(path, self.logs, is_folder=is_folder):
-            self.logs.pop(each, None)
+            self.logs.discard(each)
         for each in self._below(path, self.writes, is_folder=is_folder):
             if not moved_to and each in self.writes:
                 self._detector.deleted(self.writes[each], self._clock())
@@ -365,7 +366,7 @@ class FileStates:
             self._remove(source, is_folder=is_folder, moved_to=path)
         if is_folder:
             self._clear_what_was_not_restored(path)
-        self.logs.pop(path, None)
+        self.logs.discard(path)
         for write in moved if source else ():
             content, place = write.content, path + write.path.removeprefix(source)
             assert content is not None
@@ -398,7 +399,7 @@ class FileStates:
         if write.content:
             write.content.state, write.content.is_void = "finished", True
             self._unfinished.pop(write.content, None)
-        self.logs[path] = self._clock()
+        self.logs.add(path)
 
     def _is_unchanged(self, path: str) -> bool:
         if not (write := self.writes.get(path)) or not write.content:
