@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mayfly.checkpoints.model import Part, Snapshot, to_json
+from mayfly.checkpoints.model import Entry, Layer, Part, Snapshot, json_pieces, to_json
 from mayfly.checkpoints.v1.choosing import Candidate
 from mayfly.checkpoints.v1.records import Checkpoint, Offer
 from mayfly.checkpoints.v1.store import V1Store
@@ -86,6 +86,17 @@ def test_the_samples_of_format_2_open_whole(tmp_path):
 
     assert json.loads(to_json(snapshot)) == json.loads(record)
     assert json.loads(to_json(store.parts(1, 1, pytest.fail)[0])) == json.loads(part)
+
+
+@pytest.mark.parametrize("count", [0, 1, 1000, 2001])
+def test_a_record_is_written_in_small_pieces_that_make_the_same_text(count):
+    part = Part.of(json.loads((SAMPLES / "part-v2.json").read_text()))
+    part.layers.append(Layer("main", 9, [Entry(f'step-1/é "{each}"]', 1, 0, 1.5, 1) for each in range(count)], []))
+
+    pieces = list(json_pieces(part))
+
+    assert b"".join(pieces) == to_json(part)
+    assert max(each.count(b'"path"') for each in pieces) <= 1000
 
 
 def test_a_damaged_record_of_format_1_is_reported_and_left_alone(tmp_path):

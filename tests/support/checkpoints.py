@@ -71,10 +71,10 @@ class LocalRclone(Rclone):
         super().__init__("never run")
         self.before = lambda _: None
 
-    def write(self, remote, content):
-        self.before(["write", remote])
-        Path(remote).parent.mkdir(parents=True, exist_ok=True)
-        Path(remote).write_bytes(content)
+    def copy_file(self, source, destination):
+        self.before(["write", destination])
+        Path(destination).parent.mkdir(parents=True, exist_ok=True)
+        Path(destination).write_bytes(Path(source).read_bytes())
 
     def copy_files(self, folder, paths, remote):
         self.before(["--copy-links", remote])

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -14,6 +14,7 @@ from mayfly.storage.trees import File
 FORMAT = 2
 MAIN_STREAM = "main"
 SECONDS_OF_ONE_SAVE = 10  # what two ranks write within this time, they may have written together
+_ENTRIES_AT_ONCE = 1000
 _OF_AN_ENTRY = {"path", "attempt", "rank", "at", "save"}
 
 Position = tuple[int, float]  # the attempt, and the time in it
@@ -34,7 +35,24 @@ def to_json(record: object) -> bytes:
     return json.dumps(record, default=_without_defaults, separators=(",", ":"), check_circular=False).encode()
 
 
-def from_json(text: bytes) -> Any:
+def json_pieces(record: object) -> Iterator[bytes]:
+    """Yields `to_json` of it a little at a time. The text of 100,000 entries would be in memory three times over."""
+    if isinstance(record, list) and record:
+        step = _ENTRIES_AT_ONCE if isinstance(record[0], Entry) else 1
+        for start in range(0, len(record), step):
+            yield b"," if start else b"["
+            yield from [to_json(record[start : start + step])[1:-1]] if step > 1 else json_pieces(record[start])
+        yield b"]"
+    elif is_dataclass(record) and (values := _without_defaults(record)):
+        for number, (name, value) in enumerate(values.items()):
+            yield (b"," if number else b"{") + to_json(name) + b":"
+            yield from json_pieces(value)
+        yield b"}"
+    else:
+        yield to_json(record)
+
+
+def from_json(text: str) -> Any:
     """Makes each entry as it is read: as dictionaries, 100,000 of them would take a sidecar's memory."""
     return json.loads(text, object_hook=lambda each: Entry.of(each) if each.keys() >= _OF_AN_ENTRY else each)
 

@@ -36,7 +36,7 @@ class Restored:
     def read(cls, results: Path) -> Self:
         if not (results / _NOTE).exists():
             return cls()
-        values = from_json((results / _NOTE).read_bytes())
+        values = from_json((results / _NOTE).read_text())
         entries = [Entry.of(each) for each in values["entries"]]
         return cls(entries, Layer.of(values["repairs"]), values["titles"], values.get("fingerprint", ""))
 

@@ -76,22 +76,34 @@ def without(entries: Iterable[Entry], paths: Collection[str]) -> list[Entry]:
 
 
 def _count_newer(entries: Iterable[Entry], most: int) -> dict[str, int]:
-    series: dict[str, dict[str, _Sibling]] = {}
+    by_series: dict[str, list[Entry]] = {}
     for entry in entries:
         for member in () if entry.is_log else names.members_along(entry.path):
-            siblings = series.setdefault(member.series, {})
-            if not (sibling := siblings.get(member.path)):
-                sibling = siblings[member.path] = _Sibling(member, member.path != entry.path, entry.position)
-            save = (entry.attempt, entry.save)
-            sibling.first_saves[entry.rank] = min(save, sibling.first_saves.get(entry.rank, save))
+            by_series.setdefault(member.series, []).append(entry)
     counts = {}
-    for siblings in series.values():
-        runs = _runs(sorted(siblings.values(), key=lambda each: each.member.numbers, reverse=True))
+    for series, own in by_series.items():
+        if all(each.save_id == own[0].save_id for each in own):
+            continue  # one save replaces nothing of itself, and it may have 100,000 numbered files
+        runs = _runs(sorted(_siblings(series, own), key=lambda each: each.member.numbers, reverse=True))
         for index, run in enumerate(runs):
             for older in run:
                 newer = (each for each in islice(runs, index) if each[0].replaces(older))
                 counts[older.member.path] = sum(1 for _ in islice(newer, most))
     return counts
+
+
+def _siblings(series: str, entries: Iterable[Entry]) -> Iterable[_Sibling]:
+    siblings: dict[str, _Sibling] = {}
+    depth = series.count("/") + 1
+    for entry in entries:
+        path = "/".join(entry.path.split("/")[:depth])
+        if not (sibling := siblings.get(path)):
+            member = names.member_at(path)
+            assert member is not None
+            sibling = siblings[path] = _Sibling(member, path != entry.path, entry.position)
+        save = (entry.attempt, entry.save)
+        sibling.first_saves[entry.rank] = min(save, sibling.first_saves.get(entry.rank, save))
+    return siblings.values()
 
 
 def _runs(siblings: Sequence[_Sibling]) -> list[list[_Sibling]]:

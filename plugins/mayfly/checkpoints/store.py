@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mayfly.checkpoints import selection
-from mayfly.checkpoints.model import FORMAT, Entry, Part, Snapshot, from_json, to_json
+from mayfly.checkpoints.model import FORMAT, Entry, Part, Snapshot, from_json, json_pieces
 from mayfly.checkpoints.selection import Retention
 from mayfly.storage import trees
 from mayfly.storage.layout import RunLayout
@@ -34,11 +34,11 @@ class CheckpointStore:
 
     def snapshots(self, complain: Complaint = lambda _: None) -> list[Snapshot]:
         """Returns those of this format, the newest first."""
-        found = []
-        for name, text in self.rclone.read_all(self.layout.checkpoint_index, pattern="snapshot-*.json").items():
+        found, texts = [], self.rclone.read_all(self.layout.checkpoint_index, pattern="snapshot-*.json")
+        for name in list(texts):
             place = f"{self.layout.checkpoint_index}/{name}"
             try:
-                if (values := from_json(text))["version"] > FORMAT:
+                if (values := from_json(texts.pop(name).decode()))["version"] > FORMAT:
                     complain(f"{place} is from a newer Mayfly. Upgrade to read it.")
                     continue
                 snapshot = Snapshot.of(values)
@@ -51,7 +51,7 @@ class CheckpointStore:
         return sorted(found, key=lambda each: each.order, reverse=True)
 
     def add(self, snapshot: Snapshot) -> None:
-        self.rclone.write(f"{self.layout.checkpoint_index}/{snapshot.id}.json", to_json(snapshot))
+        self.rclone.write(f"{self.layout.checkpoint_index}/{snapshot.id}.json", json_pieces(snapshot))
 
     def withdraw(self, snapshots: Sequence[Snapshot]) -> None:
         """A record goes before its files, so that none ever names what is gone."""
@@ -61,15 +61,15 @@ class CheckpointStore:
     def write_part(self, attempt: int, rank: int, part: Part) -> None:
         is_idle = not part.inventory.cuts and not any(each.entries for each in part.layers)
         place = self._idle_parts(attempt) if is_idle else self._parts(attempt)
-        self.rclone.write(f"{place}/rank-{rank}.json", to_json(part))
+        self.rclone.write(f"{place}/rank-{rank}.json", json_pieces(part))
 
     def parts(self, attempt: int, size: int, complain: Complaint = lambda _: None) -> dict[int, Part]:
         found, texts = {}, self.rclone.read_all(self._parts(attempt), are_changing=True)
         if texts and len(texts) < size:
             texts = self.rclone.read_all(self._idle_parts(attempt), are_changing=True) | texts
-        for name, text in texts.items():
+        for name in list(texts):
             try:
-                part = Part.of(from_json(text))
+                part = Part.of(from_json(texts.pop(name).decode()))
                 _check([entry for layer in part.layers for entry in layer.entries if entry.is_stored])
                 _check(part.repairs.entries)
                 _check_paths(each.moved_to for layer in part.layers for each in layer.removals if each.moved_to)

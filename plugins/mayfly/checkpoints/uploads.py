@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from mayfly.checkpoints.model import Entry, Part, from_json, to_json
+from mayfly.checkpoints.model import Entry, Part, from_json, json_pieces
 from mayfly.checkpoints.store import CheckpointStore
 from mayfly.storage import trees
 
@@ -48,13 +48,14 @@ class LastUpload:
     def read(cls, results: Path) -> Self | None:
         if not (results / _LAST_UPLOAD).is_file():
             return None
-        values: dict[str, Any] = from_json((results / _LAST_UPLOAD).read_bytes())
+        values: dict[str, Any] = from_json((results / _LAST_UPLOAD).read_text())
         return cls(Part.of(values["part"]), [Batch(**each) for each in values["batches"]], values["needs"])
 
     def write(self, results: Path) -> None:
         (results / _LAST_UPLOAD).parent.mkdir(exist_ok=True)
         draft = (results / _LAST_UPLOAD).with_suffix(".draft")
-        draft.write_bytes(to_json(self))
+        with draft.open("wb") as file:
+            file.writelines(json_pieces(self))
         draft.replace(results / _LAST_UPLOAD)
 
     def stored_part(self) -> Part:

@@ -56,10 +56,10 @@ class Rclone:
             return _unless_missing(Path.read_bytes, Path(remote)) or None
         return self.run(f"read {remote}", ["cat", remote], missing_ok=True) or None
 
-    def write(self, remote: str, content: bytes) -> None:
+    def write(self, remote: str, content: bytes | Iterable[bytes]) -> None:
         """The file appears whole or not at all."""
         with tempfile.NamedTemporaryFile() as draft:
-            draft.write(content)
+            draft.writelines([content] if isinstance(content, bytes) else content)
             draft.flush()
             self.copy_file(draft.name, remote)
 
