@@ -38,9 +38,10 @@ def test_event_files_give_live_curves_that_span_a_preemption_and_pass_the_gate(p
     project.assert_nothing_is_left()
 
 
-@pytest.mark.thorough
-def test_a_warm_start_cannot_pass_the_gate_with_the_numbers_that_it_was_given(project):
-    given = {"/init": str(SAMPLES / "trainer")}
+@pytest.mark.parametrize("mode", ["mount", "copy"])
+@pytest.mark.parametrize("part", ["", "/trainer_state.json"], ids=["a folder", "a file"])
+def test_a_warm_start_cannot_pass_the_gate_with_the_numbers_that_it_was_given(project, mode, part):
+    given = {f"/init{part}": {"source": f"{SAMPLES}/trainer{part}", "mode": mode}}
     script = "cp /init/trainer_state.json $MAYFLY_OUTPUT_DIR"
     project.write_job("warm", file_mounts=given, run=script, gate={"metric": "eval_accuracy", "min": 0.9})
 

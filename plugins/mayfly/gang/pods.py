@@ -224,6 +224,9 @@ class Pods:
             from_node += [
                 HostMount(root, root) for root in sorted({each.root for each in self.copies.values() if each.root})
             ]
+        for path in self.support.mounted if machine else ():  # to tell the metrics that came with them from new ones
+            place = inputs.INPUTS / self.input_name(path) / Path(path).name
+            from_node.append(HostMount(lease.inputs[path].location, str(place)))
         if self.copies:
             own |= self._copy_volumes() | {inputs.ORDERS.parent: {"secret": {"secretName": f"{self.name}-inputs"}}}
         return {

@@ -62,10 +62,6 @@ def fetch_inputs(must_stop: Callable[[], bool]) -> None:
             return done.result()
 
 
-def fetched_copies() -> list[Path]:
-    return [mark.with_name(DATA) for mark in INPUTS.glob("*/whole")]
-
-
 def fetch_all(copies: list[Copy], inputs: Path, program: Path, must_stop: Callable[[], bool]) -> None:
     for copy in copies:
         folder = inputs / copy.name
@@ -135,7 +131,8 @@ class _Fetch:
         what, source = f"read {self.copy.source}", self.copy.source
         if self.copy.is_file:
             # The script's container holds on to this very file, and rclone replaces or deletes the name it is given.
-            link = self.folder / "link"
+            link = self.folder / "link" / Path(self.copy.path).name  # by which a metric file is known
+            link.parent.mkdir(exist_ok=True)
             link.unlink(missing_ok=True)
             link.hardlink_to(self.data)
             os.truncate(link, 0)

@@ -18,7 +18,7 @@ from mayfly.errors import MayflyError, StorageError
 from mayfly.gang.pod.arrival import SECONDS_OF_PATIENCE, Arrival
 from mayfly.gang.pod.board import Board, ConfigMapBoard
 from mayfly.gang.pod.checkpoint_service import CheckpointService
-from mayfly.gang.pod.inputs import fetch_inputs, fetched_copies
+from mayfly.gang.pod.inputs import INPUTS, fetch_inputs
 from mayfly.gang.pod.live_upload import LiveUpload
 from mayfly.gang.pod.output import Masker, Output, last_words
 from mayfly.gang.pod.progress import Progress
@@ -200,7 +200,7 @@ class Sidecar:
         self.checkpoints.start()
         live = LiveUpload(self.rclone if self.reaches_storage else None, RESULTS, self.layout, self.attempt, self.rank)
         if not (CONTROL / "go").exists():
-            live.metrics.note_what_was_restored(fetched_copies())
+            live.metrics.note_what_was_restored([INPUTS])
             NODE_IPS.write_text("".join(f"{each.ip}\n" for _, each in sorted(reports_on(self.board.entries).items())))
             _signal("go")
         self.report.started_at = (CONTROL / "go").stat().st_mtime
