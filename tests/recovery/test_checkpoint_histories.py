@@ -250,6 +250,48 @@ def test_what_may_be_torn_is_stored_with_a_warning_and_not_taken_over(tmp_path, 
     assert contents(Gang(tmp_path / "next", resumes=resuming.snapshots()).first.folder) == {"step-1.pt": "1"}
 
 
+@pytest.mark.parametrize("has_raised", [False, True])
+@pytest.mark.parametrize(
+    ("before", "last"),
+    [
+        ({}, {"last-0": "new"}),
+        ({}, {"model.pt": "new", "optimizer.pt": "new"}),
+        ({}, {"logs/version_0/checkpoints/epoch=0-step=9.ckpt": "new"}),
+        ({"step-1.pt": "old"}, {"step-2.pt": "new"}),
+        ({"last.pt": "old"}, {"final/weights.bin": "new"}),
+    ],
+)
+def test_a_save_just_before_a_crash_is_stored_with_a_warning_and_never_resumed(
+    tmp_path, caplog, before, last, has_raised
+):
+    gang = gang_in(tmp_path)
+    save(gang, before)
+    gang.first.write(last)
+    gang.wait(0.1)
+    if has_raised:
+        gang.first.tracebacks.append(gang.clock())
+        gang.wait(5)
+    gang.end("failed")
+
+    assert gang.whole() == before
+    assert gang.publish(ended_well=False) == before | last
+    assert "is stored, but was not known to be whole" in caplog.text
+    resuming = replace(gang.checkpoints, store=store_in(tmp_path / "next"))
+    resuming.copy_from_run(gang.checkpoints)
+    assert contents(Gang(tmp_path / "next", resumes=resuming.snapshots()).first.folder) == before
+
+
+@pytest.mark.parametrize("path", ["last.pt", "last.pt.tmp"])
+def test_a_save_just_before_a_crash_replaces_none_that_counts(tmp_path, path):
+    gang = gang_in(tmp_path)
+    save(gang, {"last.pt": "whole"})
+    gang.first.write({path: "half"})
+    gang.wait(0.1)
+    gang.end("failed")
+
+    assert gang.publish(ended_well=False) == {"last.pt": "whole"}
+
+
 def test_a_folder_that_a_crash_cut_off_is_reported(tmp_path):
     gang = gang_in(tmp_path)
     gang.first.write({"step-1/model": "half"})

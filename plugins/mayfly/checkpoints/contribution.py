@@ -161,6 +161,13 @@ class Contribution:
         stage((), logs=True)
         shown.sort(key=lambda each: each.id)
         steps = {cut.stream: tracker.journal.steps_to(cut) for cut in shown}
+        for cut in tracker.unproven():  # listed and not shown, so it is kept as plain files and never resumed
+            earlier = steps.setdefault(cut.stream, [])
+            rest = tracker.journal.steps_of_its_save(cut, after=earlier[-1].cut if earlier else 0)
+            with suppress(OverwrittenError):
+                stage(writes := finished_writes(rest))
+                listed.update(writes)
+                earlier += rest
         part = self._part(steps, listed, places, tracker.inventory(shown))
         return LastUpload(part, [each.batch for each in batches], needs)
 

@@ -114,7 +114,7 @@ def _verify(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> tuple[str
     for rank, receipt in receipts.items():
         rescue.warn_of_skipped(rank, receipt.skipped)
         for path, why in receipt.not_stored.items():
-            log.warning("Rank %d: %s was not stored: %s.", rank, path, why)
+            log.warning("Rank %d: %s does not count as a checkpoint: %s.", rank, path, why)
         for path in receipt.held_logs:
             log.warning("Rank %d: a process still had the log %s open when the script ended.", rank, path)
     size = sum(entry.size for entry in verified.files)

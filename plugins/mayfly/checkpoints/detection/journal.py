@@ -32,6 +32,9 @@ class Journal:
         folded = [self._folded[last.stream]] if last.stream in self._folded else []
         return [*folded, *(step for _, step, _ in self._steps(last))]
 
+    def steps_of_its_save(self, last: Cut, after: int) -> list[Step]:
+        return [Step(cut.id, cut.changes) for cut in self.cuts if cut.save == last.save and after < cut.id <= last.id]
+
     def marks_at(self, last: Cut) -> dict[str, Mark]:
         marks: dict[str, Mark] = {}
         for step in self.steps_to(last):

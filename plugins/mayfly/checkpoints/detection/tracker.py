@@ -17,7 +17,7 @@ from mayfly.checkpoints.detection.open_files import Moment, OpenFiles
 from mayfly.checkpoints.detection.pins import PINS, Pins
 from mayfly.checkpoints.detection.room import Room
 from mayfly.checkpoints.detection.saves import SaveDetector, shape_of
-from mayfly.checkpoints.detection.signs import Habits
+from mayfly.checkpoints.detection.signs import Habits, may_be_a_draft
 from mayfly.checkpoints.model import CutSummary, Entry, Inventory, Mark
 
 _SECONDS_AFTER_A_TRACEBACK = 40  # torchrun waits up to 30 for its other workers
@@ -147,6 +147,11 @@ class Tracker:
             )
         ]
 
+    def unproven(self) -> list[Cut]:
+        """Returns each stream's last cut that may be whole, where the script ended too soon after it to show that."""
+        cuts = (cut for cut in self.journal.cuts if cut.marks and cut.is_whole and not self.is_closed(cut))
+        return list({cut.stream: cut for cut in cuts if cut.sign or not self._is_cut_off(cut)}.values())
+
     def inventory(self, cuts: Iterable[Cut], revision: int = 0) -> Inventory:
         """Returns what to tell the gang, given the cuts that this rank can store."""
         shown = list(cuts)
@@ -208,6 +213,12 @@ class Tracker:
         for write in uncounted:
             reasons.setdefault(write.path, TORN_SAVE if self.ending == "well" else by_save.get(write.save, TORN_SAVE))
         return reasons
+
+    def _is_cut_off(self, cut: Cut) -> bool:
+        paths = (each.path for each in cut.changes if each.content)
+        return cut.lacks_something or any(
+            names.item_of(names.parent_of(path)) or may_be_a_draft(path, self._habits) for path in paths
+        )
 
     def _uncounted(self) -> list[Change]:
         newest = {cut.stream: cut for cut in self.journal.cuts if self.is_believed(cut)}
