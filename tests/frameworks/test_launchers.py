@@ -10,9 +10,10 @@ from tests.support.entrypoint import loopback_gang
 
 pytestmark = pytest.mark.thorough
 
+# In one write, since a node's processes share their output and `print` writes each argument by itself.
 SAYS_WHO_IT_IS = """
 import os
-print("process", os.environ.get("RANK", 0), "of", os.environ.get("WORLD_SIZE", 1), end=".\\n")
+os.write(1, f"process {os.environ.get('RANK', 0)} of {os.environ.get('WORLD_SIZE', 1)}.\\n".encode())
 """
 SAVES_FOR_35_SECONDS = """
 import signal, time
