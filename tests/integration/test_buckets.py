@@ -103,8 +103,7 @@ def test_files_are_moved_and_copied_within_a_store(store, tmp_path, monkeypatch)
     rclone.copy_file(f"{root}/copy/{names[0]}", f"{root}/single")
 
     for folder, expected in {"outer/inner": [], "outer": names, "copy": names}.items():
-        found = rclone.inspect(f"{root}/{folder}", names, md5=True)
-        assert {name: md5 for name, (_, md5) in found.items()} == {
+        assert {name: md5 for name, _, md5 in rclone.inspect(f"{root}/{folder}", names)} == {
             name: hashlib.md5(name.encode()).hexdigest() for name in expected
         }
     assert rclone.read(f"{root}/single") == names[0].encode()

@@ -26,6 +26,10 @@ class UnsteadyRclone(Rclone):
         self.before(arguments)
         return super().run(what, arguments, *more, **options)
 
+    def copy_file(self, source, destination):
+        self.before(["copyto", str(destination)])
+        super().copy_file(source, destination)
+
     def read(self, remote):
         self.before(["cat", remote])
         return super().read(remote)

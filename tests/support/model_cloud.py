@@ -148,7 +148,7 @@ def _board(gang):
 class Storage:
     """In place of rclone."""
 
-    is_a_folder = False
+    is_a_folder, remote = False, None
 
     def __init__(self, cloud):
         self._files = cloud.storage
@@ -158,7 +158,7 @@ class Storage:
         named = {path.removeprefix(f"{folder}/"): content for path, content in self._files.items()}
         return {name: content for name, content in named.items() if "/" not in name and fnmatch(name, pattern)}
 
-    def listing(self, *_):
+    def children(self, _):
         return []
 
     def read(self, path):

@@ -93,7 +93,8 @@ def test_a_google_login_reaches_rclone_as_a_file_and_never_reaches_a_pod(connect
     (tmp_path / "rclone").write_text('#!/bin/sh\ncat "$GOOGLE_APPLICATION_CREDENTIALS"')
     (tmp_path / "rclone").chmod(0o755)
 
-    assert json.loads(Rclone(tmp_path / "rclone", remote_of(Bucket.parse("gs://models"), "login")).read("x")) == login
+    rclone = Rclone(tmp_path / "rclone", remote_of(Bucket.parse("gs://models"), "login"))
+    assert json.loads(rclone.run("read", ["cat"])) == login
     prerequisites = objects_of(make_lease(storage="gs://models", storage_conn_id="login", placements=[GKE]))[2]
     [secret] = (each["data"]["remote.json"] for each in prerequisites if "remote.json" in each.get("data", {}))
     assert b"hunter2" not in base64.b64decode(secret)

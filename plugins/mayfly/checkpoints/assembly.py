@@ -197,7 +197,7 @@ def _overlay(old: Sequence[Entry], new: Sequence[Entry], result: Assembly) -> li
             continue
         first, second = sorted((entry, other), key=lambda each: each.rank)
         by_path[entry.path] = first
-        if (first.sha256, first.link) == (second.sha256, second.link):
+        if (first.checksum, first.link) == (second.checksum, second.link):
             continue
         if all(each.is_minor or each.is_log or each.link for each in (first, second)):
             result.differing.append(entry.path)

@@ -17,7 +17,7 @@ from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import CheckpointStore, upload_folder
 from mayfly.checkpoints.uploads import Batch, LastUpload, with_checksums
 from mayfly.errors import StorageError
-from mayfly.storage import trees
+from mayfly.storage.checksums import File
 
 _BYTES_THAT_GO_ALONG = 8 << 20  # of older saves, with the newest
 _SECONDS_BETWEEN_LOGS, _LONGEST_WAIT_FOR_A_LOG, _LOG_BYTES_A_SECOND = 30, 900, 100_000
@@ -236,6 +236,7 @@ class Contribution:
         entry.is_executable = content.is_executable
         if stored := content.stored:
             entry.sha256, entry.md5, place = stored.sha256, stored.md5, (stored.upload, stored.source)
+            entry.pieces_sha256, entry.stored_mtime_ns = stored.pieces_sha256, stored.mtime_ns
         if place and not content.link:
             entry.upload, entry.stored_as = place[0], place[1] if place[1] != write.path else ""
         return entry
@@ -279,7 +280,7 @@ class Contribution:
         key = names.short_hash(repr([(each.path, each.content and each.content.stamp) for each in writes]))
         name = f"rank-{self._rank}-{self._batches}-{key}"  # the same for another try, which then goes on where it was
         self._batches += self.tracker.ending is not None
-        staged = _Staged(Batch(upload_folder(self._attempt, name), f"{PINS}/{name}", []))
+        staged = _Staged(Batch(upload_folder(self._attempt, name), f"{PINS}/{name}", [], self._rules.artifact_globs))
         folder, by_inode = self._results / staged.batch.staged_in, dict[tuple[int, int], str]()
         try:
             for write in writes:
@@ -352,7 +353,7 @@ class Contribution:
 
     def _upload(self, store: CheckpointStore, staged: _Staged) -> None:
         folder, room = self._results / staged.batch.staged_in, self.tracker.room
-        files: dict[str, trees.File] = {}
+        files: dict[str, File] = {}
         try:
             files = staged.batch.store(store, self._results)
         finally:
@@ -371,7 +372,8 @@ class Contribution:
         with self.tracker.lock:
             self._batches += 1
             for content, path in staged.places.items():
-                content.stored = Stored(staged.batch.upload, path, files[path]["sha256"], files[path]["md5"])
+                of_a_large_one = (file := files[path]).get("pieces_sha256", ""), file.get("mtime_ns", 0)
+                content.stored = Stored(staged.batch.upload, path, file["sha256"], file["md5"], *of_a_large_one)
                 content.pin = None
             self._logs |= {each.path: with_checksums(each, files[each.source]) for each in staged.logs}
 

@@ -16,7 +16,7 @@ from mayfly.checkpoints.store import UPLOADS, V1_UPLOADS, CheckpointStore, no_sn
 from mayfly.checkpoints.uploads import store_what_is_left
 from mayfly.checkpoints.v1.store import V1Store
 from mayfly.errors import ConflictError, StorageError
-from mayfly.storage import trees
+from mayfly.storage import joining, trees
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class RunCheckpoints:
 
     def publish(self, *, ended_well: bool) -> None:
         """Moves what is kept to checkpoints/PATH. Call only once no pod is left, so that none can write over it."""
-        if not {f"{UPLOADS}/", f"{V1_UPLOADS}/"} & set(self.store.rclone.listing(self.store.root, "--dirs-only")):
+        if {UPLOADS, V1_UPLOADS}.isdisjoint(self.store.rclone.children(self.store.root) or ()):
             return
         with suppress(ConflictError):  # `collect` has said so
             self.commit_pending()
@@ -85,6 +85,7 @@ class RunCheckpoints:
                 f"checkpoints/{trees.printable(link.path)} links to {trees.printable(link.link)}, which is not kept."
             )
         files += self._unproven(newest)
+        joining.join(rclone, {f"{root}/{each.stored_at}" for each in files if each.pieces_sha256})
         copy_files(self.store, [each for each in files if each.stored_as], root)
         rclone.transfer("move", [(f"{root}/{e.stored_at}", f"{root}/{e.path}") for e in files if not e.stored_as])
         V1Store(self.store).publish_the_unproven(self.attempt, self.size, _complain)
@@ -162,7 +163,7 @@ class RunCheckpoints:
                 unproven |= {
                     e.path: e
                     for e in layer.entries
-                    if e.sha256 and names.title_of(e.path) not in taken and e.path not in taken
+                    if e.checksum and names.title_of(e.path) not in taken and e.path not in taken
                 }
         for title in dict.fromkeys((*map(names.title_of, unproven), *map(names.storable, newest.withheld))):
             _complain(f"checkpoints/{title} is stored, but was not known to be whole, so no run resumes from it.")
@@ -185,7 +186,7 @@ class RunCheckpoints:
             if not any(path.startswith(f"{folder}/") for path in needed):
                 self.store.rclone.purge(f"{self.store.root}/{folder}")
                 continue
-            found = self.store.rclone.listing(f"{self.store.root}/{folder}", "-R", "--files-only")
+            found = self.store.rclone.files(f"{self.store.root}/{folder}", at_any_depth=True)
             self.store.rclone.delete_files(self.store.root, {f"{folder}/{path}" for path in found} - needed)
 
 

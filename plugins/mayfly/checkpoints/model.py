@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, Literal, Self
 
 from mayfly.checkpoints import names
-from mayfly.storage.trees import File
+from mayfly.storage.checksums import File
 
 FORMAT = 2
 MAIN_STREAM = "main"
@@ -73,8 +73,10 @@ class Entry:
     save: int  # shared by what the rank wrote in one save
     mtime_ns: int = 0
     size: int = 0
-    sha256: str = ""
+    sha256: str = ""  # this and the next three are those of a `File`
     md5: str = ""
+    pieces_sha256: str = ""
+    stored_mtime_ns: int = 0
     upload: str = ""  # the folder below checkpoints/ that holds its bytes
     stored_as: str = ""  # its path there, if that is another
     link: str = ""  # for a link: its target, from the checkpoint folder
@@ -102,8 +104,12 @@ class Entry:
         return self.attempt, self.rank, self.save
 
     @property
+    def checksum(self) -> str:
+        return self.pieces_sha256 or self.sha256
+
+    @property
     def is_stored(self) -> bool:
-        return bool(self.sha256 or self.link)
+        return bool(self.checksum or self.link)
 
     @property
     def source(self) -> str:
@@ -119,7 +125,10 @@ class Entry:
         return f"{self.upload}/{self.source}"
 
     def as_file(self, path: str) -> File:
-        return {"path": path, "size": self.size, "sha256": self.sha256, "md5": self.md5}
+        file: File = {"path": path, "size": self.size, "sha256": self.sha256, "md5": self.md5}
+        if self.pieces_sha256:
+            file["pieces_sha256"], file["mtime_ns"] = self.pieces_sha256, self.stored_mtime_ns
+        return file
 
 
 @dataclass(slots=True)
@@ -249,7 +258,7 @@ def fingerprint(entries: Iterable[Entry]) -> str:
     """Returns a hash of all but the logs, which stays the same for as long as training makes no progress."""
     checksum = hashlib.sha256()
     for each in sorted((each for each in entries if not each.is_log), key=lambda each: each.path):
-        checksum.update(repr((each.path, each.sha256, each.link, each.at)).encode())
+        checksum.update(repr((each.path, each.checksum, each.link, each.at)).encode())
     return checksum.hexdigest()[:6]
 
 

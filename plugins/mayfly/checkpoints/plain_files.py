@@ -7,6 +7,7 @@ from pathlib import Path
 from mayfly.checkpoints import names
 from mayfly.checkpoints.model import Entry
 from mayfly.checkpoints.store import CheckpointStore
+from mayfly.storage import joining, large_files
 
 _LONGEST_CHAIN = 8  # of links
 
@@ -32,9 +33,10 @@ def plain_files(entries: Collection[Entry]) -> tuple[list[Entry], list[Entry]]:
 
 
 def copy_files(store: CheckpointStore, files: Iterable[Entry], destination: str | Path) -> None:
-    """Copies those that exist, for a caller that checks them. They may have been moved to their own names by now."""
+    """Copies those that exist, for a caller that checks them. No pod may be at work on large ones."""
     rclone, entries = store.rclone, [each for each in files if not each.link]
-    unmoved = rclone.inspect(store.root, {each.stored_at for each in entries}, md5=False) if entries else {}
+    joining.join(rclone, {f"{store.root}/{each.stored_at}" for each in entries if each.pieces_sha256})
+    unmoved = {path for path, _, _ in rclone.inspect(store.root, sorted({each.stored_at for each in entries}))}
     pairs = []
     for entry in entries:
         path = names.storable(entry.path)
@@ -42,6 +44,12 @@ def copy_files(store: CheckpointStore, files: Iterable[Entry], destination: str 
             (f"{store.root}/{entry.stored_at if entry.stored_at in unmoved else path}", f"{destination}/{path}")
         )
     rclone.transfer("copy", [(source, target) for source, target in pairs if source != target])
+
+
+def place_of(store: CheckpointStore, entry: Entry) -> str:
+    """Returns where a large file is. It may have been moved to its own name by now."""
+    uploaded = f"{store.root}/{entry.stored_at}"
+    return uploaded if large_files.find(store.rclone, uploaded) else f"{store.root}/{names.storable(entry.path)}"
 
 
 def _at(entry: Entry, path: str) -> Entry:

@@ -215,7 +215,7 @@ class _Fetcher:
 
     def _fetch(self, entries: Sequence[Entry]) -> list[Entry]:
         """Returns those that did not arrive whole."""
-        if entries:
-            self._scratch.mkdir(exist_ok=True)
-            self._store.rclone.fetch_files(self._store.root, {each.stored_at for each in entries}, self._scratch)
-        return [each for each in entries if trees.first_fault_in(self._scratch, [each.as_file(each.stored_at)])]
+        self._scratch.mkdir(exist_ok=True)
+        files = {each.stored_at: each.as_file(each.stored_at) for each in entries}
+        faulty = dict(trees.fetch(self._store.rclone, self._store.root, files.values(), self._scratch))
+        return [each for each in entries if each.stored_at in faulty]

@@ -7,7 +7,7 @@ from typing import Any
 from mayfly.checkpoints import selection
 from mayfly.checkpoints.model import FORMAT, Entry, Part, Snapshot, from_json, json_pieces
 from mayfly.checkpoints.selection import Retention
-from mayfly.storage import trees
+from mayfly.storage import pieces, trees
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
 
@@ -95,14 +95,16 @@ class CheckpointStore:
             covered |= saves
         self.withdraw([each for each in snapshots if each.id not in {other.id for other in kept}])
         held = (entry for snapshot in snapshots[1:] for entry in snapshot.entries)
-        unneeded = {each.place for each in (*held, *discarded) if not each.link}
-        if unneeded := unneeded - {entry.place for snapshot in kept for entry in snapshot.entries}:
-            self.rclone.delete_files(self.root, sorted(f"{upload}/{path}" for upload, path in unneeded))
+        needed = {entry.place for snapshot in kept for entry in snapshot.entries}
+        unneeded = {each.stored_at: each for each in (*held, *discarded) if not each.link and each.place not in needed}
+        self.rclone.delete_files(self.root, sorted(unneeded))
+        for path in (path for path, each in unneeded.items() if each.pieces_sha256 and pieces.are_used(self.rclone)):
+            self.rclone.purge(f"{self.root}/{path}{pieces.SUFFIX}")
         return kept
 
     def first_fault(self, entries: Iterable[Entry]) -> str | None:
         """Says what is wrong with the stored copies, if anything."""
-        files = [each.as_file(each.stored_at) for each in entries if not each.link]
+        files = (each.as_file(each.stored_at) for each in entries if not each.link)
         return trees.first_fault(self.rclone, self.root, files)
 
     def fence_off(self, attempt: int) -> None:
@@ -130,7 +132,7 @@ def _check(entries: Sequence[Entry]) -> None:
     _check_paths(path for each in entries for path in (each.path, each.source, each.link or each.upload or each.path))
     for entry in entries:
         kinds: list[tuple[Any, Any]] = [(entry.size, int), (entry.mtime_ns, int), (entry.at, int | float)]
-        is_uploaded = entry.link or (entry.upload.partition("/")[0] in {UPLOADS, V1_UPLOADS} and entry.sha256)
+        is_uploaded = entry.link or (entry.upload.partition("/")[0] in {UPLOADS, V1_UPLOADS} and entry.checksum)
         if not is_uploaded or not all(isinstance(value, kind) for value, kind in kinds):
             raise ValueError(entry.path)
 

@@ -1,13 +1,16 @@
 """Stores the files that a rank has staged. Its last ones can also be stored from a copy of its results."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from mayfly.checkpoints import names
 from mayfly.checkpoints.model import Entry, Part, from_json, json_pieces
 from mayfly.checkpoints.store import CheckpointStore
 from mayfly.storage import trees
+from mayfly.storage.checksums import File
 
 # A reaper of the release that wrote format 1 reads checkpoints.json from fetched results, and deletes them if it is
 # missing. That it finds a folder there makes it keep them.
@@ -21,18 +24,24 @@ class Batch:
     upload: str
     staged_in: str  # below the results
     paths: list[str]
+    artifact_globs: Sequence[str] = ()  # the manifest needs the whole SHA-256 of what these match
 
-    def store(self, store: CheckpointStore, results: Path) -> dict[str, trees.File]:
-        files = trees.store(store.rclone, results / self.staged_in, self.paths, f"{store.root}/{self.upload}")
+    def store(self, store: CheckpointStore, results: Path) -> dict[str, File]:
+        def is_an_artifact(path: str) -> bool:
+            return any(names.matches(path, glob) for glob in self.artifact_globs)
+
+        folder, remote = results / self.staged_in, f"{store.root}/{self.upload}"
+        files = trees.store(store.rclone, folder, self.paths, store.layout, remote, needs_sha256=is_an_artifact)
         return {file["path"]: file for file in files}
 
     def unstage(self, results: Path) -> None:
         shutil.rmtree(results / self.staged_in, ignore_errors=True)
 
 
-def with_checksums(entry: Entry, file: trees.File) -> Entry:
+def with_checksums(entry: Entry, file: File) -> Entry:
     """Fills them in, and returns the same entry."""
     entry.size, entry.sha256, entry.md5 = file["size"], file["sha256"], file["md5"]
+    entry.pieces_sha256, entry.stored_mtime_ns = file.get("pieces_sha256", ""), file.get("mtime_ns", 0)
     return entry
 
 

@@ -2,13 +2,13 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 from mayfly import settings
 from mayfly.checkpoints import selection
-from mayfly.checkpoints.plain_files import copy_files, plain_files
+from mayfly.checkpoints.plain_files import copy_files, place_of, plain_files
 from mayfly.cli.live import connections_of, runs_of
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import BadInputError, MayflyError, RecordError, StorageError
@@ -17,8 +17,9 @@ from mayfly.lease import Lease
 from mayfly.lifecycle.run_checkpoints import checkpoints_of
 from mayfly.lifecycle.run_record import Latest
 from mayfly.state.leases import LeaseStore
+from mayfly.storage.checksums import Expected
 from mayfly.storage.download import Download
-from mayfly.storage.manifest import Manifest, ManifestEntry, no_artifacts
+from mayfly.storage.manifest import Manifest, no_artifacts
 from mayfly.storage.run_files import RunFiles, layout_of
 from mayfly.text import headline
 
@@ -101,8 +102,9 @@ def _download(lease: Lease, folder: Path, is_ours: bool) -> None:
         say(no_artifacts(lease.run, storage.layout, has_checkpoints=bool(stored and stored[0].entries)))
         return
     remote = storage.layout.tree("artifacts")
-    copy = partial(storage.rclone.fetch_files, remote)
-    _fetch(lease, Download(copy, remote, folder.resolve(), f".mayfly-{checksum[:12]}"), entries, folder)
+    copy, scratch = partial(storage.rclone.fetch_files, remote), f".mayfly-{checksum[:12]}"
+    download = Download(storage.rclone, copy, lambda path: f"{remote}/{path}", remote, folder.resolve(), scratch)
+    _fetch(lease, download, [Expected(path=each.path, size=each.size, sha256=each.sha256) for each in entries], folder)
 
 
 def _download_checkpoints(lease: Lease, folder: Path) -> None:
@@ -122,18 +124,21 @@ def _download_checkpoints(lease: Lease, folder: Path) -> None:
     def copy(paths: Iterable[str], destination: Path) -> None:
         copy_files(store, [files[path] for path in paths], destination)
 
-    entries = [ManifestEntry(path=each.path, size=each.size, sha256=each.sha256) for each in files.values()]
-    _fetch(lease, Download(copy, store.root, folder.resolve(), f".mayfly-{snapshots[0].id}"), entries, folder)
+    scratch = f".mayfly-{snapshots[0].id}"
+    download = Download(
+        store.rclone, copy, lambda path: place_of(store, files[path]), store.root, folder.resolve(), scratch
+    )
+    _fetch(lease, download, [each.as_file(each.path) for each in files.values()], folder)
 
 
-def _fetch(lease: Lease, download: Download, entries: list[ManifestEntry], folder: Path) -> None:
+def _fetch(lease: Lease, download: Download, entries: Sequence[Expected], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if lacking := download.lacking(entries):
-        log.info("Fetching %s.", _amount([entry.size for entry in lacking]))
+        log.info("Fetching %s.", _amount(lacking))
     download.fetch(lacking)
     if download.faults:
         raise StorageError(_report(download, len(entries)))
-    say(f"{_amount([entry.size for entry in entries])} of {lease.run}, verified, in {folder}")
+    say(f"{_amount(entries)} of {lease.run}, verified, in {folder}")
 
 
 def _report(download: Download, total: int) -> str:
@@ -147,5 +152,6 @@ def _report(download: Download, total: int) -> str:
     return "\n".join(lines)
 
 
-def _amount(sizes: list[int]) -> str:
+def _amount(entries: Sequence[Expected]) -> str:
+    sizes = [each["size"] for each in entries]
     return f"{len(sizes):,} file{'s' * (len(sizes) != 1)} ({sum(sizes) / 1e6:,.1f} MB)"

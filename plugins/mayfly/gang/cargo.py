@@ -12,15 +12,15 @@ from mayfly.job import Job
 from mayfly.lease import Input, Lease
 
 PACKAGE = Path(mayfly.__file__).parent
+_OF_STORAGE = (
+    *("checksums", "large_files", "layout", "outages", "parallel", "pieces", "rclone*"),
+    *("stored_log", "trees", "unfinished", "upload"),
+)
 POD_CODE = tuple(
     path.relative_to(PACKAGE).as_posix()
     for pattern in (
         "errors.py",
-        "storage/layout.py",
-        "storage/outages.py",
-        "storage/rclone.py",
-        "storage/trees.py",
-        "storage/upload.py",
+        *(f"storage/{name}.py" for name in _OF_STORAGE),
         "storage/metrics/[a-z]*.py",
         "checkpoints/[a-z]*.py",
         "checkpoints/detection/[a-z]*.py",
@@ -28,7 +28,7 @@ POD_CODE = tuple(
         "gang/pod/*.sh",
     )
     for path in sorted(PACKAGE.glob(pattern))
-    if path.name != "finalize.py"  # which only Airflow and the commands run
+    if path.name not in {"finalize.py", "plain_files.py"}  # which only Airflow and the commands run
 )
 
 

@@ -14,8 +14,8 @@ from mayfly import settings
 from mayfly.errors import PodsUnreachableError, StorageError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.state.leases import LeaseStore
-from mayfly.storage import stored_log
 from mayfly.storage.run_files import RunFiles, is_elsewhere
+from mayfly.storage.stored_log import StoredLog
 from mayfly.storage.upload import LOG
 
 if TYPE_CHECKING:
@@ -130,10 +130,10 @@ class RankLog:
                 file.seek(self._offset)
                 yield from self._counted(iter(partial(file.read, 1 << 20), b""))
             return
-        path = self._storage.layout.log(self._attempt, self._rank)
-        if (size := stored_log.size_of(self._storage.rclone, path)) is not None:
+        stored = StoredLog(self._storage.rclone, self._storage.layout.log(self._attempt, self._rank))
+        if (size := stored.size()) is not None:
             self.found = True
-            yield from self._counted(stored_log.read(self._storage.rclone, path, self._offset, size))
+            yield from self._counted(stored.read(self._offset, size))
 
     def _counted(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
         for piece in pieces:

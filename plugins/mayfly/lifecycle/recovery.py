@@ -28,6 +28,7 @@ from mayfly.records import now
 from mayfly.stacks import Engine
 from mayfly.state import claims
 from mayfly.state.leases import LeaseStore
+from mayfly.storage import joining
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.run_files import RunFiles
 
@@ -140,6 +141,7 @@ def _hand_over(lease: Lease, storage: RunFiles) -> list[str]:
     """Sets the last attempt's artifacts aside, and returns what this one may resume from."""
     checkpoints, layout, last = checkpoints_of(lease, storage), storage.layout, lease.attempt - 1
     snapshots = checkpoints.store.snapshots(_complain) or checkpoints.commit_pending()
+    joining.join_the_artifacts(storage.rclone, layout)
     storage.rclone.move(layout.tree("artifacts"), layout.earlier_artifacts(last))
     if not snapshots or all(each.is_log for each in snapshots[0].entries):
         log.warning("No whole checkpoint has been stored, so training starts from the beginning.")

@@ -1,16 +1,17 @@
 """A run's checkpoints, found by its lease, and those of them that are artifacts too."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mayfly.checkpoints import names, selection
 from mayfly.checkpoints.finalize import RunCheckpoints
-from mayfly.checkpoints.model import Snapshot
-from mayfly.checkpoints.plain_files import copy_files, plain_files
+from mayfly.checkpoints.model import Entry, Snapshot
+from mayfly.checkpoints.plain_files import copy_files, place_of, plain_files
 from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import CheckpointStore
 from mayfly.errors import StorageError
 from mayfly.lease import Lease
-from mayfly.storage import trees
+from mayfly.storage import large_files, trees
 from mayfly.storage.manifest import Manifest, ManifestEntry
 from mayfly.storage.run_files import RunFiles
 
@@ -30,7 +31,7 @@ def add_to_the_artifacts(checkpoints: RunCheckpoints, snapshots: Sequence[Snapsh
         return []
     files = plain_files(selection.whole(snapshots[0]))[0] if snapshots else []
     listed = {each.path: each.sha256 for each in manifest.files}
-    chosen = [each for each in files if any(names.matches(each.path, glob) for glob in globs)]
+    chosen = [_with_sha256(store, each) for each in files if any(names.matches(each.path, glob) for glob in globs)]
     due = [each for each in chosen if each.path not in listed]
     copy_files(store, due, store.layout.tree("artifacts"))
     if fault := trees.first_fault(
@@ -54,3 +55,10 @@ def add_to_the_artifacts(checkpoints: RunCheckpoints, snapshots: Sequence[Snapsh
             if listed.get(each.path, each.sha256) != each.sha256
         ),
     ]
+
+
+def _with_sha256(store: CheckpointStore, entry: Entry) -> Entry:
+    """A large file has none if no pattern matched the name under which it was stored."""
+    if entry.sha256:
+        return entry
+    return replace(entry, sha256=large_files.sha256_of(store.rclone, place_of(store, entry), entry.as_file(entry.path)))

@@ -16,6 +16,9 @@ from mayfly.lifecycle.run_record import Latest, RunRecord
 from mayfly.records import now
 from mayfly.state import claims, heartbeats
 from mayfly.state.leases import LeaseStore
+from mayfly.storage import joining, pieces
+from mayfly.storage.checksums import LARGE
+from mayfly.storage.manifest import Manifest
 from mayfly.storage.run_files import RunFiles, layout_of
 from mayfly.targets.registry import target_of
 
@@ -46,7 +49,7 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
     try:
         storage = RunFiles(lease)
         causes = causes or _missing_evidence(lease, storage)
-        _name_the_checkpoints(lease, storage)
+        causes += _finish_the_files(lease, storage, is_red=bool(causes))
         with suppress(MayflyError) if causes else nullcontext():
             lease.metrics = gate.last_metrics(lease, storage)
         with _one_at_a_time(lease):
@@ -109,14 +112,36 @@ def _missed_gates(lease: Lease, storage: RunFiles) -> list[str]:
     return missed and [*missed, "The artifacts are kept, and the run does not become the job's latest."]
 
 
-def _name_the_checkpoints(lease: Lease, storage: RunFiles) -> None:
+def _finish_the_files(lease: Lease, storage: RunFiles, *, is_red: bool) -> list[str]:
+    """Makes plain files of the artifacts, the logs and the checkpoints. Returns what is wrong with the first."""
     if lease.holds_a_cluster or not ("train" in lease.phases or lease.origin.resumes):
-        return
-    try:
-        with heartbeats.beating(lease.run, at_once=False):
+        return []
+    with heartbeats.beating(lease.run, at_once=False):
+        try:
+            joining.finish_uploads(storage.rclone, storage.layout)
+        except StorageError as error:
+            if not is_red:
+                raise
+            log.warning("Some files stay in pieces, where `download` and `run --resume` find them: %s", error)
+            return []
+        try:
             checkpoints_of(lease, storage).publish(ended_well=lease.completed("train"))
-    except StorageError as error:
-        log.warning("Some checkpoints stay in checkpoints/%s, where `run --resume` finds them: %s", UPLOADS, error)
+        except StorageError as error:
+            log.warning("Some checkpoints stay in checkpoints/%s, where `run --resume` finds them: %s", UPLOADS, error)
+    return [] if is_red or not pieces.are_used(storage.rclone) else _lost_in_joining(storage)
+
+
+def _lost_in_joining(storage: RunFiles) -> list[str]:
+    rclone, layout = storage.rclone, storage.layout
+    listed = Manifest.parse(rclone.read(layout.manifest) or b"", layout.manifest).files
+    large = {each.path: each.size for each in listed if each.size > LARGE}
+    joined = {path: size for path, size, _ in rclone.inspect(layout.tree("artifacts"), large)}
+    return [
+        f"verdict: the pieces of {layout.tree('artifacts')}/{path} were lost or altered before they were joined. "
+        "Check what else writes to this storage."
+        for path, size in large.items()
+        if joined.get(path) != size
+    ]
 
 
 def _with_outcome(lease: Lease, causes: list[str]) -> Lease:

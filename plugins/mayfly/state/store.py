@@ -82,16 +82,14 @@ class BucketStore:
         return str(self.bucket)
 
     def read(self, path: str) -> bytes | None:
-        with self._reaching() as rclone, tempfile.TemporaryDirectory() as scratch:
-            rclone.download(str(self), Path(scratch), [path])
-            if Path(scratch, path).is_file():
-                return Path(scratch, path).read_bytes()
-            rclone.names(f"{self}/")  # only a listing tells a missing bucket from a missing file
-            return None
+        with self._reaching() as rclone:
+            if (content := rclone.read(f"{self}/{path}")) is None:
+                self._listing(rclone, "")  # only a listing tells a missing bucket from a missing file
+            return content
 
     def names(self, folder: str, *, may_be_many: bool = False) -> list[str]:
         with self._reaching(_SECONDS_FOR_THE_HISTORY if may_be_many else _SECONDS_FOR_A_CALL) as rclone:
-            return sorted(rclone.names(f"{self}/{folder}/"))
+            return sorted(self._listing(rclone, folder))
 
     def read_all(self, folder: str, *, may_be_many: bool = False, only: Sequence[str] = ()) -> dict[str, bytes]:
         seconds = _SECONDS_FOR_THE_HISTORY if may_be_many else _SECONDS_FOR_A_CALL
@@ -105,7 +103,12 @@ class BucketStore:
 
     def delete(self, path: str) -> None:
         with self._reaching() as rclone:
-            rclone.delete_file(str(self), path)
+            rclone.delete_files(str(self), [path])
+
+    def _listing(self, rclone: Rclone, folder: str) -> list[str]:
+        if (found := rclone.children(place := f"{self}/{folder}".rstrip("/"))) is None:
+            raise StorageError(f"could not list {place}: directory not found")
+        return found
 
     @contextmanager
     def _reaching(self, seconds: int = _SECONDS_FOR_A_CALL) -> Iterator[Rclone]:

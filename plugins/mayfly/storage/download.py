@@ -9,7 +9,9 @@ from pathlib import Path
 
 from mayfly import files
 from mayfly.errors import BusyError, StorageError
-from mayfly.storage.manifest import ManifestEntry
+from mayfly.storage import checksums, large_files
+from mayfly.storage.checksums import LARGE, Expected
+from mayfly.storage.rclone import Rclone
 
 _IN_THE_WAY = "is taken by something else in the folder, which was left alone"
 
@@ -18,45 +20,52 @@ _IN_THE_WAY = "is taken by something else in the folder, which was left alone"
 class Download:
     """`scratch` is a name in `folder` that no artifact has. It stays after an interruption, for the next try."""
 
-    copy: Callable[[list[str], Path], None]  # those of the paths that storage has, into a folder
+    rclone: Rclone
+    copy: Callable[[list[str], Path], None]  # those of the small files that storage has, into a folder
+    place_of: Callable[[str], str]  # a large file
     remote: str
     folder: Path
     scratch: str
     faults: dict[str, str] = field(default_factory=dict)  # by path
     failure: StorageError | None = None  # of rclone, so that a file's absence says nothing about storage
 
-    def lacking(self, entries: Sequence[ManifestEntry]) -> list[ManifestEntry]:
+    def lacking(self, entries: Sequence[Expected]) -> list[Expected]:
         """Those that are not in the folder yet, and have a free place there."""
         lacking = []
         for entry in entries:
             try:
                 if fault := self._obstacle(entry):
-                    self.faults[entry.path] = fault
-                elif not (self.folder / entry.path).exists():
+                    self.faults[entry["path"]] = fault
+                elif not (self.folder / entry["path"]).exists():
                     lacking.append(entry)
             except OSError as error:
-                self.faults[entry.path] = f"cannot be written here: {error.strerror}"
+                self.faults[entry["path"]] = f"cannot be written here: {error.strerror}"
         return lacking
 
-    def fetch(self, entries: Sequence[ManifestEntry]) -> None:
+    def fetch(self, entries: Sequence[Expected]) -> None:
         with self._staging() as staging:
-            wanted = [entry for entry in entries if not self._finish_from_before(entry, staging / entry.path)]
-            self._check_space(sum(entry.size for entry in wanted))
+            wanted = [entry for entry in entries if not self._finish_from_before(entry, staging / entry["path"])]
+            self._check_space(sum(entry["size"] for entry in wanted))
+            small, large = ([each for each in wanted if (each["size"] > LARGE) == kind] for kind in (False, True))
             try:
-                if wanted:
-                    self.copy([entry.path for entry in wanted], staging)
+                self.copy([each["path"] for each in small], staging)
+                places = [(self.place_of(each["path"]), each) for each in large]
+                faulty = dict(large_files.fetch(self.rclone, places, staging))
             except StorageError as error:
                 self.failure = error
+                faulty = dict.fromkeys(dict(checksums.faulty_in(staging, large)), False)
+            faulty |= checksums.faulty_in(staging, small)
             for entry in wanted:
-                if fault := self._damage(entry, staging / entry.path) or self._publish(entry, staging / entry.path):
-                    self.faults[entry.path] = fault
+                staged, exists = staging / entry["path"], faulty.get(entry["path"])
+                if fault := self._publish(entry, staged) if exists is None else self._damage(entry, staged, exists):
+                    self.faults[entry["path"]] = fault
 
-    def _obstacle(self, entry: ManifestEntry) -> str | None:
-        if "\0" in entry.path or {"", ".", ".."} & set(entry.path.split("/")):
+    def _obstacle(self, entry: Expected) -> str | None:
+        if "\0" in entry["path"] or {"", ".", ".."} & set(entry["path"].split("/")):
             return "is no path below the folder, and was refused"
-        path = self.folder / entry.path
+        path = self.folder / entry["path"]
         if os.path.lexists(path):
-            return None if _matches(entry, path) else _IN_THE_WAY
+            return None if _matches(entry, self.folder) else _IN_THE_WAY
         nearest = next(parent for parent in path.parents if os.path.lexists(parent))
         if not nearest.is_dir():
             return _IN_THE_WAY
@@ -76,13 +85,13 @@ class Download:
             yield staging
             files.remove_tree(staging)
 
-    def _finish_from_before(self, entry: ManifestEntry, staged: Path) -> bool:
-        if not _matches(entry, staged):
+    def _finish_from_before(self, entry: Expected, staged: Path) -> bool:
+        if not _matches(entry, self.folder / self.scratch):
             if os.path.lexists(staged):
                 staged.unlink()
             return False
         if fault := self._publish(entry, staged):
-            self.faults[entry.path] = fault
+            self.faults[entry["path"]] = fault
         return True
 
     def _check_space(self, size: int) -> None:
@@ -95,17 +104,15 @@ class Download:
                 "Make room, or name another folder."
             )
 
-    def _damage(self, entry: ManifestEntry, staged: Path) -> str | None:
-        if not os.path.isfile(staged):  # noqa: PTH113
+    def _damage(self, entry: Expected, staged: Path, exists: bool) -> str:
+        if not exists:
             return "could not be fetched" if self.failure else "is missing from storage"
-        if (size := staged.stat().st_size) != entry.size:
-            return f"was altered: storage has {size} bytes, and the manifest says {entry.size}"
-        if files.sha256_of(staged) != entry.sha256:
-            return "was altered: its SHA-256 is not the manifest's"
-        return None
+        if not staged.exists() or staged.stat().st_size != entry["size"]:
+            return f"was altered: its size is not the {entry['size']} bytes that the manifest says"
+        return "was altered: its SHA-256 is not the manifest's"
 
-    def _publish(self, entry: ManifestEntry, staged: Path) -> str | None:
-        path = self.folder / entry.path
+    def _publish(self, entry: Expected, staged: Path) -> str | None:
+        path = self.folder / entry["path"]
         try:
             if fault := self._obstacle(entry):  # a download can take hours
                 return fault
@@ -118,6 +125,7 @@ class Download:
         return None
 
 
-def _matches(entry: ManifestEntry, path: Path) -> bool:
+def _matches(entry: Expected, folder: Path) -> bool:
+    path = folder / entry["path"]
     # Unlike Path.is_file, this takes a name that is too long for a missing one.
-    return os.path.isfile(path) and path.stat().st_size == entry.size and files.sha256_of(path) == entry.sha256  # noqa: PTH113
+    return os.path.isfile(path) and path.stat().st_size == entry["size"] and not checksums.faulty_in(folder, [entry])  # noqa: PTH113

@@ -36,6 +36,11 @@ class RunLayout:
         return f"{self.transit}/attempt"
 
     @property
+    def unfinished(self) -> str:
+        """Holds the notes on uploads in parts. It is apart from `transit`, which an earlier release's reaper purges."""
+        return f"{self.root}/.mayfly-unfinished"
+
+    @property
     def checkpoint_index(self) -> str:
         return f"{self.root}/checkpoint-index"
 

@@ -1,6 +1,7 @@
 """Checks the stored files against the ranks' receipts, and lists the artifacts."""
 
 from collections.abc import Mapping
+from typing import NotRequired
 
 from pydantic import BaseModel
 from typing_extensions import TypedDict
@@ -10,7 +11,7 @@ from mayfly.records import NewField, Record
 from mayfly.storage import trees
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
-from mayfly.storage.upload import KINDS
+from mayfly.storage.upload import KINDS, RECEIPT_WITH_LARGE_FILES
 
 
 class ManifestEntry(BaseModel):
@@ -28,10 +29,17 @@ class ReceiptEntry(TypedDict):
     size: int
     sha256: str
     md5: str
+    pieces_sha256: NotRequired[str]
+    mtime_ns: NotRequired[int]
 
 
 class Receipt(Record):
-    additions = (NewField(path="cut_off", default=[], version=1), NewField(path="held_logs", default=[], version=1))
+    additions = (
+        NewField(path="cut_off", default=[], version=1),
+        NewField(path="held_logs", default=[], version=1),
+        NewField(path="artifacts.*.pieces_sha256", default="", version=RECEIPT_WITH_LARGE_FILES),
+        NewField(path="artifacts.*.mtime_ns", default=0, version=RECEIPT_WITH_LARGE_FILES),
+    )
 
     artifacts: list[ReceiptEntry]
     checkpoints: list[ReceiptEntry]
@@ -62,8 +70,11 @@ def read_receipts(rclone: Rclone, layout: RunLayout, attempt: int, ranks: int) -
 def verify(rclone: Rclone, layout: RunLayout, receipts: Mapping[int, Receipt]) -> Manifest:
     """Raises StorageError unless storage holds exactly the bytes that the ranks wrote."""
     expected = {kind: _merge(kind, receipts) for kind in KINDS}
+    mtimes: dict[str, set[int]] = {}
+    for entry in (each for receipt in receipts.values() for each in receipt.artifacts if "mtime_ns" in each):
+        mtimes.setdefault(entry["path"], set()).add(entry["mtime_ns"])
     for kind, files in expected.items():
-        if fault := trees.first_fault(rclone, layout.tree(kind), files):
+        if fault := trees.first_fault(rclone, layout.tree(kind), files, mtimes):
             raise StorageError(f"{fault}. Check what else writes to this storage.")
     entries = (
         ManifestEntry(path=each["path"], size=each["size"], sha256=each["sha256"]) for each in expected["artifacts"]

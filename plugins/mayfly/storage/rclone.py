@@ -2,59 +2,72 @@
 
 import json
 import os
-import re
+import secrets
+import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from mayfly.errors import StorageError
+from mayfly.storage import rclone_process
+from mayfly.storage.parallel import STREAMS, side_by_side
+from mayfly.storage.rclone_process import Remote
+from mayfly.storage.rclone_requests import Request
+
+__all__ = ["Rclone", "Remote", "Stat"]
 
 Content = TypeVar("Content")
 
 _NOT_FOUND = (3, 4)
 # rclone shows a control character in a name as its picture, and takes names in that form too.
 _PICTURES = {code: 0x2400 + code for code in range(1, 32)} | {0x7F: 0x2421}
+_CONTROLS = {picture: code for code, picture in _PICTURES.items()}
 _LISTED = ("--no-traverse", "--files-from-raw", "-")
 _MANY_FILES = ("--transfers=16", "--checkers=16", "--buffer-size=4M", "--max-buffer-memory=160M")
-# Callers retry through an outage. By itself rclone would sit one out in silence, for many minutes.
-_IMPATIENT = ("--retries-sleep=1s", "--low-level-retries=3", "--contimeout=15s", "--timeout=2m")
+_OVERWRITE = {"NoCheckDest": True, "IgnoreTimes": True}
 _LONGEST_ARGUMENT = 100_000  # of the 128 KiB that Linux allows
 _FILES_WORTH_A_COMMAND = 100
-_FILES_IN_ONE_UPLOAD = 20_000  # rclone holds them all in memory
-_SECRET_OPTION = re.compile("key|secret|token|credentials|sas_url|password")
+_FILES_IN_ONE_COMMAND = 10_000  # rclone holds them all in memory
+_PAUSES_BETWEEN_TRIES = (0.1, 1)
+_CHUNK = 1 << 20
 
 
-@dataclass(frozen=True)
-class Remote:
-    """An object store. rclone takes no URLs, so `service` is the part of them that the remote's name replaces."""
-
-    service: str
-    options: Mapping[str, str] = field(repr=False)
-    google_credentials: str | None = field(default=None, repr=False)  # of a kind that rclone takes only from a file
+class Stat(NamedTuple):
+    size: int
+    md5: str  # empty where the store keeps none
+    mtime_us: int  # that of the file which it was uploaded from
 
 
 class Rclone:
+    """Many or large files get a process of their own. A bucket's small requests share one, and a folder's need none."""
+
     def __init__(self, program: str | Path, remote: Remote | None = None, seconds: float | None = None) -> None:
+        self.remote = remote
         self._seconds = seconds  # that a command may take
         self._program = str(program)
-        self._remote = remote
-        self._running: set[subprocess.Popen[bytes]] = set()
+        self._interrupters: set[Callable[[], object]] = set()
+        self.interruptions = 0
 
     def within(self, seconds: float | None) -> "Rclone":
         """For small files. Against a store that answers 503, Azure's client alone retries for minutes."""
-        return Rclone(self._program, self._remote, seconds)
+        return Rclone(self._program, self.remote, seconds)
 
-    def read(self, remote: str) -> bytes | None:
-        """None if it is missing. Object stores answer that with success and no bytes."""
+    def read(self, remote: str, *, is_changing: bool = False) -> bytes | None:
+        """None if it is missing, or its bucket is. A changing file may differ from what the store said of it."""
         if self.is_a_folder:
-            return _unless_missing(Path.read_bytes, Path(remote)) or None
-        return self.run(f"read {remote}", ["cat", remote], missing_ok=True) or None
+            return _unless_missing(Path.read_bytes, Path(remote))
+        unchecked = {"IgnoreSize": is_changing, "IgnoreChecksum": is_changing}
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = Path(scratch, "file")
+            return copy.read_bytes() if self._copy(f"read {remote}", remote, str(copy), unchecked) else None
 
     def write(self, remote: str, content: bytes | Iterable[bytes]) -> None:
         """The file appears whole or not at all."""
@@ -63,20 +76,72 @@ class Rclone:
             draft.flush()
             self.copy_file(draft.name, remote)
 
-    def copy_file(self, source: str | Path, destination: str | Path, *, still_growing: bool = False) -> None:
-        if self._is_within_azure(source, destination):
-            self._relocate("copy", [(str(source), str(destination))])
+    def copy_file(self, source: str | Path, destination: str | Path) -> None:
+        what = f"copy to {destination}"
+        if not self.is_a_folder:
+            if not self._copy(what, str(source), str(destination), {}):
+                raise StorageError(f"could not {what}: {source} is missing")
             return
-        flags = ["--local-no-check-updated"] if still_growing else []
-        self.run(f"copy to {destination}", ["copyto", "--ignore-times", *flags, str(source), str(destination)])
+        draft = Path(destination).with_name(f"{secrets.token_hex(8)}.partial")
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, draft)
+            draft.replace(destination)
+        except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
+            raise StorageError(f"could not {what}: {error.strerror}") from error
+
+    def _copy(self, what: str, source: str, destination: str, settings: Mapping[str, object]) -> bool:
+        """Returns whether the source exists."""
+        request: dict[str, object] = {"_config": _OVERWRITE | {**settings}}
+        for side, place in {"src": source, "dst": destination}.items():
+            request[f"{side}Fs"], request[f"{side}Remote"] = self._root_and_path(place)
+        in_the_store = source if self._is_in_the_store(source) else destination
+        return self._call(what, in_the_store, "operations/copyfile", request) is not None
+
+    def chunks(self, remote: str, start: int, count: int) -> Iterator[bytes]:
+        """Yields exactly those bytes of a file. Raises FileNotFoundError if it is missing, and else StorageError."""
+        with self._opened(remote, start, count) as read:
+            while count:
+                if not (chunk := read(min(count, _CHUNK))):
+                    raise StorageError(f"could not read {remote}: it was cut short")
+                count -= len(chunk)
+                yield chunk
+
+    @contextmanager
+    def _opened(self, remote: str, start: int, count: int) -> Iterator[Callable[[int], bytes]]:
+        if self.is_a_folder:
+            if not (file := _unless_missing(lambda path: path.open("rb", buffering=0), Path(remote))):
+                raise FileNotFoundError(remote)
+            with file:
+                file.seek(start)
+                yield partial(_reading, file.read, remote)
+            return
+        with self._request(f"read {remote}", remote).opened(self._root_and_path(remote)[1], start, count) as read:
+            yield read
+
+    def send(self, remote: str, chunks: Iterable[bytes]) -> None:
+        """Uploads a stream to a bucket, for a caller that checks it. It is tried once."""
+        self._request(f"copy to {remote}", remote).send(self._root_and_path(remote)[1], chunks)
 
     def copy_files(self, folder: Path, paths: Iterable[str], remote: str) -> None:
         """Links are followed. In a bucket rclone checks each file's MD5; a folder is cheaper to check afterwards."""
         flags = ["--checksum", "--copy-links", *_MANY_FILES, *_LISTED]
-        flags += [] if self._remote else ["--ignore-checksum"]
-        due = iter(paths)
-        while listed := _listing(islice(due, _FILES_IN_ONE_UPLOAD)):
-            self.run(f"copy to {remote}", ["copy", *flags, str(folder), remote], listed)
+        flags += [] if self.remote else ["--ignore-checksum"]
+        for some in _in_batches(paths):
+            self.run(f"copy to {remote}", ["copy", *flags, str(folder), remote], _listing(some))
+
+    def copy_large_files(self, folder: Path, paths: Iterable[str], remote: str) -> None:
+        """A bucket checks each part's MD5. The whole file's is not taken, since one core would have to read it all."""
+        flags = ["--ignore-times", "--no-check-dest", "--ignore-checksum", "--copy-links", "--buffer-size=0", *_LISTED]
+        if self.remote:
+            flags += [f"--multi-thread-streams={STREAMS}", "--multi-thread-cutoff=0", "--s3-upload-cutoff=0"]
+            flags += ["--s3-disable-checksum", "--azureblob-disable-checksum"]
+            flags += [
+                f"--{each}-chunk-size=16M" for each in ("s3", "azureblob") if "chunk_size" not in self.remote.options
+            ]
+        self.run(f"copy to {remote}", ["copy", *flags, str(folder), remote], _listing(paths))
 
     def fetch_files(self, remote: str, paths: Iterable[str], destination: str | Path) -> None:
         """Those of `paths` that exist, for a caller that checks them. Within one store no byte passes through here."""
@@ -84,19 +149,21 @@ class Rclone:
             self._relocate("copy", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
             return
         flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
-        self.run(f"read {remote}", ["copy", *flags, remote, str(destination)], _listing(paths), missing_ok=True)
+        for some in _in_batches(paths):
+            self.run(f"read {remote}", ["copy", *flags, remote, str(destination)], _listing(some), missing_ok=True)
 
     def move(self, remote: str, destination: str, paths: Iterable[str] | None = None) -> None:
         """All its files, or those of `paths` that exist."""
         if self.is_a_folder and not os.path.lexists(remote):  # which rclone does not report as "not found"
             return
         if paths is None:  # without a list, rclone refuses to move a folder's content into its own parent
-            paths = self.listing(remote, "-R", "--files-only")
+            paths = self.files(remote, at_any_depth=True)
         if self._is_within_azure(remote, destination):
             self._relocate("move", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
-        elif listed := _listing(paths):
-            flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
-            self.run(f"move {remote}", ["move", *flags, remote, destination], listed, missing_ok=True)
+            return
+        flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
+        for some in _in_batches(paths):
+            self.run(f"move {remote}", ["move", *flags, remote, destination], _listing(some), missing_ok=True)
 
     def transfer(self, verb: Literal["copy", "move"], pairs: Iterable[tuple[str, str]]) -> None:
         """Copies or moves each file that exists to a path of its own, with few commands however scattered they are."""
@@ -118,9 +185,10 @@ class Rclone:
         self._relocate(verb, scattered)
 
     def _is_within_azure(self, *places: str | Path) -> bool:
-        if not self._remote or self._remote.options.get("type") != "azureblob":
-            return False
-        return all(str(each).startswith(self._remote.service) for each in places)
+        return bool(self.remote and self.remote.kind == "azureblob" and all(map(self._is_in_the_store, places)))
+
+    def _is_in_the_store(self, place: str | Path) -> bool:
+        return bool(self.remote and str(place).startswith(self.remote.service))
 
     def _relocate(self, verb: str, pairs: Sequence[tuple[str, str]]) -> None:
         """
@@ -142,11 +210,11 @@ class Rclone:
             command = ["rc", "--loopback", "--ignore-times", "--ignore-checksum", "job/batch", "--json", order]
             for result in json.loads(self.run(what, command))["results"]:
                 if result and result.get("error") and result.get("status") != 404:
-                    raise StorageError(f"could not {what}: {self._last_message(result['error'])}")
+                    raise StorageError(f"could not {what}: {rclone_process.last_message(result['error'], self.remote)}")
 
     def _root_and_path(self, place: str) -> tuple[str, str]:
-        if self._remote and place.startswith(self._remote.service):
-            container, _, path = place.removeprefix(self._remote.service).translate(_PICTURES).partition("/")
+        if self.remote and self._is_in_the_store(place):
+            container, _, path = place.removeprefix(self.remote.service).translate(_PICTURES).partition("/")
             return f"store:{container}", path
         return "/", os.path.abspath(place).translate(_PICTURES)[1:]  # noqa: PTH100
 
@@ -156,104 +224,166 @@ class Rclone:
             names = (name for name in _unless_missing(os.listdir, Path(remote)) or () if fnmatchcase(name, pattern))
             contents = {name: _unless_missing(Path.read_bytes, Path(remote, name)) for name in names}
             return {name: content for name, content in contents.items() if content is not None}
-        flags = [f"--include=/{pattern}", *_MANY_FILES, *(["--ignore-size", "--ignore-checksum"] * are_changing)]
-        with tempfile.TemporaryDirectory() as scratch:
-            self.run(f"read {remote}", ["copy", *flags, remote, scratch], missing_ok=True)
-            return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+        found = [name for name in self.files(remote) if fnmatchcase(name, pattern)]
+        texts = side_by_side(lambda name: self.read(f"{remote}/{name}", is_changing=are_changing), found)
+        return {name: text for name, text in zip(found, texts, strict=True) if text is not None}
 
     @property
     def is_a_folder(self) -> bool:
-        return self._remote is None
+        return self.remote is None
 
-    def inspect(self, remote: str, paths: Iterable[str], *, md5: bool) -> dict[str, tuple[int, str | None]]:
-        """The size and MD5 of those files that exist."""
-        by_rclone_name = {path.translate(_PICTURES): path for path in paths}
-        flags = ["--recursive", "--files-only", "--no-mimetype", "--no-modtime", "--files-from-raw", "-"]
-        flags += ["--hash", "--hash-type", "md5"] if md5 else []
-        answer = self.run(f"list {remote}", ["lsjson", *flags, remote], _listing(by_rclone_name), missing_ok=True)
-        entries = [entry for entry in json.loads(answer or "[]") if entry["Path"] in by_rclone_name]
-        return {by_rclone_name[entry["Path"]]: (entry["Size"], entry.get("Hashes", {}).get("md5")) for entry in entries}
+    def stat(self, remote: str) -> Stat | None:
+        """None if there is no such file."""
+        if self.is_a_folder:
+            found = _unless_missing(lambda path: path.is_file() and path.stat(), Path(remote))
+            return Stat(found.st_size, "", found.st_mtime_ns // 1000) if found else None
+        request = {"opt": {"filesOnly": True, "noMimeType": True, "showHash": True, "hashTypes": ["md5"]}}
+        if not (item := (self._call_on(f"find {remote}", remote, "operations/stat", request) or {}).get("item")):
+            return None
+        mtime = datetime.fromisoformat(item["ModTime"])
+        return Stat(
+            item["Size"], _md5_of(item), int(mtime.replace(microsecond=0).timestamp()) * 10**6 + mtime.microsecond
+        )
+
+    def inspect(self, remote: str, paths: Iterable[str]) -> Iterator[tuple[str, int, str]]:
+        """Yields the path, size and MD5 of those files that exist. A folder keeps no MD5."""
+        for some in _in_batches(paths):
+            if self.is_a_folder or len(some) < _FILES_WORTH_A_COMMAND:
+                places = (f"{remote}/{path}" for path in some)
+                stats = map(self.stat, places) if self.is_a_folder else side_by_side(self.stat, places)
+                yield from ((path, each.size, each.md5) for path, each in zip(some, stats, strict=True) if each)
+                continue
+            by_rclone_name = {path.translate(_PICTURES): path for path in some}
+            flags = ["--recursive", "--files-only", "--no-mimetype", "--no-modtime", "--hash", "--hash-type=md5"]
+            command = ["lsjson", *flags, "--files-from-raw", "-", remote]
+            for entry in json.loads(self.run(f"list {remote}", command, _listing(some), missing_ok=True) or "[]"):
+                if path := by_rclone_name.get(entry["Path"]):
+                    yield path, entry["Size"], _md5_of(entry)
 
     def download(self, remote: str, folder: Path, paths: Iterable[str] | None = None) -> None:
         """All its files, or those of `paths` that exist. Unlike `read`, it takes no other failure for "missing"."""
         only = ["--no-traverse", "--files-from-raw", "-"] if paths else []
         self.run(f"read {remote}", ["copy", "--transfers=32", *only, remote, str(folder)], _listing(paths or ()))
 
-    def listing(self, remote: str, *flags: str) -> list[str]:
-        """The lines of `rclone lsf`, for a folder that may be missing."""
-        lines = self.run(f"list {remote}", ["lsf", *flags, remote], missing_ok=True)
-        return lines.decode(errors="replace").split("\n")[:-1]
+    def files(self, remote: str, *, at_any_depth: bool = False, md5: bool = False) -> dict[str, tuple[int, str]]:
+        """The size and MD5 of each file in a folder that may be missing, by its path there."""
+        if self.is_a_folder:
+            found = (each for each in Path(remote).glob("**/*" if at_any_depth else "*") if each.is_file())
+            stats = {str(each.relative_to(remote)): self.stat(str(each)) for each in found}
+            return {path: (each.size, "") for path, each in stats.items() if each}
+        options = {"filesOnly": True, "recurse": at_any_depth, "showHash": md5, "hashTypes": ["md5"] * md5}
+        return {path: (each["Size"], _md5_of(each)) for path, each in (self._entries(remote, options) or {}).items()}
 
-    def names(self, remote: str) -> list[str]:
-        return self.run(f"list {remote}", ["lsf", "--files-only", remote]).decode().splitlines()
+    def children(self, remote: str) -> list[str] | None:
+        """The names of its files and folders. None if the folder is missing, or in a store its bucket."""
+        if self.is_a_folder:
+            return _unless_missing(os.listdir, Path(remote))
+        return None if (entries := self._entries(remote, {})) is None else list(entries)
 
-    def delete_file(self, remote: str, path: str) -> None:
-        """Deleting what is missing succeeds."""
-        self.run(f"delete {remote}/{path}", ["delete", "--files-from-raw", "-", remote], _listing([path]))
+    def _entries(self, remote: str, options: Mapping[str, object]) -> dict[str, Any] | None:
+        request = {"opt": {"noModTime": True, "noMimeType": True, **options}}
+        if (answer := self._call_on(f"list {remote}", remote, "operations/list", request)) is None:
+            return None
+        prefix = f"{self._root_and_path(remote)[1]}/"
+        return {each["Path"].removeprefix(prefix).translate(_CONTROLS): each for each in answer["list"]}
 
     def delete_files(self, remote: str, paths: Iterable[str]) -> None:
         """Deletes those that exist. In a folder, the folders that this leaves empty go too."""
-        if not self.is_a_folder:
-            self.run(
-                f"delete in {remote}", ["delete", "--checkers=16", "--files-from-raw", "-", remote], _listing(paths)
-            )
-            return
-        for path in paths:
-            _unless_missing(Path.unlink, Path(remote, path), "delete")
-            with suppress(OSError):
-                for folder in Path(path).parents[:-1]:
-                    Path(remote, folder).rmdir()
+        what = f"delete in {remote}"
+        for some in _in_batches(paths):
+            if self.is_a_folder:
+                for path in some:
+                    _unless_missing(Path.unlink, Path(remote, path), "delete")
+                    with suppress(OSError):
+                        for folder in Path(path).parents[:-1]:
+                            Path(remote, folder).rmdir()
+            elif len(some) < _FILES_WORTH_A_COMMAND:
+                side_by_side(lambda path: self._call_on(what, f"{remote}/{path}", "operations/deletefile", {}), some)
+            else:
+                self.run(what, ["delete", "--checkers=16", "--files-from-raw", "-", remote], _listing(some))
+
+    def purge(self, remote: str) -> None:
+        if self.is_a_folder:
+            _unless_missing(shutil.rmtree, Path(remote), "delete")
+        elif self.children(remote):  # a purge of nothing fails
+            self._call_on(f"delete {remote}", remote, "operations/purge", {})
 
     def interrupt(self) -> None:
         """Ends the commands that are running, which then raise StorageError."""
-        for process in tuple(self._running):
-            process.kill()
-
-    def purge(self, remote: str) -> None:
-        if self.listing(remote):  # a purge of nothing fails
-            self.run(f"delete {remote}", ["purge", remote])
+        self.interruptions += 1
+        for end in tuple(self._interrupters):
+            with suppress(OSError):
+                end()
 
     def run(self, what: str, arguments: list[str], stdin: bytes = b"", *, missing_ok: bool = False) -> bytes:
-        # The user's own RCLONE_* settings, such as a filter or a dry run, must not reach these commands.
-        env = {name: value for name, value in os.environ.items() if not name.startswith("RCLONE_")}
-        if remote := self._remote:  # by the environment, since anybody can read a command line
-            env |= {f"RCLONE_CONFIG_STORE_{name.upper()}": value for name, value in remote.options.items()}
-            arguments = [re.sub(f"^{re.escape(remote.service)}", "store:", each) for each in arguments]
-        command = [self._program, "--config=", *_IMPATIENT, *arguments]
-        if missing_ok:
-            command.append("--retries=1")
-        with ExitStack() as stack:
-            if remote and remote.google_credentials:
-                file = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
-                file.write(remote.google_credentials.encode())
-                env["GOOGLE_APPLICATION_CREDENTIALS"] = file.name
-            pipe = subprocess.PIPE
-            process = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=env))
-            self._running.add(process)
-            stack.callback(self._running.discard, process)
-            stack.callback(process.kill)
+        arguments = [*arguments, *["--retries=1"] * missing_ok]
+        with rclone_process.start(self._program, self.remote, arguments) as process, self._ended_by(process.kill):
             try:
                 output, log = process.communicate(stdin, self._seconds)
             except subprocess.TimeoutExpired as error:
-                said = self._last_message((error.stderr or b"").decode(errors="replace"))
+                said = rclone_process.last_message((error.stderr or b"").decode(errors="replace"), self.remote)
                 raise StorageError(f"could not {what}: no answer in {self._seconds} s. {said}".strip()) from None
+            finally:
+                process.kill()
         if process.returncode == 0:
             return output
         if missing_ok and process.returncode in _NOT_FOUND:
             return b""
-        said = self._last_message(log.decode(errors="replace")) or f"exit code {process.returncode}"
-        raise StorageError(f"could not {what}: {said}")
+        said = rclone_process.last_message(log.decode(errors="replace"), self.remote)
+        raise StorageError(f"could not {what}: {said or f'exit code {process.returncode}'}")
 
-    def _last_message(self, log: str) -> str:
-        """Azure's and Google's errors run over several lines, and may quote a signed URL."""
-        message = re.split(r"(?m)^[0-9/: ]{19,}[A-Z]+ *: ", log.strip())[-1]
-        for name, value in self._remote.options.items() if self._remote else ():
-            message = message.replace(value, "***") if _SECRET_OPTION.search(name) else message
-        return " ".join(re.sub(r"sig=[^&\s\"]+", "sig=***", message).replace("-" * 80, "").split())[:600]
+    def patiently(self, work: Callable[[], Content]) -> Content:
+        """Tries it three times, as an rclone command would, unless it is interrupted or its time is up."""
+        interruptions, began = self.interruptions, time.monotonic()
+        for pause in _PAUSES_BETWEEN_TRIES:
+            try:
+                return work()
+            except StorageError:
+                is_late = self._seconds and time.monotonic() + pause > began + self._seconds / 4
+                if is_late or self.interruptions != interruptions:
+                    raise
+                time.sleep(pause)
+        return work()
+
+    def _call_on(self, what: str, remote: str, method: str, request: Mapping[str, object]) -> Any:
+        root, path = self._root_and_path(remote)
+        return self._call(what, remote, method, {"fs": root, "remote": path, **request})
+
+    def _call(self, what: str, remote: str, method: str, request: Mapping[str, object]) -> Any:
+        """Returns None for "not found"."""
+        return self.patiently(partial(self._request(what, remote).call, method, request))
+
+    def _request(self, what: str, remote: str) -> Request:
+        assert self.remote is not None
+        return Request(what, self._program, self.remote, self._root_and_path(remote)[0], self._seconds, self._ended_by)
+
+    @contextmanager
+    def _ended_by(self, interrupter: Callable[[], object]) -> Iterator[None]:
+        self._interrupters.add(interrupter)
+        try:
+            yield
+        finally:
+            self._interrupters.discard(interrupter)
+
+
+def _md5_of(entry: Mapping[str, Any]) -> str:
+    return str(entry.get("Hashes", {}).get("md5", ""))
+
+
+def _reading(read: Callable[[int], bytes], path: str, count: int) -> bytes:
+    try:
+        return read(count)
+    except OSError as error:
+        raise StorageError(f"could not read {path}: {error.strerror}") from error
+
+
+def _in_batches(paths: Iterable[str]) -> Iterator[list[str]]:
+    due = iter(paths)
+    while some := list(islice(due, _FILES_IN_ONE_COMMAND)):
+        yield some
 
 
 def _unless_missing(act: Callable[[Path], Content], path: Path, verb: str = "read") -> Content | None:
-    """For a folder's small files: rclone takes a tenth of a second to start, while a cluster waits."""
     try:
         return act(path)
     except FileNotFoundError:

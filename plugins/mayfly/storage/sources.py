@@ -54,7 +54,7 @@ def in_bucket(bucket: Bucket, rclone: Rclone, *, measure: bool) -> Input:
     if found and not found["IsDir"]:
         return Input(location=url, is_file=True, size=found["Size"])
     count, size = _count_and_size(rclone, url) if measure else (0, None)
-    if not (count if measure else rclone.listing(url)):
+    if not (count if measure else rclone.children(url)):
         raise MissingSourceError(f"there is nothing at {url}.")
     return Input(location=url, size=size)
 

@@ -1,28 +1,99 @@
-"""A rank's log as far as it is stored, in pieces of a bounded size."""
+"""
+A rank's log in storage. An object cannot be appended to, so a log that has outgrown its first megabyte goes on in
+`<log>.mayfly-pieces/<offset>`, until the whole log replaces them.
+"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from mayfly.errors import StorageError
+from mayfly.storage import checksums, unfinished
+from mayfly.storage.layout import RunLayout
+from mayfly.storage.pieces import SUFFIX
 from mayfly.storage.rclone import Rclone
 
-_PIECE = 16 << 20
-# Somebody is watching, and a follower tries again by itself.
-_IMPATIENT = ["--retries=1", "--low-level-retries=2", "--contimeout=10s", "--timeout=20s"]
+_REPLACED_UP_TO = 1 << 20
+_LONGEST_READ = 16 << 20
+_SECONDS_FOR_A_READ = 60  # somebody is watching, and a follower tries again by itself
 
 
-def size_of(rclone: Rclone, log: str) -> int | None:
-    """None if it is missing."""
-    folder, _, name = log.rpartition("/")
-    flags = ["--files-only", "--format=sp", *_IMPATIENT]
-    lines = rclone.listing(folder, *flags)
-    return next((int(size) for size, _, path in (line.partition(";") for line in lines) if path == name), None)
+class StoredLog:
+    def __init__(self, rclone: Rclone, remote: str) -> None:
+        self._rclone, self._remote = rclone, remote
+        self._objects: list[tuple[str, int, int]] = []  # each with the offsets of its start and its end
+
+    def size(self) -> int | None:
+        """None if it is missing."""
+        rclone = self._rclone.within(_SECONDS_FOR_A_READ)
+        if not (head := rclone.stat(self._remote)):
+            return None
+        objects = [(self._remote, 0, head.size)]
+        if not rclone.is_a_folder and head.size >= _REPLACED_UP_TO:
+            for name, (size, _) in sorted(rclone.files(f"{self._remote}{SUFFIX}").items()):
+                if name.isdecimal() and int(name) <= objects[-1][2] < int(name) + size:
+                    objects.append((f"{self._remote}{SUFFIX}/{name}", int(name), int(name) + size))
+        self._objects = objects
+        return objects[-1][2]
+
+    def read(self, start: int, end: int) -> Iterator[bytes]:
+        """Yields pieces of a bounded size. An upload may replace objects meanwhile, but never changes a byte."""
+        while start < end:
+            piece = self._piece(start, end) or (self.size() and self._piece(start, end))
+            if not piece:
+                raise StorageError(f"could not read {self._remote}: it was cut short or deleted meanwhile")
+            start += len(piece)
+            yield piece
+
+    def join(self) -> None:
+        """For a log whose rank did not live to store it whole."""
+        if (size := self.size()) and len(self._objects) > 1:
+            self._rclone.write(self._remote, self.read(0, size))
+        self._rclone.purge(f"{self._remote}{SUFFIX}")
+
+    def _piece(self, start: int, end: int) -> bytes:
+        rclone = self._rclone.within(_SECONDS_FOR_A_READ)
+        for remote, first, last in (each for each in self._objects if each[1] <= start < each[2]):
+            with suppress(FileNotFoundError):
+                count = min(end, last, start + _LONGEST_READ) - start
+                return rclone.patiently(lambda: b"".join(rclone.chunks(remote, start - first, count)))  # noqa: B023
+        return b""
 
 
-def read(rclone: Rclone, log: str, offset: int, size: int) -> Iterator[bytes]:
-    """A later upload may replace the file meanwhile, but only by one that starts with the same bytes."""
-    while offset < size:
-        window = [f"--offset={offset}", f"--count={min(_PIECE, size - offset)}"]
-        if not (piece := rclone.run(f"read {log}", ["cat", *window, *_IMPATIENT, log])):
-            raise StorageError(f"could not read {log}: it was cut short or deleted meanwhile")
-        offset += len(piece)
-        yield piece
+class LogUpload:
+    """Stores a log that grows. After its first megabyte each byte goes up once meanwhile, and once at the end."""
+
+    def __init__(self, rclone: Rclone, file: Path, layout: RunLayout, attempt: int, rank: int) -> None:
+        self._rclone, self._file, self._layout, self._remote = rclone, file, layout, layout.log(attempt, rank)
+        self._stored: int | None = None
+        self.objects = 0  # that it has added
+
+    def store_what_is_new(self, must_stop: Callable[[], bool] = lambda: False) -> None:
+        size = self._file.stat().st_size
+        if self._rclone.is_a_folder:
+            self._append(size)
+            return
+        if self._stored is None:  # a restarted sidecar goes on where it was
+            self._stored = StoredLog(self._rclone, self._remote).size() or 0
+        if self._stored < min(size, _REPLACED_UP_TO):
+            self._rclone.write(self._remote, checksums.read(self._file, 0, head := min(size, _REPLACED_UP_TO)))
+            self._stored = head
+        while self._stored < size and not must_stop():
+            if not self.objects:
+                unfinished.note(self._rclone, self._layout, [self._remote])
+            count = min(size - self._stored, unfinished.SMALLEST_IN_PARTS)
+            self._rclone.write(
+                f"{self._remote}{SUFFIX}/{self._stored:015}", checksums.read(self._file, self._stored, count)
+            )
+            self._stored, self.objects = self._stored + count, self.objects + 1
+
+    def store_whole(self) -> None:
+        size = self._file.stat().st_size
+        goes_in_parts = size > unfinished.SMALLEST_IN_PARTS and not self._rclone.is_a_folder
+        with unfinished.noted(self._rclone, self._layout, [self._remote] * goes_in_parts):
+            self._rclone.copy_file(self._file, self._remote)
+
+    def _append(self, size: int) -> None:
+        Path(self._remote).parent.mkdir(parents=True, exist_ok=True)
+        with Path(self._remote).open("ab") as stored:
+            stored.writelines(checksums.read(self._file, stored.tell(), max(0, size - stored.tell())))

@@ -1,21 +1,16 @@
-"""A folder's files: listing them, their checksums, and storing them."""
+"""A folder's files: listing, storing, checking and fetching them."""
 
-import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypedDict
 
 from mayfly.errors import ConflictError, StorageError
+from mayfly.storage import checksums, large_files, pieces, unfinished
+from mayfly.storage.checksums import LARGE, Expected, File
+from mayfly.storage.layout import RunLayout
+from mayfly.storage.parallel import side_by_side, threads
 from mayfly.storage.rclone import Rclone
-
-
-class File(TypedDict):
-    path: str
-    size: int
-    sha256: str
-    md5: str
 
 
 def printable(name: str) -> str:
@@ -46,64 +41,81 @@ def files_in(folder: Path) -> tuple[list[str], list[str]]:
     return files, others
 
 
-def store(rclone: Rclone, folder: Path, paths: Sequence[str], remote: str, *, is_shared: bool = False) -> list[File]:
+def store(
+    rclone: Rclone,
+    folder: Path,
+    paths: Sequence[str],
+    layout: RunLayout,
+    remote: str,
+    *,
+    needs_sha256: Callable[[str], bool] = lambda _: True,
+    is_shared: bool = False,
+) -> list[File]:
     """Copies and checks. Where other ranks write too, a difference is left for `collect` to explain."""
-    storable = [path for path in paths if printable(path) == path]
-    files: list[File] = []
-
-    def copy_and_read_back() -> dict[str, str | None]:
-        rclone.copy_files(folder, storable, remote)
-        return {path: _sha256_in(remote, path) for path in storable} if rclone.is_a_folder and not is_shared else {}
-
-    if storable:
-        with ThreadPoolExecutor(1) as beside:
-            copying = beside.submit(copy_and_read_back)
-            files = [_measure(folder, path) for path in storable]
-            checksums = copying.result()
-        if is_shared:
-            arrived = rclone.inspect(remote, storable, md5=False)
-            fault = next((f"{remote}/{path} did not arrive" for path in storable if path not in arrived), None)
-        else:
-            fault = first_fault(
-                rclone, remote, [each for each in files if checksums.get(each["path"]) != each["sha256"]]
-            )
-        if fault:
-            raise StorageError(fault)
+    storable, given_up = [path for path in paths if printable(path) == path], threading.Event()
+    with threads(1) as beside:
+        measuring = beside.submit(checksums.measure, folder, storable, needs_sha256, given_up)
+        try:
+            _copy(rclone, folder, storable, layout, remote)
+        except BaseException:
+            given_up.set()
+            raise
+        files = measuring.result()
+    if fault := _first_missing(rclone, remote, files) if is_shared else first_fault(rclone, remote, files):
+        raise StorageError(fault)
     if len(storable) < len(paths):
         odd = next(path for path in paths if printable(path) != path)
         raise StorageError(f"the name {odd!a} is not UTF-8, which storage needs")
     return files
 
 
-def first_fault(rclone: Rclone, remote: str, files: Sequence[File]) -> str | None:
-    """What is wrong with the stored copies, if anything."""
+def _copy(rclone: Rclone, folder: Path, paths: Sequence[str], layout: RunLayout, remote: str) -> None:
+    sizes = ((path, os.stat(f"{folder}/{path}").st_size) for path in paths)  # noqa: PTH116
+    in_parts = {path: size for path, size in sizes if size > unfinished.SMALLEST_IN_PARTS}
+    large = {path: size for path, size in in_parts.items() if size > LARGE}
+    kind = rclone.remote and rclone.remote.kind
+    noted = [f"{remote}/{path}" for path in (in_parts if kind == "azureblob" else large if kind else ())]
+    with unfinished.noted(rclone, layout, noted, stay_in_pieces=pieces.are_used(rclone)):
+        rclone.copy_files(folder, (path for path in paths if path not in large), remote)
+        large_files.upload(rclone, folder, large, remote)
+
+
+def _first_missing(rclone: Rclone, remote: str, files: Sequence[File]) -> str | None:
+    missing = {file["path"] for file in files if file["md5"]}
+    missing.difference_update(path for path, _, _ in rclone.inspect(remote, sorted(missing)))
+    missing.update(e["path"] for e in files if not e["md5"] and not large_files.find(rclone, f"{remote}/{e['path']}"))
+    return f"{remote}/{min(missing)} did not arrive" if missing else None
+
+
+def first_fault(
+    rclone: Rclone, remote: str, files: Iterable[File], other_mtimes: Mapping[str, Collection[int]] = {}
+) -> str | None:
+    """Says what is wrong with the stored copies, if anything. Other ranks may have stored the same large file."""
     if rclone.is_a_folder:
-        return first_fault_in(Path(remote), files)
-    stored = rclone.inspect(remote, (file["path"] for file in files), md5=True) if files else {}
-    for file in files:
-        if stored.get(file["path"]) != (file["size"], file["md5"]):
-            return _fault(remote, file, exists=file["path"] in stored)
-    return None
+        return next((_fault(remote, *each) for each in checksums.faulty_in(remote, files)), None)
+    by_path = {file["path"]: file for file in files}
+    large = [by_path.pop(path) for path in [path for path, file in by_path.items() if not file["md5"]]]
+    for path, size, md5 in rclone.inspect(remote, sorted(by_path)):
+        if (size, md5) != ((file := by_path.pop(path))["size"], file["md5"]):
+            return _fault(remote, path, True)
+    if by_path:
+        return _fault(remote, min(by_path), False)
+
+    def fault_of(file: File) -> str | None:
+        mtimes = {each // 1000 for each in (file.get("mtime_ns", 0), *other_mtimes.get(file["path"], ()))}
+        stored = large_files.find(rclone, f"{remote}/{file['path']}")
+        is_right = stored and stored.size == file["size"] and stored.mtime_us in mtimes
+        return None if is_right else _fault(remote, file["path"], bool(stored))
+
+    return next(filter(None, side_by_side(fault_of, large)), None)
 
 
-def first_fault_in(folder: Path, files: Sequence[File]) -> str | None:
-    for file in files:
-        if (checksum := _sha256_in(folder, file["path"])) != file["sha256"]:
-            return _fault(folder, file, exists=checksum is not None)
-    return None
-
-
-def _sha256_in(folder: Path | str, path: str) -> str | None:
-    try:
-        with open(f"{folder}/{path}", "rb", buffering=0) as content:  # noqa: PTH123
-            checksum = hashlib.sha256()
-            while chunk := content.read(1 << 18):
-                checksum.update(chunk)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return None
-    except OSError as error:
-        raise StorageError(f"could not read {folder}/{path}: {error.strerror}") from error
-    return checksum.hexdigest()
+def fetch(rclone: Rclone, remote: str, files: Collection[Expected], folder: Path) -> list[tuple[str, bool]]:
+    """Returns the paths that did not arrive right, each with whether storage has one. Raises if the store fails."""
+    small = [file for file in files if file["size"] <= LARGE]
+    large = [(f"{remote}/{file['path']}", file) for file in files if file["size"] > LARGE]
+    rclone.fetch_files(remote, (file["path"] for file in small), folder)
+    return [*checksums.faulty_in(folder, small), *large_files.fetch(rclone, large, folder)]
 
 
 def conflict(ranks: tuple[int, int], path: str) -> ConflictError:
@@ -113,16 +125,5 @@ def conflict(ranks: tuple[int, int], path: str) -> ConflictError:
     )
 
 
-def _fault(folder: object, file: File, *, exists: bool) -> str:
-    return f"{folder}/{file['path']} {'differs from what the rank wrote' if exists else 'is missing'}"
-
-
-def _measure(folder: Path, path: str) -> File:
-    # SHA-256 for the manifest's readers; MD5 because it is the checksum that every store reports.
-    sha256, md5, size = hashlib.sha256(), hashlib.md5(usedforsecurity=False), 0
-    with open(f"{folder}/{path}", "rb", buffering=0) as file:  # noqa: PTH123
-        while chunk := file.read(1 << 18):
-            sha256.update(chunk)
-            md5.update(chunk)
-            size += len(chunk)
-    return {"path": path, "size": size, "sha256": sha256.hexdigest(), "md5": md5.hexdigest()}
+def _fault(folder: object, path: str, exists: bool) -> str:
+    return f"{folder}/{path} {'differs from what the rank wrote' if exists else 'is missing'}"

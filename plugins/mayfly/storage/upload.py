@@ -10,12 +10,14 @@ from mayfly.storage import trees
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.metrics.scanner import store_last_digest
 from mayfly.storage.rclone import Rclone
+from mayfly.storage.stored_log import LogUpload
 
 KINDS = ("artifacts", "checkpoints")
 LOG = "output.log"
 NOT_STORED = "not-stored.json"  # of the checkpoint folder: {path: why}
 KILLED_WRITERS = "killed-writers.json"  # more of the receipt's fields
 RECEIPT_VERSION = 1
+RECEIPT_WITH_LARGE_FILES = 2  # in a bucket, where an earlier release would look for their MD5
 
 
 def save_rank(
@@ -37,14 +39,15 @@ def save_rank(
         receipt |= {key: paths for key, paths in json.loads((folder / KILLED_WRITERS).read_text()).items() if paths}
 
     def store_artifacts() -> None:
-        receipt["artifacts"] = trees.store(
-            rclone, folder / "artifacts", paths, layout.tree("artifacts"), is_shared=True
-        )
+        files = trees.store(rclone, folder / "artifacts", paths, layout, layout.tree("artifacts"), is_shared=True)
+        receipt["artifacts"] = files
+        if not rclone.is_a_folder and not all(each["md5"] for each in files):
+            receipt["version"] = RECEIPT_WITH_LARGE_FILES
 
     failures = []
     steps: tuple[Callable[[], None], ...] = (
         store_checkpoints,
-        lambda: rclone.copy_file(folder / LOG, layout.log(attempt, rank), still_growing=True),
+        LogUpload(rclone, folder / LOG, layout, attempt, rank).store_whole,
         store_artifacts,
         lambda: store_last_digest(rclone, folder, layout, attempt, rank),
     )

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from mayfly.errors import StorageError
 from mayfly.lease import Lease
 from mayfly.lifecycle.rank_log import RankLog
-from mayfly.storage import stored_log
+from mayfly.storage import large_files
 from mayfly.storage.manifest import Manifest, ManifestEntry
 from mayfly.storage.run_files import RunFiles
+from mayfly.storage.stored_log import StoredLog
 from mayfly.text import without_controls
 
 _LONGEST_TAIL = 200_000
@@ -24,11 +25,11 @@ class Tail(NamedTuple):
 def log_of(lease: Lease, attempt: int, rank: int, last: int | None = None) -> tuple[int, Iterator[bytes]] | None:
     """The stored log from its `last` bytes on, with their offset."""
     storage = RunFiles(lease)
-    path = storage.layout.log(attempt, rank)
-    if (size := stored_log.size_of(storage.rclone, path)) is None:
+    stored = StoredLog(storage.rclone, storage.layout.log(attempt, rank))
+    if (size := stored.size()) is None:
         return None
     offset = max(0, size - last) if last else 0
-    return offset, stored_log.read(storage.rclone, path, offset, size)
+    return offset, stored.read(offset, size)
 
 
 def tail_of(lease: Lease, attempt: int, rank: int) -> Tail | None:
@@ -59,7 +60,8 @@ def content_of(lease: Lease, artifact: ManifestEntry) -> Iterator[bytes]:
 
     def checked() -> Iterator[bytes]:
         checksum, held = hashlib.sha256(), b""
-        for piece in stored_log.read(storage.rclone, path, 0, artifact.size):
+        stored = large_files.find(storage.rclone, path)
+        for piece in stored.chunks(0, stored.size) if stored else ():
             if held:
                 yield held
             checksum.update(held := piece)

@@ -57,6 +57,10 @@ class GcsStore(_HttpStore):
     def buckets(self):
         return sorted(self._names("/storage/v1/b"))
 
+    def unfinished(self):
+        """The paths of which it holds parts."""
+        return sorted({path.partition(".mayfly-pieces/")[0] for path in self.paths() if ".mayfly-pieces/" in path})
+
     def _object(self, path):
         return f"{self._OBJECTS}/{quote(path, safe='')}"
 
@@ -102,6 +106,10 @@ class AzureStore(_HttpStore):
 
     def buckets(self):
         return sorted(self._names("", {}))
+
+    def unfinished(self):
+        with_them = self._names(BUCKET, {"restype": "container", "include": "uncommittedblobs"})
+        return sorted(set(with_them) - set(self.paths()))
 
     def _request(self, method, path, params=None, **options):
         signed = account_signature() | (params or {})
@@ -159,3 +167,6 @@ class S3Store:
 
     def buckets(self):
         return sorted(bucket["Name"] for bucket in self._client.list_buckets()["Buckets"])
+
+    def unfinished(self):
+        return sorted({each["Key"] for each in self._client.list_multipart_uploads(Bucket=BUCKET).get("Uploads", ())})

@@ -29,6 +29,8 @@ class Stored(NamedTuple):
     source: str
     sha256: str
     md5: str
+    pieces_sha256: str
+    mtime_ns: int
 
 
 @dataclass(eq=False, slots=True)

@@ -75,7 +75,7 @@ class FileStates:
                 continue
             stamp = (entry.size, entry.mtime_ns)
             content = Content("finished", path=entry.path, stamp=stamp, link=entry.link, is_restored=True)
-            content.stored = Stored(entry.upload, entry.source, entry.sha256, entry.md5)
+            content.stored = Stored(*entry.place, entry.sha256, entry.md5, entry.pieces_sha256, entry.stored_mtime_ns)
             content.findings = contents.Findings(entry.names, "", entry.is_minor)
             self.writes[entry.path] = Change(entry.path, 0, content)
         self.rescan()

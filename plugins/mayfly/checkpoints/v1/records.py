@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
 from mayfly.checkpoints.model import known_fields
-from mayfly.storage.trees import File
+from mayfly.storage.checksums import File
 
 FORMAT = 1
 

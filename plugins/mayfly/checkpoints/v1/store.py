@@ -8,11 +8,12 @@ from pathlib import Path
 from mayfly.checkpoints import names
 from mayfly.checkpoints.model import FORMAT, Entry, Snapshot
 from mayfly.checkpoints.store import V1_UPLOADS, CheckpointStore, Complaint
+from mayfly.checkpoints.uploads import with_checksums
 from mayfly.checkpoints.v1 import choosing
 from mayfly.checkpoints.v1.choosing import Candidate
 from mayfly.checkpoints.v1.records import Checkpoint, Offer, StoredFile
 from mayfly.errors import ConflictError, StorageError
-from mayfly.storage import trees
+from mayfly.storage import joining, trees
 
 _LAST_OFFER = "checkpoints.json"  # in a rank's results
 
@@ -54,7 +55,8 @@ class V1Store:
         for version in (each for each in offer.versions if not each.stored):
             if (note := results / ".pinned" / f"{version.id}.json").is_file():
                 pin, place = json.loads(note.read_text()), f"{self.store.root}/{_part_of(attempt, version.id)}"
-                files = trees.store(rclone, note.with_suffix(""), list(pin["stamps"]), place)
+                files = trees.store(rclone, note.with_suffix(""), list(pin["stamps"]), self.store.layout, place)
+                joining.join(rclone, (f"{place}/{each['path']}" for each in files if not each["md5"]))
                 record = {"version": 1, "files": files, "inherited": pin["inherited"]}
                 rclone.write(f"{self._transit(attempt)}/parts/{version.id}.json", json.dumps(record).encode())
                 version.stored = True
@@ -66,7 +68,7 @@ class V1Store:
         if records := rclone.read(adding):
             for values in json.loads(records):
                 self._add(Checkpoint.of(values))
-            rclone.delete_file(*adding.rsplit("/", 1))
+            rclone.delete_files(self._transit(attempt), ["adding.json"])
         offers = self._last_offers(attempt, size)
         if not any(offer.versions for offer in offers.values()):
             return
@@ -170,7 +172,7 @@ def _entries_of(checkpoint: Checkpoint, end_of_its_round: float) -> list[Entry]:
         return [link] if target else []
     entries = [entry(file["path"]) for file in checkpoint.files]
     for each, file in zip(entries, checkpoint.files, strict=True):
-        each.size, each.sha256, each.md5, each.upload = file["size"], file["sha256"], file["md5"], file["part"]
+        with_checksums(each, file).upload = file["part"]
     return entries
 
 

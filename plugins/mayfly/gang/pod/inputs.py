@@ -7,15 +7,18 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mayfly.errors import StorageError
 from mayfly.gang.pod.protocol import RCLONE, ROOT
+from mayfly.storage import checksums
+from mayfly.storage.checksums import LARGE, PIECE
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.outages import through_an_outage
+from mayfly.storage.parallel import STREAMS
 from mayfly.storage.rclone import Rclone, Remote
 
 Result = TypeVar("Result")
@@ -26,6 +29,11 @@ DATA = "data"  # in each of those, the file or folder that the script sees
 _OUTAGE_SECONDS = 120  # which also covers the first refusals of a new workload identity
 # A file gets its name only once its checksum has matched, so a later try need not read it again.
 _FLAGS = ("--size-only", "--use-server-modtime", "--transfers=16", "--buffer-size=4M", "--max-buffer-memory=128M")
+_IN_PIECES = (
+    f"--multi-thread-streams={STREAMS}",
+    f"--multi-thread-cutoff={LARGE}B",
+    f"--multi-thread-chunk-size={PIECE}B",
+)
 
 
 @dataclass(frozen=True)
@@ -136,11 +144,13 @@ class _Fetch:
             link.unlink(missing_ok=True)
             link.hardlink_to(self.data)
             os.truncate(link, 0)
-            self.rclone.run(what, ["copyto", "--inplace", "--ignore-times", "--retries=1", source, str(link)])
+            self.rclone.run(
+                what, ["copyto", "--inplace", "--ignore-times", "--retries=1", *_IN_PIECES, source, str(link)]
+            )
             if not link.is_file() or not link.samefile(self.data):
                 raise StorageError(f"could not {what}: the transfer was cut short")
         else:  # a sync, since an earlier try may have left what is no longer there
-            self.rclone.run(what, ["sync", "--create-empty-src-dirs", *_FLAGS, source, str(self.data)])
+            self.rclone.run(what, ["sync", "--create-empty-src-dirs", *_FLAGS, *_IN_PIECES, source, str(self.data)])
             for folder, _, _ in os.walk(self.data):
                 Path(folder).chmod(0o755)
         for file in self._files():
@@ -174,24 +184,20 @@ class _Fetch:
         for file in self._files():
             if file not in expected:  # as from an attempt that failed
                 file.unlink()
-        with ThreadPoolExecutor(4) as pool:
-            files = list(expected.items())
-            list(pool.map(self._verify, (files[start::4] for start in range(4))))
+        self._verify(expected)
         for path in manifest.get("empty_folders", ()):
             for folder in reversed([Path(path), *Path(path).parents]):
                 (self.data / folder).mkdir(exist_ok=True)
                 (self.data / folder).chmod(0o755)
 
-    @staticmethod
-    def _verify(files: list[tuple[Path, dict[str, Any]]]) -> None:
-        for file, entry in files:
-            if not file.is_file():
-                raise StorageError(f"{entry['path']} is in its manifest, and is missing from storage")
-            with file.open("rb") as content:
-                if hashlib.file_digest(content, "sha256").hexdigest() != entry["sha256"]:
-                    raise StorageError(f"{entry['path']} in storage is not what its manifest describes")
-            if entry.get("executable"):
-                file.chmod(0o755)
+    def _verify(self, expected: dict[Path, Any]) -> None:
+        here = {str(file.relative_to(self.folder)): entry for file, entry in expected.items()}
+        for path, exists in checksums.faulty_in(self.folder, (entry | {"path": path} for path, entry in here.items())):
+            if exists:
+                raise StorageError(f"{here[path]['path']} in storage is not what its manifest describes")
+            raise StorageError(f"{here[path]['path']} is in its manifest, and is missing from storage")
+        for file in (file for file, entry in expected.items() if entry.get("executable")):
+            file.chmod(0o755)
 
     def _files(self) -> Iterator[Path]:
         if self.copy.is_file:

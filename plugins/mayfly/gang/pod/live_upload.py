@@ -9,10 +9,12 @@ from mayfly.errors import StorageError
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.metrics.scanner import Scanner
 from mayfly.storage.rclone import Rclone
+from mayfly.storage.stored_log import LogUpload
 from mayfly.storage.upload import LOG
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 5, 60
 _BYTES_A_SECOND = 100_000
+_PAUSE_FOR_AN_OBJECT = 0.25  # of the log, since its readers list them all
 _PAUSE_FOR_A_SECONDS_WORK = 20  # so that a folder of many files takes little from the training
 
 
@@ -20,9 +22,8 @@ class LiveUpload:
     def __init__(self, rclone: Rclone | None, results: Path, layout: RunLayout, attempt: int, rank: int) -> None:
         """Without `rclone` the pod cannot reach the storage, and only follows its metrics for the last upload."""
         self.metrics = Scanner(results, attempt, rank)
-        self._rclone, self._log = rclone, results / LOG
-        self._stored_log, self._stored_digest = layout.log(attempt, rank), layout.metric_digest(attempt, rank)
-        self._log_size, self._digest = 0, b""
+        self._rclone, self._log = rclone, rclone and LogUpload(rclone, results / LOG, layout, attempt, rank)
+        self._stored_digest, self._digest = layout.metric_digest(attempt, rank), b""
 
     def run_until(self, ended: threading.Event) -> None:
         pause: float = _SHORTEST_PAUSE
@@ -33,19 +34,19 @@ class LiveUpload:
         self.metrics.save_notes()
 
     def step(self, ended: threading.Event) -> float:
-        """Returns the seconds until the next. Each upload is the whole log or digest, so long ones go less often."""
+        """Returns the seconds until the next. Each upload is the whole digest, so a long one goes less often."""
         with suppress(StorageError, OSError):
-            if self._rclone and (size := self._log.stat().st_size) != self._log_size:
-                self._rclone.copy_file(self._log, self._stored_log, still_growing=True)
-                self._log_size = size
+            if self._log:
+                self._log.store_what_is_new(ended.is_set)
         began = time.thread_time()
         self.metrics.look(must_stop=ended.is_set)
         with suppress(StorageError, OSError):
             if self._rclone and not ended.is_set():
                 self._upload_the_digest(self._rclone)
         for_the_work = (time.thread_time() - began) * _PAUSE_FOR_A_SECONDS_WORK
-        for_the_bytes = (self._log_size + len(self._digest)) / _BYTES_A_SECOND
-        return min(_SHORTEST_PAUSE + max(for_the_work, for_the_bytes), _LONGEST_PAUSE)
+        for_the_bytes = len(self._digest) / _BYTES_A_SECOND
+        for_the_objects = self._log.objects * _PAUSE_FOR_AN_OBJECT if self._log else 0
+        return min(_SHORTEST_PAUSE + max(for_the_work, for_the_bytes, for_the_objects), _LONGEST_PAUSE)
 
     def _upload_the_digest(self, rclone: Rclone) -> None:
         digest = self.metrics.digest()

@@ -11,7 +11,7 @@ from mayfly.errors import StorageError, UnreachableError
 from mayfly.gang.pod.output import as_shown
 from mayfly.gang.status import GangStatus
 from mayfly.gang.watch import Ending, GangWatch, output_log
-from mayfly.storage import stored_log
+from mayfly.storage.stored_log import StoredLog
 from mayfly.targets.azureml.job_state import JobState
 from mayfly.targets.azureml.status import JobStatus, NodeRank, Silence
 
@@ -133,10 +133,10 @@ class JobWatch(GangWatch[NodeRank]):
 
     def _pass_on_lines(self, is_whole: bool) -> None:
         storage = self.gang.storage
-        path = storage.layout.log(self.gang.lease.attempt, 0)
-        size = stored_log.size_of(storage.rclone, path) or 0
+        stored = StoredLog(storage.rclone, storage.layout.log(self.gang.lease.attempt, 0))
+        size = stored.size() or 0
         start = max(self._offset, size - _MOST_BYTES_A_LOOK)
-        *lines, rest = b"".join(stored_log.read(storage.rclone, path, start, size)).split(b"\n")
+        *lines, rest = b"".join(stored.read(start, size)).split(b"\n")
         if start > self._offset:
             log.info("Rank 0 writes faster than this log follows. Its stored log has every line.")
             del lines[:1]

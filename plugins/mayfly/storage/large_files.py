@@ -1,0 +1,130 @@
+"""Stores and fetches large files over many connections. A fetched piece is checked as it arrives."""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from mayfly.errors import StorageError
+from mayfly.storage import checksums, pieces
+from mayfly.storage.checksums import PIECE, Expected
+from mayfly.storage.parallel import CORES, STREAMS, threads
+from mayfly.storage.rclone import Rclone
+
+_PIECES_IN_MEMORY = 8
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file in storage, as one object or still in pieces."""
+
+    rclone: Rclone
+    objects: Sequence[tuple[str, int]]  # each with its size
+    mtime_us: int
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.objects)
+
+    def chunks(self, start: int, count: int) -> Iterator[bytes]:
+        """Raises FileNotFoundError if it has been moved since it was found."""
+        for remote, size in self.objects:
+            if start < size and count:
+                yield from self.rclone.chunks(remote, start, here := min(count, size - start))
+                count -= here
+            start = max(0, start - size)
+
+
+def find(rclone: Rclone, remote: str) -> Stored | None:
+    # In the order in which they are joined, so that neither is missed.
+    if pieces.are_used(rclone) and (found := pieces.find(rclone, remote)):
+        objects = [(f"{found.folder}/{name}", size) for name, (size, _) in found.objects.items()]
+        return Stored(rclone, objects, found.mtime_ns // 1000)
+    return Stored(rclone, [(remote, stat.size)], stat.mtime_us) if (stat := rclone.stat(remote)) else None
+
+
+def upload(rclone: Rclone, folder: Path, paths: Collection[str], remote: str) -> None:
+    """For a caller that checks them. A bucket gets none again that an earlier try has finished."""
+    if pieces.are_used(rclone):
+        for path in paths:
+            pieces.upload(rclone, folder / path, f"{remote}/{path}")
+        return
+
+    def is_due(path: str) -> bool:
+        stored, status = rclone.stat(f"{remote}/{path}"), (folder / path).stat()
+        return not stored or (stored.size, stored.mtime_us) != (status.st_size, status.st_mtime_ns // 1000)
+
+    if due := [path for path in paths if rclone.is_a_folder or is_due(path)]:
+        rclone.copy_large_files(folder, due, remote)
+
+
+def fetch(rclone: Rclone, files: Sequence[tuple[str, Expected]], folder: Path) -> list[tuple[str, bool]]:
+    """
+    Puts each from its place in storage to its path in the folder. Returns the paths that did not arrive right, each
+    with whether storage has one. A store that fails raises StorageError.
+    """
+    with threads(max(CORES, 4)) as for_files, threads(STREAMS) as for_pieces:  # a failure ends the latter first
+        results = list(for_files.map(lambda each: _fetch(rclone, each[0], each[1], folder, for_pieces), files))
+    return [(file["path"], result is not None) for (_, file), result in zip(files, results, strict=True) if not result]
+
+
+def sha256_of(rclone: Rclone, remote: str, file: Expected) -> str:
+    """Takes it of a file that has only the checksum of its pieces, by reading it all through this machine."""
+    whole, digests = hashlib.sha256(), []
+    if stored := find(rclone, remote):
+        with threads(STREAMS) as pool:
+
+            def piece_at(start: int) -> bytes:
+                return rclone.patiently(lambda: b"".join(stored.chunks(start, min(PIECE, stored.size - start))))
+
+            for first in range(0, stored.size, _PIECES_IN_MEMORY * PIECE):
+                for piece in pool.map(piece_at, range(first, stored.size, PIECE)[:_PIECES_IN_MEMORY]):
+                    whole.update(piece)
+                    digests.append(hashlib.sha256(piece).digest())
+    if checksums.joined(digests) != file.get("pieces_sha256"):
+        raise StorageError(f"{remote} is not what the rank wrote. Check what else writes to this storage.")
+    return whole.hexdigest()
+
+
+def _fetch(rclone: Rclone, remote: str, file: Expected, folder: Path, pool: Executor) -> bool | None:
+    """Returns whether it is right, and None if it is missing."""
+    if not (stored := find(rclone, remote)):
+        return None
+    if stored.size != file["size"]:
+        return False
+    (path := folder / file["path"]).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"")
+    os.truncate(path, stored.size)
+    starts, by_pieces, whole = range(0, stored.size, PIECE), file.get("pieces_sha256"), hashlib.sha256()
+    begun = [
+        pool.submit(rclone.patiently, partial(_fetch_piece, stored, each, path, bool(by_pieces))) for each in starts
+    ]
+    try:
+        for start, piece in zip(starts, begun, strict=True):
+            piece.result()
+            for chunk in () if by_pieces else checksums.read(path, start, PIECE):
+                whole.update(chunk)
+    except FileNotFoundError:
+        return None
+    finally:
+        for piece in begun:
+            piece.cancel()
+    return (
+        checksums.joined(each.result() for each in begun) == by_pieces
+        if by_pieces
+        else whole.hexdigest() == file["sha256"]
+    )
+
+
+def _fetch_piece(stored: Stored, start: int, path: Path, is_hashed: bool) -> bytes:
+    checksum = hashlib.sha256()
+    with path.open("r+b") as file:
+        file.seek(start)
+        for chunk in stored.chunks(start, min(PIECE, stored.size - start)):
+            if is_hashed:
+                checksum.update(chunk)
+            file.write(chunk)
+    return checksum.digest()

@@ -1,0 +1,391 @@
+"""Files that go in pieces, with real rclone against a folder and each store's emulator."""
+
+import hashlib
+import json
+import random
+import threading
+from contextlib import ExitStack
+from itertools import count
+
+import pytest
+
+from mayfly.checkpoints.store import CheckpointStore
+from mayfly.errors import ConflictError, StorageError
+from mayfly.lifecycle import phases, recovery, verdict
+from mayfly.lifecycle.collecting import collect
+from mayfly.lifecycle.opening import open_run
+from mayfly.lifecycle.run_checkpoints import checkpoints_of
+from mayfly.storage import checksums, google_compose, joining, large_files, pieces, trees
+from mayfly.storage.checksums import LARGE, PIECE
+from mayfly.storage.run_files import RunFiles
+from mayfly.storage.upload import LOG, save_rank
+from tests.standins.emulators import SCHEMES, emulator
+from tests.standins.emulators.front import front_of
+from tests.support import make_lease
+from tests.support.checkpoints import Gang
+
+WEIGHTS = b"".join(random.Random(number).randbytes(1 << 16) * 16 for number in range(LARGE >> 20)) + b"and a tail"
+SHA256 = hashlib.sha256(WEIGHTS).hexdigest()
+NAME = "a b/café [1] #50%?.bin"
+QUICKEST = "gs"
+
+
+def on(*kinds):
+    marked = [pytest.param(each, marks=() if each in {QUICKEST, "folder"} else pytest.mark.thorough) for each in kinds]
+    return pytest.mark.parametrize("store", marked, indirect=True)
+
+
+class Folder:
+    connection = None
+
+    def __init__(self, root):
+        self.root, self.url = root, str(root)
+
+    def paths(self):
+        return sorted(str(each.relative_to(self.root)) for each in self.root.rglob("*") if each.is_file())
+
+    def read(self, path):
+        return (self.root / path).read_bytes()
+
+    def write(self, path, content):
+        (self.root / path).write_bytes(content)
+
+    def delete(self, path):
+        (self.root / path).unlink()
+
+    def unfinished(self):
+        return [path for path in self.paths() if path.endswith(".partial")]
+
+
+@pytest.fixture
+def store(request, tmp_path, monkeypatch):
+    if request.param == "folder":
+        yield Folder(tmp_path / "storage")
+        return
+    with emulator(request.param, tmp_path) as running:
+        monkeypatch.setenv("AIRFLOW_CONN_STORE", json.dumps(running.connection))
+        yield running
+
+
+@pytest.fixture
+def through(store, monkeypatch):
+    with ExitStack() as stack:
+
+        def through(intercept=lambda *_: None, **options):
+            connection = stack.enter_context(front_of(store, intercept, **options))
+            monkeypatch.setenv("AIRFLOW_CONN_STORE", json.dumps(connection))
+
+        yield through
+
+
+class Run:
+    def __init__(self, store, tmp_path, name="one", **keys):
+        keys |= {"storage_conn_id": "store"} if store.connection else {}
+        self.lease, self._store, self._results = make_lease(name, storage=store.url, **keys), store, tmp_path / name
+        open_run(self.lease)
+        self.prefix = f"{self.lease.job.name}/{self.lease.run}/"
+
+    @property
+    def storage(self):
+        return RunFiles(self.lease)
+
+    def results(self, rank=0, content=WEIGHTS):
+        if not (folder := self._results / f"rank-{rank}").exists():
+            (folder / "artifacts" / NAME).parent.mkdir(parents=True)
+            (folder / "artifacts" / NAME).write_bytes(content)
+            (folder / LOG).write_text("")
+        return folder
+
+    def save(self, rank=0, content=WEIGHTS):
+        save_rank(self.storage.rclone, self.results(rank, content), self.storage.layout, 1, rank)
+
+    def gang(self, **options):
+        return Gang(self._results, store=CheckpointStore(self.storage.rclone, self.storage.layout), **options)
+
+    def collect(self):
+        for name in ("provision", "train", "destroy"):
+            phases.end(self.lease.run, name)
+        with phases.recorded(self.lease.run, "collect"):
+            collect(self.lease.run, lambda: None)
+
+    def decide(self):
+        return verdict.decide(self.lease.run, dict.fromkeys(phases.PHASES, "success"))
+
+    def paths(self, folder=""):
+        return [path.removeprefix(self.prefix) for path in self._store.paths() if path.startswith(self.prefix + folder)]
+
+    def sha256_of(self, path):
+        return hashlib.sha256(self._store.read(self.prefix + path)).hexdigest()
+
+    def harm(self, folder, how):
+        """Spoils the large file below that folder, or its second piece, and keeps the size."""
+        found = [each for each in self.paths(folder) if each.endswith((".bin", "/00001"))]
+        path = self.prefix + found[-1]
+        content = self._store.read(path)
+        self._store.delete(path) if how == "lost" else self._store.write(path, content[1:] + content[:1])
+
+
+def save_checkpoint(gang, name, content=WEIGHTS):
+    (folder := gang.first.results / "checkpoints").joinpath("draft").write_bytes(content)
+    (folder / "draft").rename(folder / name)
+    gang.coordinator._not_before = 0
+    gang.upload(12)
+
+
+def test_the_checksum_of_pieces_is_as_the_format_says_and_notices_any_change(tmp_path):
+    (tmp_path / "file").write_bytes(WEIGHTS)
+    parts = [WEIGHTS[start : start + 2**24] for start in range(0, len(WEIGHTS), 2**24)]
+
+    [file] = checksums.measure(tmp_path, ["file"], lambda _: True, threading.Event())
+
+    assert file["sha256"] == SHA256
+    assert file["pieces_sha256"] == hashlib.sha256(b"".join(hashlib.sha256(e).digest() for e in parts)).hexdigest()
+    assert checksums.faulty_in(tmp_path, [file]) == []
+    for changed in ([*parts, b"more"], parts[:-1], [parts[1], parts[0], *parts[2:]], [parts[0], parts[0], *parts[2:]]):
+        (tmp_path / "file").write_bytes(b"".join(changed))
+        assert checksums.faulty_in(tmp_path, [file]) == [("file", True)]
+
+
+@on("folder", *SCHEMES)
+def test_a_large_artifact_ends_as_a_plain_file_and_can_be_downloaded_before_and_after(store, tmp_path, mayfly):
+    run = Run(store, tmp_path, num_nodes=2)
+    run.save(0)
+    run.save(1)
+    run.collect()
+    mayfly("download", run.lease.run, str(tmp_path / "early"))
+
+    assert run.decide().outcome == "success"
+
+    mayfly("download", run.lease.run, str(tmp_path / "late"))
+    logs = [f"logs/attempt-1/rank-{rank}.log" for rank in (0, 1)]
+    assert run.paths() == [f"artifacts/{NAME}", *logs, "manifest.json", "run.json"]
+    manifest = json.loads(store.read(f"{run.prefix}manifest.json"))
+    assert manifest == {"version": 1, "files": [{"path": NAME, "size": len(WEIGHTS), "sha256": SHA256}]}
+    assert run.sha256_of(f"artifacts/{NAME}") == SHA256
+    assert [checksums.sha256_of(tmp_path / each / NAME) for each in ("early", "late")] == [SHA256] * 2
+
+
+@on("folder", *SCHEMES)
+def test_two_ranks_with_different_large_files_at_one_path_are_red(store, tmp_path):
+    run = Run(store, tmp_path, num_nodes=2)
+    run.save(0)
+    run.save(1, WEIGHTS[::-1])
+
+    with pytest.raises(ConflictError, match="Ranks 0 and 1 wrote different bytes"):
+        run.collect()
+
+
+@on("folder", *SCHEMES)
+@pytest.mark.parametrize("how", ["lost", "altered"])
+def test_a_large_artifact_that_is_harmed_in_storage_is_red(store, tmp_path, how):
+    run = Run(store, tmp_path)
+    run.save()
+    run.harm("artifacts", how)
+
+    with pytest.raises(StorageError, match=r"is missing|differs from what the rank wrote"):
+        run.collect()
+
+
+@on("gs")
+@pytest.mark.parametrize("how", ["lost", "altered"])
+def test_a_piece_that_is_harmed_after_collect_is_red(store, tmp_path, how):
+    run = Run(store, tmp_path)
+    run.save()
+    run.collect()
+    run.harm("artifacts", how)
+
+    assert "were lost or altered before they were joined" in run.decide().cause
+    assert run.paths("artifacts") == []
+
+
+class Mishap:
+    """Befalls the second piece that passes, or every one after the first."""
+
+    def __init__(self, how, *, lasts=False):
+        self._how, self._lasts, self._first, self._numbers = how, lasts, None, count()
+        self._here, self.hits = threading.local(), 0
+
+    def alter(self, body):
+        self._here.is_hit = False
+        if len(body) != PIECE or body == self._first:
+            return body
+        if not (number := next(self._numbers)):
+            self._first = body
+        if not number or (number > 1 and not self._lasts):
+            return body
+        self._here.is_hit, self.hits = True, self.hits + 1
+        return {"altered": body[:9] + bytes([body[9] ^ 1]) + body[10:], "repeated": self._first}.get(self._how, body)
+
+    def intercept(self, _method, url):
+        return (201 if "comp=block" in url else 200) if self._how == "lost" and self._here.is_hit else None
+
+
+@on(*SCHEMES)
+@pytest.mark.parametrize("how", ["lost", "repeated", "altered"])
+def test_a_piece_that_goes_wrong_on_its_way_is_sent_again(store, tmp_path, through, how):
+    through((mishap := Mishap(how)).intercept, alter=mishap.alter)
+    run = Run(store, tmp_path)
+
+    run.save()
+    run.collect()
+
+    assert (run.decide().outcome, mishap.hits) == ("success", 1)
+    assert (run.sha256_of(f"artifacts/{NAME}"), store.unfinished()) == (SHA256, [])
+
+
+@on(*SCHEMES)
+def test_a_piece_that_never_arrives_right_fails_the_upload(store, tmp_path, through):
+    through(alter=Mishap("altered", lasts=True).alter)
+    run = Run(store, tmp_path)
+
+    with pytest.raises(StorageError):
+        run.save()
+
+    assert large_files.find(run.storage.rclone, f"{run.storage.layout.tree('artifacts')}/{NAME}") is None
+
+
+@on(*SCHEMES)
+def test_an_upload_that_was_cut_off_leaves_no_parts_and_those_of_another_run_stay(store, tmp_path, through):
+    numbers = count()
+
+    def cut_off_the_third_piece(body):
+        if len(body) == PIECE and next(numbers) >= 2:
+            rclone.interrupt()
+        return body
+
+    through(alter=cut_off_the_third_piece)
+    run = Run(store, tmp_path)
+    own, of_its_next_round = run.storage.layout, type(run.storage.layout)(f"{run.storage.layout.root}-r2")
+    for layout in (own, of_its_next_round):
+        rclone, numbers = run.storage.rclone, count()
+        (source := run.results() / "artifacts").joinpath(NAME).touch()
+        with pytest.raises(StorageError):
+            _store_two_pieces_at_a_time(rclone, source, layout)
+    others = [f"{run.prefix[:-1]}-r2/artifacts/{NAME}"]
+    assert store.unfinished() == sorted([f"{run.prefix}artifacts/{NAME}", *others])
+
+    phases.end(run.lease.run, "train", StorageError("its node was lost"))
+    assert run.decide().outcome == "failed"
+
+    assert (store.unfinished(), run.paths()) == (others, ["run.json"])
+
+
+def _store_two_pieces_at_a_time(rclone, source, layout):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mayfly.storage.rclone.STREAMS", 2)
+        patch.setattr(pieces, "STREAMS", 2)
+        patch.setitem(rclone.remote.options, "upload_concurrency", "2")
+        trees.store(rclone, source, [NAME], layout, layout.tree("artifacts"))
+
+
+@on("gs")
+def test_another_try_sends_only_the_pieces_that_are_missing(store, tmp_path, through):
+    sizes = []
+    through(alter=lambda body: sizes.append(len(body)) or body)
+    run = Run(store, tmp_path)
+    run.save()
+    run.harm("artifacts", "lost")
+    sizes.clear()
+
+    run.save()
+
+    assert sizes.count(PIECE) == 1
+
+
+@on("folder", *SCHEMES)
+def test_a_large_checkpoint_comes_back_is_pruned_resumed_and_kept_as_a_plain_file(store, tmp_path, mayfly):
+    run = Run(store, tmp_path, keep_checkpoints=1, artifacts_from_checkpoints=["*.bin"])
+    gang = run.gang(keep=1)
+    save_checkpoint(gang, "step-1.bin", WEIGHTS[::-1])
+    save_checkpoint(gang, "step-2.bin")
+    assert not [path for path in run.paths() if "step-1.bin" in path]
+    assert [each.sha256 for each in gang.store.snapshots()[0].entries] == [""]
+
+    restored = gang.restart().first.results / "checkpoints"
+    mayfly("download", run.lease.run, str(tmp_path / "fetched"), "--checkpoints")
+    (run.results() / "artifacts" / NAME).unlink()
+    run.save()
+    run.collect()
+    assert run.decide().outcome == "success"
+    resumed = checkpoints_of(Run(store, tmp_path, "two").lease)
+    taken = resumed.copy_from_run(checkpoints_of(run.lease))
+
+    assert [checksums.sha256_of(each / "step-2.bin") for each in (restored, tmp_path / "fetched")] == [SHA256] * 2
+    assert (run.paths("checkpoints"), store.unfinished()) == (["checkpoints/step-2.bin"], [])
+    assert [run.sha256_of(f"{each}/step-2.bin") for each in ("checkpoints", "artifacts")] == [SHA256] * 2
+    assert json.loads(store.read(f"{run.prefix}manifest.json"))["files"][0]["sha256"] == SHA256
+    assert (len(taken), resumed.store.first_fault(taken)) == (1, None)
+
+
+@on("folder")
+def test_a_checkpoint_that_will_be_an_artifact_gets_its_whole_sha256_on_its_node(store, tmp_path):
+    save_checkpoint(gang := Run(store, tmp_path).gang(globs=["*.bin"]), "best.bin")
+
+    assert [each.sha256 for each in gang.store.snapshots()[0].entries] == [SHA256]
+
+
+@on("folder", *SCHEMES)
+@pytest.mark.parametrize("how", ["lost", "altered"])
+def test_a_large_checkpoint_that_is_harmed_in_storage_gives_way_to_the_one_before(store, tmp_path, how):
+    run = Run(store, tmp_path)
+    save_checkpoint(gang := run.gang(), "step-1.pt", b"small")
+    save_checkpoint(gang, "step-2.bin")
+    run.harm("checkpoints", how)
+
+    assert [each.name for each in (gang.restart().first.results / "checkpoints").iterdir()] == ["step-1.pt"]
+
+
+@on(*SCHEMES)
+def test_a_store_that_refuses_a_piece_is_no_damage(store, tmp_path, through):
+    run = Run(store, tmp_path)
+    run.save()
+    is_a_read = {"gs": "alt=media"}.get(store.url[:2], ".bin")
+    through(lambda method, url: 403 if method == "GET" and is_a_read in url else None)
+    storage, file = run.storage, {"path": NAME, "size": len(WEIGHTS), "sha256": SHA256}
+
+    with pytest.raises(StorageError, match="refused"):
+        trees.fetch(storage.rclone, storage.layout.tree("artifacts"), [file], tmp_path / "fetched")
+
+
+@on("gs")
+def test_an_earlier_attempts_large_artifact_is_set_aside_whole(store, tmp_path):
+    run = Run(store, tmp_path)
+    run.save()
+
+    recovery._hand_over(run.lease.model_copy(update={"attempt": 2}), run.storage)
+
+    assert (run.paths("artifacts"), run.sha256_of(f"earlier-artifacts/attempt-1/{NAME}")) == ([], SHA256)
+
+
+@on("gs")
+def test_more_pieces_than_one_request_may_name_are_joined_in_order(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "PIECE", 100)
+    (source := tmp_path / "file").write_bytes(content := random.Random(0).randbytes(30_001))
+    rclone = Run(store, tmp_path).storage.rclone
+    pieces.upload(rclone, source, f"{store.url}/file")
+    assert len(pieces.find(rclone, f"{store.url}/file").objects) == 151
+
+    joining.join(rclone, [f"{store.url}/file"])
+
+    assert (store.read("file"), store.unfinished()) == (content, [])
+    assert rclone.stat(f"{store.url}/file").mtime_us == source.stat().st_mtime_ns // 1000
+
+
+@on("gs")
+def test_a_join_that_repeats_a_piece_is_withdrawn_and_the_pieces_stay(store, tmp_path, through, monkeypatch):
+    monkeypatch.setattr(checksums, "PIECE", 100)
+    through(alter=lambda body: body.replace(b"/00001", b"/00000") if b"sourceObjects" in body else body)
+    (source := tmp_path / "file").write_bytes(random.Random(0).randbytes(300))
+    rclone = Run(store, tmp_path).storage.rclone
+    pieces.upload(rclone, source, f"{store.url}/file")
+
+    with pytest.raises(StorageError, match="not its pieces in their order"):
+        joining.join(rclone, [f"{store.url}/file"])
+
+    assert (store.read("file"), store.unfinished()) == (None, ["file"])
+
+
+def test_crcs_combine_as_those_of_the_standards_own_example():
+    first, second, whole = 0xF63AF4EE, 0x83B565D8, 0xE3069283  # of "1234", "56789" and "123456789"
+
+    assert google_compose._times_x_to_the(8 * 5, first) ^ second == whole
