@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +20,10 @@ from mayfly import settings
 from mayfly.gang.api import KubernetesApi
 from mayfly.targets.local.cluster import host
 from mayfly.targets.local.cluster.spec import HOST_LOOPBACK, IMAGE
-from mayfly.toolchain import PULUMI, TRAINING_PYTHON
+from mayfly.toolchain import PULUMI, RCLONE, TRAINING_PYTHON
 from tests.support import wait_for
 from tests.support.project import Project
+from tests.support.releases import environment_of
 
 PLAIN, MAYFLY = SIDES = ("plain", "mayfly")
 
@@ -52,6 +54,36 @@ def api_of(cluster: Path) -> KubernetesApi:
     return KubernetesApi(lambda: dict(json.loads((cluster / "kubeconfig").read_text())))
 
 
+@dataclass(frozen=True)
+class FarBucket:
+    """An S3 bucket, for both sides' storage and state."""
+
+    url: str
+    connection: dict[str, Any]
+
+    @property
+    def for_mayfly(self) -> dict[str, str]:
+        keys = json.dumps(self.connection)
+        return {
+            "MAYFLY_STATE": f"{self.url}/state",
+            "AIRFLOW_CONN_MAYFLY_STATE": keys,
+            "AIRFLOW_CONN_AWS_DEFAULT": keys,
+        }
+
+    def for_the_plain_dag(self, pulumi_env: dict[str, str]) -> dict[str, Any]:
+        endpoint, region = (self.connection["extra"][key] for key in ("endpoint_url", "region_name"))
+        keys = {"AWS_ACCESS_KEY_ID": self.connection["login"], "AWS_SECRET_ACCESS_KEY": self.connection["password"]}
+        keys |= {"AWS_REGION": region, "AWS_EC2_METADATA_DISABLED": "true"}
+        backend = f"{self.url}/plain-state?endpoint={endpoint}&s3ForcePathStyle=true&region={region}"
+        remote = {"TYPE": "s3", "PROVIDER": "Other", "ENV_AUTH": "true", "ENDPOINT": endpoint, "REGION": region}
+        return {
+            "pulumi_env": pulumi_env | keys | {"PULUMI_BACKEND_URL": backend},
+            "storage": f"{self.url.replace('s3://', 'store:')}/plain",
+            "rclone": str(RCLONE.path()),
+            "rclone_env": keys | {f"RCLONE_CONFIG_STORE_{name}": value for name, value in remote.items()},
+        }
+
+
 def plain_settings(root: Path) -> dict[str, Any]:
     python, shared = TRAINING_PYTHON.folder, root / "shared"
     system = [path for path in ("/usr", "/lib", "/lib64", "/etc/ld.so.cache") if Path(path).exists()]
@@ -77,8 +109,11 @@ def plain_settings(root: Path) -> dict[str, Any]:
 
 
 class Arena:
-    def __init__(self, root: Path, port: int, reports: dict[str, list[Report]]) -> None:
-        self.project, self.reports = Project(root), reports
+    def __init__(
+        self, root: Path, port: int, reports: dict[str, list[Report]], env: dict[str, str], bucket: FarBucket | None
+    ) -> None:
+        self.project, self.reports = Project(root, **env, **(bucket.for_mayfly if bucket else {})), reports
+        self._storage = {"storage": f"{bucket.url}/mayfly"} if bucket else {}
         self.pulumi_starts = count_pulumis(self.project.bin)
         self.project.env["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"  # for the local cluster's plugin
         self.plain, self.code = root / "plain", root / "plain/shared/code"
@@ -87,12 +122,14 @@ class Arena:
         (self.code / "reporter.py").write_text(_REPORTER.format(address=(HOST_LOOPBACK, port)))
         dag = self.project.folder / "dags/plain_dag.py"
         shutil.copyfile(Path(__file__).with_name(dag.name), dag)
-        dag.with_suffix(".json").write_text(json.dumps(plain_settings(self.plain)))
+        plain = plain_settings(self.plain)
+        plain |= bucket.for_the_plain_dag(plain["pulumi_env"]) if bucket else {}
+        dag.with_suffix(".json").write_text(json.dumps(plain))
 
     def serve(self, launcher: str, script: str) -> None:
         (self.code / "script.py").write_text(script)
         self._command = f"{launcher} script.py"
-        keys = {"workdir": str(self.code), "num_nodes": 2, "accelerators": "T4:1"}
+        keys = {"workdir": str(self.code), "num_nodes": 2, "accelerators": "T4:1", **self._storage}
         self.project.write_job(MAYFLY, run=f"{self._command} {MAYFLY}", **keys)
         self.project.serve()
         for side in SIDES:
@@ -111,7 +148,7 @@ class Arena:
 
 
 @contextmanager
-def arena() -> Iterator[Arena]:
+def arena(*, release: str | None = None, bucket: FarBucket | None = None) -> Iterator[Arena]:
     reports: dict[str, list[Report]] = {side: [] for side in SIDES}
 
     class Listener(socketserver.StreamRequestHandler):
@@ -121,11 +158,13 @@ def arena() -> Iterator[Arena]:
 
     with (
         tempfile.TemporaryDirectory() as scratch,
+        tempfile.TemporaryDirectory() as source,
         socketserver.ThreadingTCPServer(("127.0.0.1", 0), Listener) as server,
     ):
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        built = Arena(Path(scratch), server.server_address[1], reports)
+        env = environment_of(release, Path(source)) if release else {}
+        built = Arena(Path(scratch), server.server_address[1], reports, env, bucket)
         try:
             yield built
         finally:

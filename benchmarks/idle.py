@@ -2,14 +2,20 @@
 
 import statistics
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import NamedTuple
 
-from benchmarks.arena import MAYFLY, PLAIN, SIDES, Arena, arena
+from benchmarks.arena import MAYFLY, PLAIN, SIDES, Arena, FarBucket, arena
 from mayfly.targets.local.cluster import host
+from tests.standins.emulators import emulator
+from tests.standins.emulators.network import network_to
 from tests.support import wait_for
 
+SECONDS_TO_THE_BUCKET = 0.05  # and back
 SCRIPT = """
 import os, random, time
 from reporter import report
@@ -55,9 +61,20 @@ def measure(bench: Arena, side: str) -> Figures:
     return Figures(began - ready, gone - ended, len(bench.pulumi_starts.read_text().splitlines()), ", ".join(spans))
 
 
-def main(rounds: int) -> None:
+@contextmanager
+def far_bucket() -> Iterator[FarBucket]:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        emulator("s3", scratch) as store,
+        network_to(store, round_trip=SECONDS_TO_THE_BUCKET) as network,
+    ):
+        yield FarBucket(store.url, network.connection)
+
+
+def compare(rounds: int, bucket: FarBucket | None) -> None:
+    print(f"With storage and state in a {'bucket 50 ms away' if bucket else 'folder'}", flush=True)
     runs: dict[str, list[Figures]] = {side: [] for side in SIDES}
-    with arena() as bench:
+    with arena(bucket=bucket) as bench:
         bench.serve("python", SCRIPT)
         for side in SIDES * rounds:
             runs[side].append(figures := measure(bench, side))
@@ -67,5 +84,15 @@ def main(rounds: int) -> None:
         print(f"{label:<8} plain DAG {plain:5.1f}   Mayfly {ours:5.1f}   {ours / plain:.2f}x")
 
 
+def main() -> None:
+    """Takes the number of rounds, and then "folder" or "bucket" for only that."""
+    rounds, places = int(sys.argv[1]) if sys.argv[1:] else 3, sys.argv[2:] or ["folder", "bucket"]
+    if "folder" in places:
+        compare(rounds, None)
+    if "bucket" in places:
+        with far_bucket() as bucket:
+            compare(rounds, bucket)
+
+
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 3)
+    main()

@@ -1,4 +1,4 @@
-"""`make bench-storage`: one large file, to a folder and through connections that are each slow. It takes a size in GiB."""
+"""One large file, to a folder and through connections that are each slow. It takes the former's size in GiB."""
 
 import hashlib
 import json

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.arena import MAYFLY, PLAIN, Arena, api_of, arena
 from mayfly.targets.local.cluster import host
 from tests.support import wait_for
+from tests.support.releases import RELEASES
 
 SECONDS, BETWEEN_LOSSES = 600, 120
 SECONDS_UNTIL_THE_CLOUD_NOTICES = 30  # and deletes the Node, without which the plain DAG would never go on
@@ -46,7 +47,7 @@ def lose_a_node(cluster: Path, turn: int) -> None:
     api.unless_missing("DELETE", f"/api/v1/nodes/{node}")
 
 
-def share_kept(bench: Arena, side: str) -> float:
+def share_kept(bench: Arena, side: str, label: str) -> float:
     bench.start(side)
     cluster, reports = bench.ready_cluster(side), bench.reports[side]
     first = wait_for(lambda: reports, "the first steps")[0]
@@ -61,17 +62,22 @@ def share_kept(bench: Arena, side: str) -> float:
         for earlier, later in pairs
         if later.at > earlier.at + 5
     ]
-    print(f"{side}: each pause, and the work that was done again: {'; '.join(gaps) or 'it never went on'}", flush=True)
+    print(f"{label}: each pause, and the work that was done again: {'; '.join(gaps) or 'it never went on'}", flush=True)
     return float((int(seen[-1].what) - int(first.what)) * step / SECONDS)
 
 
 def main() -> None:
-    with arena() as bench, ThreadPoolExecutor() as pool:
-        bench.serve("torchrun", SCRIPT)
-        ours = pool.submit(share_kept, bench, MAYFLY)
-        time.sleep(BETWEEN_LOSSES / 2)  # so that the two do not recover at once
-        plain = share_kept(bench, PLAIN)
-        print(f"training time kept: plain DAG {plain:.1%}   Mayfly {ours.result():.1%}   {ours.result() / plain:.1f}x")
+    with arena() as bench, arena(release=RELEASES[-1]) as earlier, ThreadPoolExecutor() as pool:
+        sides = {"today": (bench, MAYFLY), "the release": (earlier, MAYFLY), "the plain DAG": (bench, PLAIN)}
+        for each in (bench, earlier):
+            each.serve("torchrun", SCRIPT)
+        begun = {}
+        for label, side in sides.items():
+            begun[label] = pool.submit(share_kept, *side, label)
+            time.sleep(BETWEEN_LOSSES / len(sides))  # so that no two recover at once
+        kept = {label: each.result() for label, each in begun.items()}
+    for label, share in kept.items():
+        print(f"{label:<14} keeps {share:.1%}, and today loses {(1 - kept['today']) / (1 - share):.2f}x what it loses")
 
 
 if __name__ == "__main__":

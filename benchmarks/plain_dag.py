@@ -6,6 +6,7 @@ of the Automation API and of KubernetesPodOperator. Its ranks write to a shared 
 import json
 import runpy
 import shutil
+import subprocess
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -60,7 +61,13 @@ def plain_dag(dag_id: str, settings: dict[str, Any]) -> DAG:
 
     @task
     def copy() -> None:
-        shutil.copytree(settings["env"]["MAYFLY_OUTPUT_DIR"], settings["storage"], dirs_exist_ok=True)
+        output, storage = settings["env"]["MAYFLY_OUTPUT_DIR"], settings["storage"]
+        if "rclone" in settings:
+            subprocess.run(
+                [settings["rclone"], "--config=", "copy", output, storage], env=settings["rclone_env"], check=True
+            )
+        else:
+            shutil.copytree(output, storage, dirs_exist_ok=True)
 
     @task
     def destroy() -> None:

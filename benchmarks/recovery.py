@@ -1,13 +1,11 @@
-"""`make bench-recovery`: whole runs on `local`, for the time to recover, the cost of uploads, and memory."""
+"""`make bench-recovery`: whole runs on `local`, for the cost of uploads, and memory."""
 
-import json
 import os
 import re
 import shutil
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,23 +13,9 @@ from pathlib import Path
 import psutil
 
 from mayfly import processes
-from mayfly.targets.local.cluster.spec import IMAGE
 from tests.support import wait_for
 from tests.support.project import WAIT_FOR_GATE, Project
-from tests.support.recovery import kill_node_of
 
-# The example as it is. A second attempt says when its first step is over, and ends.
-TIMED = """
-import os, runpy, time, torch
-if os.environ["MAYFLY_ATTEMPT"] == "2":
-    def say_when(optimizer, *_):
-        print("first step at", time.time(), flush=True)
-        torch.distributed.barrier()
-        os._exit(0)
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-    register_optimizer_step_post_hook(say_when)
-runpy.run_path("train.py", run_name="__main__")
-"""
 # Saves in turn where Mayfly uploads and where it does not, and counts the steps of the seconds that follow.
 STEPS = """
 import os, statistics, time, torch
@@ -80,29 +64,6 @@ def family(pid_file: Path) -> list[psutil.Process]:
 
 def cluster_of(project: Project) -> list[psutil.Process]:
     return [each for pid_file in project.home.glob("clusters/*/cluster.pid") for each in family(pid_file)]
-
-
-def silent_loss(project: Project) -> None:
-    project.write_job(
-        "lost", workdir="../../code", num_nodes=2, run=f"torchrun timed.py --epochs 9999\n{WAIT_FOR_GATE}"
-    )
-    command = project.start("run", "lost")
-    command.wait_to_print("Stored the checkpoint")
-    kubectl, node = project.kubectl_for("lost"), re.findall(r"rank 1 on (node\d+)", command.output)[0]
-    on_that_node = json.dumps({"spec": {"nodeName": node}})
-    kubectl("run", "bystander", f"--image={IMAGE}", f"--overrides={on_that_node}", "--command", "--", "sleep", "9999")
-    lost_at = time.time()
-    kill_node_of(project, command, rank=1)
-    command.wait_to_print("first step at")
-    ours = float(re.findall(r"first step at ([\d.]+)", command.output)[0]) - lost_at
-    print(f"silent loss to the next training step  {ours:6.1f} s", flush=True)
-    while not kubectl("get", "pod", "bystander", "--output=jsonpath={.metadata.deletionTimestamp}"):
-        time.sleep(2)
-    theirs = time.time() - lost_at
-    print(f"until Kubernetes evicts a pod there    {theirs:6.1f} s  {theirs / ours:.1f}x", flush=True)
-    for rank in (0, 1):
-        project.open_gate(rank)
-    command.finish(0)
 
 
 def slowdown(project: Project) -> None:
@@ -185,10 +146,10 @@ def main() -> None:
         project = Project(Path(scratch))
         try:
             code = shutil.copytree(project.folder / "include/training/digits", project.folder / "code")
-            for name, text in {"timed.py": TIMED, "steps.py": STEPS, "writes.py": WRITES}.items():
+            for name, text in {"steps.py": STEPS, "writes.py": WRITES}.items():
                 (code / name).write_text(text)
             project.serve()
-            for part in (silent_loss, slowdown, memory):
+            for part in (slowdown, memory):
                 if part.__name__ in (sys.argv[1:] or [part.__name__]):
                     part(project)
         finally:
