@@ -161,6 +161,9 @@ class Storage:
     def children(self, _):
         return []
 
+    def inspect(self, folder, paths):
+        return []  # no rank leaves any artifacts
+
     def read(self, path):
         effect()
         return self._files.get(path)
@@ -170,7 +173,7 @@ class Storage:
         self._files[path] = content
 
     def move(self, folder, destination):
-        effect()  # nor any artifacts
+        effect()
 
     def purge(self, folder):
         effect()

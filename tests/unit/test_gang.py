@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mayfly.gang.echo import Echo
 from mayfly.gang.manifests import GangManifests
 from mayfly.gang.pod.output import Masker
 from mayfly.gang.pod.protocol import Report, grace_if_stopping
@@ -148,7 +149,8 @@ class ScriptedGang:
     def watch(self):
         stop, destroy, deadline = (datetime.fromtimestamp(seconds, UTC) for seconds in (1000, 1100, 1200))
         limits = Limits(cap="max_cost ($5.00)", stop=stop, destroy=destroy, deadline=deadline)
-        return PodWatch(self, 100, limits, stop_grace_seconds=90, check_cluster=list, clock=lambda: self.time)
+        echo = Echo("night", 1, lambda: self.time)
+        return PodWatch(self, echo, 100, limits, stop_grace_seconds=90, check_cluster=list, clock=lambda: self.time)
 
 
 @pytest.mark.parametrize(

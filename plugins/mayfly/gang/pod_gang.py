@@ -11,6 +11,7 @@ from mayfly.gang.api import API_ERRORS, KubernetesApi, may_pass
 from mayfly.gang.base import CreatePod, Gang, Kubeconfig, LiveLog
 from mayfly.gang.client import GangClient
 from mayfly.gang.credentials import docker_config, remote_for_storage
+from mayfly.gang.echo import Echo
 from mayfly.gang.live_log import read_log
 from mayfly.gang.liveness import Liveness
 from mayfly.gang.manifests import GangManifests
@@ -81,7 +82,8 @@ class PodGang(Gang[PodRank]):
             archives = [Path(layout_of(lease).workdir)] if lease.workdir_sha256 else []
             archives += [checkpoint] if checkpoint.exists() else []
         grace, can_wait = lease.job.stop_grace_seconds, self.patience is not None
-        return PodWatch(self._client, self._start_deadline, lease.limits, grace, self.kubeconfig, archives, can_wait)
+        echo, deadline = Echo(lease.run, lease.attempt, time.monotonic), self._start_deadline
+        return PodWatch(self._client, echo, deadline, lease.limits, grace, self.kubeconfig, archives, can_wait)
 
     def status(self) -> GangStatus[PodRank]:
         return self._client.status()

@@ -11,16 +11,17 @@ from mayfly.background import Errand
 from mayfly.errors import StorageError
 from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.client import GangClient
+from mayfly.gang.echo import Echo
 from mayfly.gang.liveness import Liveness
 from mayfly.gang.pod_status import PodRank
 from mayfly.gang.status import GangStatus
-from mayfly.gang.watch import Ending, GangWatch, output_log
+from mayfly.gang.watch import Ending, GangWatch
 from mayfly.lease import Limits
 
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_KUBELETS_REASON = 10
-_LINES_A_POLL = 1000
+_LINES_A_POLL = 2000
 _SECONDS_FOR_THE_LOG, _SECONDS_FOR_THE_LAST_LINES = 0.5, 10
 _FIRST_LOOK_BACK_SECONDS = 600  # a trigger may start well after its gang
 
@@ -28,6 +29,7 @@ _FIRST_LOOK_BACK_SECONDS = 600  # a trigger may start well after its gang
 @dataclass
 class PodWatch(GangWatch[PodRank]):
     gang: GangClient
+    echo: Echo
     start_deadline: float
     limits: Limits
     stop_grace_seconds: int
@@ -40,7 +42,7 @@ class PodWatch(GangWatch[PodRank]):
         super().__post_init__()
         self._followed_at = self.clock() - _FIRST_LOOK_BACK_SECONDS
         self._last_line, self._trained_until, self._is_saving = 0, 0.0, False
-        self._echo: tuple[float, Errand[list[str]]] | None = None  # and when it was asked for
+        self._fetching: tuple[float, Errand[list[str]]] | None = None  # and when it was asked for
         self._sent_to: set[int] = set()
         self._liveness = Liveness(self.gang.node_answers, self.clock, nodes_are_local=not self.can_wait_for_nodes)
 
@@ -96,22 +98,20 @@ class PodWatch(GangWatch[PodRank]):
         leader = status.ranks[0]
         if not (leader.pod and leader.report) or self._liveness.is_in_doubt(leader):  # asking a dead node hangs
             return
-        if self._echo is None or leader.report.ended:
+        if self._fetching is None or leader.report.ended:
             seconds = int(self.clock() - self._followed_at) + 5
             fetch = partial(self.gang.echoed_output, leader.pod["metadata"]["name"], seconds, _LINES_A_POLL)
-            self._echo = self.clock(), Errand(fetch)
+            self._fetching = self.clock(), Errand(fetch)
         # A node that has died just now never answers, and waiting for it would put off the restart.
-        asked_at, answer = self._echo
+        asked_at, answer = self._fetching
         if not answer.ends_within(_SECONDS_FOR_THE_LAST_LINES if leader.report.ended else _SECONDS_FOR_THE_LOG):
             return
-        self._echo = None
+        self._fetching = None
         echoed, self._followed_at = answer.result(), asked_at
         numbered = (line.partition(" ") for line in echoed)
         new = [
             (int(number), text) for number, _, text in numbered if number.isdecimal() and int(number) > self._last_line
         ]
-        if len(new) == _LINES_A_POLL:
-            log.info("Rank 0 writes faster than this log follows. Its stored log has every line.")
-        for number, text in new:
-            output_log.info("%s", text)
-            self._last_line = number
+        self._last_line = new[-1][0] if new else self._last_line
+        lines = (text for _, text in new)
+        self.echo.pass_on(lines, after_a_gap=len(new) == _LINES_A_POLL, are_the_last=leader.report.ended)

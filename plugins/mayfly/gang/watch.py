@@ -13,7 +13,6 @@ from mayfly.gang.status import Blame, GangStatus, RankType
 from mayfly.lease import Limits
 
 log = logging.getLogger(__name__)
-output_log = logging.getLogger("mayfly.output")
 
 POLL_SECONDS = 1.0
 API_OUTAGE_SECONDS = 3600  # the ranks train on without it

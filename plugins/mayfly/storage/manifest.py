@@ -24,11 +24,14 @@ class Manifest(Record):
     files: list[ManifestEntry]
 
 
-class ReceiptEntry(TypedDict):
+class WholeFile(TypedDict):
     path: str
     size: int
     sha256: str
     md5: str
+
+
+class ReceiptEntry(WholeFile):
     pieces_sha256: NotRequired[str]
     mtime_ns: NotRequired[int]
 
@@ -42,7 +45,7 @@ class Receipt(Record):
     )
 
     artifacts: list[ReceiptEntry]
-    checkpoints: list[ReceiptEntry]
+    checkpoints: list[WholeFile]
     skipped: list[str]
     not_stored: dict[str, str] = {}  # why, by path
     cut_off: list[str] = []  # Mayfly killed their writers when the script ended

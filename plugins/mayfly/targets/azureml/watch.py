@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mayfly.errors import StorageError, UnreachableError
+from mayfly.gang.echo import Echo
 from mayfly.gang.pod.output import as_shown
 from mayfly.gang.status import GangStatus
-from mayfly.gang.watch import Ending, GangWatch, output_log
+from mayfly.gang.watch import Ending, GangWatch
 from mayfly.storage.stored_log import StoredLog
 from mayfly.targets.azureml.job_state import JobState
 from mayfly.targets.azureml.status import JobStatus, NodeRank, Silence
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_CALM_LOOKS = 1, 5  # each starts rclone, and counts against ARM's limit
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_CALM_LOOKS = 1, 5  # each counts against ARM's limit
 _SECONDS_BETWEEN_LOOKS_AT_THE_COMPUTE = 30
 _SECONDS_FOR_THE_JOB_TO_END = 60  # once it has succeeded. A cancel would paint it grey in the studio.
 _SECONDS_FOR_THE_LAST_LINES = 15
@@ -43,6 +44,7 @@ class JobWatch(GangWatch[NodeRank]):
         self._finalizing_since: float | None = None
         self._told: set[str] = set()
         self._offset, self._log_is_whole = 0, False
+        self._echo = Echo(self.gang.lease.run, self.gang.lease.attempt, self.clock)
 
     def poll(self) -> Ending | None:
         if self.clock() < self._next_look:
@@ -137,11 +139,9 @@ class JobWatch(GangWatch[NodeRank]):
         size = stored.size() or 0
         start = max(self._offset, size - _MOST_BYTES_A_LOOK)
         *lines, rest = b"".join(stored.read(start, size)).split(b"\n")
-        if start > self._offset:
-            log.info("Rank 0 writes faster than this log follows. Its stored log has every line.")
+        if after_a_gap := start > self._offset:
             del lines[:1]
         if rest and (is_whole or b"\r" in rest):  # a progress bar may never end its line
             lines, rest = [*lines, rest], b""
         self._offset = max(start, size) - len(rest)
-        for line in lines:
-            output_log.info("%s", as_shown(line))
+        self._echo.pass_on(map(as_shown, lines), after_a_gap=after_a_gap, are_the_last=is_whole)
