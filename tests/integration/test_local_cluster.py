@@ -158,8 +158,12 @@ def test_a_killed_node_dies_in_silence_and_a_fresh_one_takes_its_place(home, tmp
         with pytest.raises(ProvisionError, match="spot has no running node node2"):
             host.kill_node(folder, "node2")
 
+        assert not host.has_lost_node(folder, "node0")
+
         host.kill_node(folder, "node0")
 
+        assert [host.has_lost_node(folder, each) for each in ("node0", "node1")] == [True, False]
+        assert not host.has_lost_node(folder / "a cluster that cannot be seen", "node0")
         with pytest.raises(ProvisionError, match="no running node node0"):
             host.kill_node(folder, "node0")
         fresh = wait_for(lambda: nodes_with_gpus(api).get("node2"), "the fresh node")

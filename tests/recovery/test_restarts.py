@@ -4,7 +4,7 @@ import signal
 from mayfly import processes
 from tests.support import wait_for
 from tests.support.project import WAIT_FOR_GATE
-from tests.support.recovery import COUNTS, checkpoint_is_stored, kill_node_of
+from tests.support.recovery import COUNTS, checkpoint_is_stored, freeze_node_of, kill_node_of
 
 
 def reasons(project, job):
@@ -39,6 +39,19 @@ def test_a_crash_that_a_dead_peer_causes_is_no_bug(project):
     command.finish(0)
 
     assert reasons(project, "echo") == ["preemption"]
+
+
+def test_a_node_that_hangs_is_given_up_though_its_machine_runs(project):
+    project.write_job("hangs", num_nodes=2, run=f"[ $MAYFLY_ATTEMPT = 2 ] || {{ {WAIT_FOR_GATE}; }}")
+    command = project.start("run", "hangs")
+    command.wait_to_print("The gang is up")
+    freeze_node_of(project, command, rank=1)
+    command.wait_to_print("has stopped answering")
+    kill_node_of(project, command, rank=1)  # for a spare
+
+    command.finish(0)
+
+    assert reasons(project, "hangs") == ["preemption"]
 
 
 def test_errors_are_restarted_as_often_as_the_job_allows_and_the_run_can_be_resumed(project):

@@ -33,6 +33,7 @@ class Cloud:
         self.operation_seconds = 0.3  # the least that one takes: raise it to be sure of seeing two overlap
         self.tokens, self.created, self.requests = [], [], []
         self.denied_permissions = set()
+        self.machine_states = {}  # by zone or scale set, and name
         self.clusters, self.past_clusters = {}, []
         self.lock = threading.Condition()
         self.store = {}  # by id in lower case, since ARM ignores case

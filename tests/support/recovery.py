@@ -1,6 +1,9 @@
 """Scripts that save checkpoints, and ways to take their nodes."""
 
 import re
+from contextlib import suppress
+
+import psutil
 
 from mayfly.targets.local.cluster import host
 
@@ -21,7 +24,18 @@ def checkpoint_is_stored(command, name):
     command.wait_to_print(f"Stored the checkpoint {name} ")
 
 
-def kill_node_of(project, command, rank):
-    node = re.findall(rf"rank {rank} on (node\d+)", command.output)[-1]
+def _node_of(project, command, rank):
     [cluster] = project.home.glob("clusters/*")
-    host.kill_node(cluster, node)
+    return cluster, re.findall(rf"rank {rank} on (node\d+)", command.output)[-1]
+
+
+def kill_node_of(project, command, rank):
+    host.kill_node(*_node_of(project, command, rank))
+
+
+def freeze_node_of(project, command, rank):
+    """Its machine still runs, for all that its target knows."""
+    first = host._first_process_of(*_node_of(project, command, rank))
+    for each in (first, *first.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            each.suspend()

@@ -9,6 +9,7 @@ from mayfly.errors import TrainingError
 from mayfly.gang.api import ApiException
 from mayfly.gang.client import GangClient
 from mayfly.gang.liveness import Liveness
+from mayfly.gang.machines import Machines
 from mayfly.gang.pod.protocol import Pulse, Report
 from mayfly.gang.pod_status import PodRank
 from mayfly.gang.status import GangStatus
@@ -37,13 +38,16 @@ def gang_at(second, size, pulse_stops):
     return GangStatus([PodRank(rank, TRAINING, pulses[rank], pod=pod(rank)) for rank in range(size)])
 
 
-def first_death(size=2, pulse_stops=(1,), mute=(1,), until=100, outage_at=None, lag=0, back_at=None, **options):
+def first_death(
+    size=2, pulse_stops=(1,), mute=(1,), until=100, outage_at=None, lag=0, back_at=None, is_gone=None, **options
+):
     """The second at which a rank is first taken for dead, and which. All trouble begins at 0."""
     second = 0
 
     def node_answers(name):
         return second >= (back_at or until) or int(name.removeprefix("pod-")) not in mute
 
+    options["machines"] = is_gone and Machines(lambda node: is_gone(node, second), lambda: second)
     liveness = Liveness(node_answers, lambda: second, in_the_background=lambda ask: ask(), **options)
     steady = gang_at(0, size, {})
     for second in range(0, until, max(1, size // 32)):
@@ -73,10 +77,25 @@ def first_death(size=2, pulse_stops=(1,), mute=(1,), until=100, outage_at=None, 
         ),
         pytest.param({"size": 256}, (88, [1]), id="256 nodes, whose pulses are slow"),
         pytest.param({"known_dead": ["node1"]}, (0, [1]), id="known from before"),
+        pytest.param({"is_gone": lambda *_: True}, (1, [1]), id="its target says that it is gone"),
+        pytest.param({"is_gone": lambda _, second: second >= 3}, (4, [1]), id="its target says so a little later"),
+        pytest.param({"is_gone": lambda *_: False}, (7, [1]), id="its target has noticed nothing"),
+        pytest.param({"is_gone": lambda *_: False, "back_at": 6}, None, id="a machine that is cut off for 6 s"),
+        pytest.param({"is_gone": lambda *_: 1 / 0}, (7, [1]), id="its target cannot be asked"),
+        pytest.param({"is_gone": lambda *_: True, "pulse_stops": ()}, None, id="its pulse refutes its target"),
     ],
 )
 def test_a_node_is_dead_only_on_enough_evidence(trouble, death):
     assert first_death(**trouble) == death
+
+
+@pytest.mark.parametrize(("answer", "seconds"), [(lambda: False, [1, 2, 4, 8, 16, 32, 64]), (lambda: 1 / 0, [1])])
+def test_a_target_is_asked_ever_less_often_about_a_machine_and_not_again_if_it_refuses(answer, seconds):
+    asked = []
+
+    assert first_death(mute=(), is_gone=lambda node, second: asked.append((node, second)) or answer()) is None
+
+    assert asked == [("node1", second) for second in seconds]
 
 
 def test_a_sidecar_from_before_pulses_is_dead_only_when_kubernetes_cannot_delete_it():

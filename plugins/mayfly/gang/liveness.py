@@ -1,6 +1,7 @@
 """
 Tells a dead node within seconds, where Kubernetes takes minutes. It takes three signs: the rank's pulse has stopped,
 its kubelet does not answer, and another node's does. Fewer can be a busy machine or a hiccup of the control plane.
+Only the target's own word that the machine is gone does without the last two.
 """
 
 import math
@@ -9,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from mayfly.gang.machines import Machines
 from mayfly.gang.pod.protocol import pulse_seconds
 from mayfly.gang.pod_status import PodRank
 from mayfly.gang.status import GangStatus
@@ -43,6 +45,7 @@ class Liveness:
     known_dead: Collection[str] = ()
     nodes_are_local: bool = False  # so no network can fail between them and the API
     in_the_background: Callable[[Callable[[], None]], None] = _in_a_thread
+    machines: Machines | None = None
 
     def __post_init__(self) -> None:
         self._signs: dict[int, _Signs] = {}
@@ -66,6 +69,7 @@ class Liveness:
         self._call_a_witness(status.ranks, suspects)
         silent = {rank.number for rank in suspects if self._is_silent(rank)}
         silent |= {rank.number for rank in expected if rank.node in self.known_dead and not self._beats(rank)}
+        silent |= self._on_a_machine_that_is_gone(expected)
         silent |= {rank.number for rank in status.ranks if self._has_outlived_its_delete(rank)}
         ranks = [
             replace(rank, is_silent=rank.number in silent, had_a_pod=rank.number in self._had_a_pod)
@@ -76,6 +80,14 @@ class Liveness:
     def is_in_doubt(self, rank: PodRank) -> bool:
         """Its pulse is overdue, and its node has yet to answer for it."""
         return _should_be_heard(rank) and self._signs.get(rank.number, _Signs()).asked_at is not None
+
+    def _on_a_machine_that_is_gone(self, ranks: Sequence[PodRank]) -> set[int]:
+        unheard = {rank.number: self.clock() - self._signs[rank.number].heard_at for rank in ranks}
+        late = [rank for rank in ranks if unheard[rank.number] >= self._pulse_seconds and rank.pulse]
+        gone = (
+            self.machines.gone_among({str(each.node): unheard[each.number] for each in late}) if self.machines else ()
+        )
+        return {rank.number for rank in late if rank.node in gone}
 
     def _beats(self, rank: PodRank) -> bool:
         return self._signs[rank.number].answered_at > -math.inf

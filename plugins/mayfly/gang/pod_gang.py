@@ -19,7 +19,7 @@ from mayfly.gang.pod.protocol import CHECKPOINT_ARCHIVE
 from mayfly.gang.pod_status import PodRank
 from mayfly.gang.pod_watch import PodWatch
 from mayfly.gang.status import GangStatus
-from mayfly.gang.support import PodSupport
+from mayfly.gang.support import Manifest, PodSupport
 from mayfly.gang.symptoms import Patience
 from mayfly.records import now
 from mayfly.storage.run_files import layout_of
@@ -33,6 +33,7 @@ class PodGang(Gang[PodRank]):
     support: PodSupport
     patience: Patience | None
     pulls_images: bool
+    machine_check: Callable[[Manifest], bool] | None = None  # given a Node, whether its machine is gone
     can_download_results = True
 
     def __post_init__(self) -> None:
@@ -83,7 +84,12 @@ class PodGang(Gang[PodRank]):
             archives += [checkpoint] if checkpoint.exists() else []
         grace, can_wait = lease.job.stop_grace_seconds, self.patience is not None
         echo, deadline = Echo(lease.run, lease.attempt, time.monotonic), self._start_deadline
-        return PodWatch(self._client, echo, deadline, lease.limits, grace, self.kubeconfig, archives, can_wait)
+        gone = partial(self._machine_is_gone, self.machine_check) if self.machine_check else None
+        return PodWatch(self._client, echo, deadline, lease.limits, grace, self.kubeconfig, archives, can_wait, gone)
+
+    def _machine_is_gone(self, check: Callable[[Manifest], bool], node: str) -> bool:
+        """Without its Node nothing names the machine, and Kubernetes deletes its pods."""
+        return bool((found := self.api.unless_missing("GET", f"/api/v1/nodes/{node}")) and check(found))
 
     def status(self) -> GangStatus[PodRank]:
         return self._client.status()

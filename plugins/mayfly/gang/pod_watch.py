@@ -13,6 +13,7 @@ from mayfly.gang.api import API_ERRORS, said_by
 from mayfly.gang.client import GangClient
 from mayfly.gang.echo import Echo
 from mayfly.gang.liveness import Liveness
+from mayfly.gang.machines import Machines
 from mayfly.gang.pod_status import PodRank
 from mayfly.gang.status import GangStatus
 from mayfly.gang.watch import Ending, GangWatch
@@ -36,6 +37,7 @@ class PodWatch(GangWatch[PodRank]):
     check_cluster: Callable[[], object]  # raises if the target knows that the cluster has ended
     archives_to_send: Sequence[Path] = ()  # to pods that cannot fetch them
     can_wait_for_nodes: bool = False  # which only those of this machine need not
+    machine_is_gone: Callable[[str], bool] | None = None  # given a node's name, if the target can tell
     clock: Callable[[], float] = time.time
 
     def __post_init__(self) -> None:
@@ -44,7 +46,9 @@ class PodWatch(GangWatch[PodRank]):
         self._last_line, self._trained_until, self._is_saving = 0, 0.0, False
         self._fetching: tuple[float, Errand[list[str]]] | None = None  # and when it was asked for
         self._sent_to: set[int] = set()
-        self._liveness = Liveness(self.gang.node_answers, self.clock, nodes_are_local=not self.can_wait_for_nodes)
+        machines = Machines(self.machine_is_gone, self.clock) if self.machine_is_gone else None
+        are_local = not self.can_wait_for_nodes
+        self._liveness = Liveness(self.gang.node_answers, self.clock, nodes_are_local=are_local, machines=machines)
 
     @property
     def pause(self) -> float:
@@ -96,7 +100,9 @@ class PodWatch(GangWatch[PodRank]):
 
     def _follow(self, status: GangStatus[PodRank]) -> None:
         leader = status.ranks[0]
-        if not (leader.pod and leader.report) or self._liveness.is_in_doubt(leader):  # asking a dead node hangs
+        if not (leader.pod and leader.report):
+            return
+        if leader.is_silent or self._liveness.is_in_doubt(leader):  # asking a dead node hangs
             return
         if self._fetching is None or leader.report.ended:
             seconds = int(self.clock() - self._followed_at) + 5

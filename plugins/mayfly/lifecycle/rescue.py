@@ -138,13 +138,14 @@ def _wait_for_uploads(gang: Gang[Any], raise_if_stopped: Callable[[], None]) -> 
     within_the_cap = (lease.limits.destroy - now()).total_seconds()
     grace = lease.job.stop_grace_seconds
     deadline = time.monotonic() + min(max(within_the_cap, _LEAST_SECONDS_FOR_UPLOADS), grace + _SECONDS_FOR_UPLOADS)
-    look = gang.observer()
+    look, pause = gang.observer(), 0.1
     while True:
         status = look()
         if not any(rank.is_saving_or_yet_to for rank in status.ranks) or time.monotonic() > deadline:
             return status
         raise_if_stopped()
-        time.sleep(0.25)
+        time.sleep(pause)
+        pause = min(1.2 * pause, 1)  # most last uploads are brief
 
 
 def _fetch_rank(gang: Gang[Any], rank: Rank) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mayfly.errors import ProvisionError, UnreachableError
 from mayfly.gang.pods import GANG_LABEL, PLACEHOLDERS
-from mayfly.gang.support import PodSupport
+from mayfly.gang.support import Manifest, PodSupport
 from mayfly.gang.symptoms import Patience
 from mayfly.job import Job, Placement
 from mayfly.lease import Cluster, Lease
@@ -41,11 +41,16 @@ class PodTarget(Target):
         """How to wait for the nodes after `up`. None if they are ready by then."""
         return None
 
+    def machine_check(self, cluster: Cluster) -> Callable[[Manifest], bool] | None:
+        """Given a Node, says whether its machine has surely stopped. One that is stopping may still be saving."""
+        return None
+
     def gang(self, lease: Lease, cluster: Cluster) -> "PodGang":
         from mayfly.gang.pod_gang import PodGang
 
         support, patience = self.pod_support(lease, cluster), self.patience(lease.job, cluster.placement)
-        return PodGang(lease, partial(self.kubeconfig, cluster), support, patience, self.pulls_images)
+        kubeconfig = partial(self.kubeconfig, cluster)
+        return PodGang(lease, kubeconfig, support, patience, self.pulls_images, self.machine_check(cluster))
 
     def has_live_ranks(self, cluster: Cluster) -> bool:
         from mayfly.gang.api import KubernetesApi

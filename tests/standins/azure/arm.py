@@ -51,6 +51,7 @@ class Call:
             ("GET", r"/providers/Microsoft\.Storage/storageAccounts", self._list_storage_accounts),
             ("GET", r".*/providers/Microsoft\.Authorization/roleAssignments", self._list_role_assignments),
             ("POST", r"/.*/managedClusters/[^/]+/listCluster(User|Admin)Credential", self._list_credentials),
+            ("GET", r"/.*/virtualMachineScaleSets/([^/]+)/virtualMachines/(\d+)/instanceView", self._view_machine),
             ("GET", r"/.+", self._get),
             ("DELETE", r"/.+", self.delete),
         )
@@ -127,6 +128,12 @@ class Call:
         cluster = self._existing(self.path.rpartition("/")[0])
         kubeconfig = base64.b64encode(yaml.safe_dump(cluster.kind.kubeconfig(cluster)).encode()).decode()
         return {"kubeconfigs": [{"name": f"cluster{role}", "value": kubeconfig}]}
+
+    def _view_machine(self, scale_set, number):
+        self.admit("get", "Microsoft.Compute/virtualMachineScaleSets/virtualMachines/instanceView")
+        if not (state := self._cloud.machine_states.get(f"{scale_set}/{number}")):
+            raise errors.not_found(self.path)
+        return {"statuses": [{"code": "ProvisioningState/succeeded"}, {"code": f"PowerState/{state}"}]}
 
     def _get(self):
         self.admit("get", self._kind().arm_type)

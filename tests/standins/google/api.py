@@ -71,6 +71,13 @@ def add_routes(app, cloud):
         zones = [f"https://www.googleapis.com/compute/v1/projects/{PROJECT}/zones/{zone}" for zone in ZONES[region]]
         return {"kind": "compute#region", "name": region, "zones": zones, "quotas": quotas(of_project=False)}
 
+    @app.get("/compute/v1/projects/<project>/zones/<zone>/instances/<name>")
+    def get_instance(project, zone, name):
+        admit("get", "compute.instances.get", project)
+        if not (status := cloud.machine_states.get(f"{zone}/{name}")):
+            raise errors.not_found(f"projects/{project}/zones/{zone}/instances/{name}")
+        return {"kind": "compute#instance", "name": name, "status": status}
+
     @app.get("/v1/projects/<project>")
     def describe_project(project):
         admit("get", "resourcemanager.projects.get", project)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 
 from mayfly.gang.pod.protocol import API_ACCESS, pulse_seconds
 
+_EARLY = 0.8  # so that a pulse which is not there in its time is late, and not merely out of step with the look
+
 
 class Board(ABC):
     def __init__(self, pulse_seconds: float, look_seconds: float) -> None:
@@ -63,7 +65,7 @@ class Board(ABC):
 
 class ConfigMapBoard(Board):
     def __init__(self, name: str, size: int) -> None:
-        super().__init__(pulse_seconds(size), look_seconds=1)
+        super().__init__(_EARLY * pulse_seconds(size), look_seconds=1)
         self._path = f"/api/v1/namespaces/{(API_ACCESS / 'namespace').read_text()}/configmaps/{name}"
         tls = ssl.create_default_context(cafile=API_ACCESS / "ca.crt")
         tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' authorities fail Python 3.13's stricter checks
@@ -72,7 +74,8 @@ class ConfigMapBoard(Board):
 
     def _pause(self) -> float:
         """Who has just posted most often waits for the others to do the same."""
-        return min(self._pulse_seconds / 6, 1) if time.monotonic() < self._posted_at + 2 else super()._pause()
+        pause = min(self._pulse_seconds / 5, 1) if time.monotonic() < self._posted_at + 2 else super()._pause()
+        return min(pause, max(0.1, self._pulse_due - time.monotonic()))
 
     def _exchange(self, news: Mapping[str, str]) -> dict[str, str] | None:
         try:

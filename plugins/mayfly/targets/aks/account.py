@@ -29,7 +29,8 @@ ADVICE = f"""The least that Airflow's own identity needs:
     Microsoft.ManagedIdentity/userAssignedIdentities/read
     Microsoft.ManagedIdentity/userAssignedIdentities/federatedIdentityCredentials/*
   On the container for artifacts: Storage Blob Data Contributor
-  On a placement's `registry`, if it has one: Microsoft.Authorization/roleAssignments/*"""
+  On a placement's `registry`, if it has one: Microsoft.Authorization/roleAssignments/*
+With Microsoft.Compute/virtualMachineScaleSets/virtualMachines/instanceView/read too, a lost node is noticed sooner."""
 QUOTA_PAGE = "Quotas, Compute in the Azure portal"
 
 

@@ -1,7 +1,8 @@
 """The `aks` target: a resource group with a cluster, and two small things outside it that are swept by name."""
 
+import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mayfly.catalog import Machine
 from mayfly.errors import BadInputError, ProvisionError, QuotaError, StockOutError
 from mayfly.gang.pods import GPU, account_of
-from mayfly.gang.support import PodSupport, image_of
+from mayfly.gang.support import Manifest, PodSupport, image_of
 from mayfly.gang.symptoms import Patience, Symptom
 from mayfly.job import Job, Placement
 from mayfly.lease import INSTALLATION_LABEL, Cluster, Lease
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 _NODES = "-nodes"
 _SPOT_TAINT = "kubernetes.azure.com/scalesetpriority"
 _SECONDS_FOR_A_NEW_ROLE = 600
+_MACHINE = r"azure://(/subscriptions/[\w./()-]+/virtualMachineScaleSets/[\w-]+/virtualMachines/\d+)"
+_STOPPED = {"PowerState/stopped", "PowerState/deallocated"}
 _SYMPTOMS = (
     Symptom(
         QuotaError,
@@ -179,6 +182,15 @@ class AksTarget(CloudTarget):
         if kubeconfig := _api(cluster.found).kubeconfig(cluster.name, cluster.name):
             return kubeconfig
         raise ProvisionError(f"The cluster {cluster.name} is gone, or not built yet.")
+
+    def machine_check(self, cluster: Cluster) -> Callable[[Manifest], bool]:
+        def is_gone(node: Manifest) -> bool:
+            if not (named := re.fullmatch(_MACHINE, node["spec"].get("providerID", ""))):
+                return False
+            view = _api(cluster.found).get(f"{named[1]}/instanceView")
+            return view is None or any(each.get("code") in _STOPPED for each in view.get("statuses", ()))
+
+        return is_gone
 
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
         client_id = cluster.found.get("client_id")

@@ -36,7 +36,8 @@ ADVICE = f"""The least that Airflow's own identity needs:
   On the project, a custom role with these permissions (roles/container.admin and roles/compute.viewer hold them):
 {_LISTED}
   On the nodes' service account: roles/iam.serviceAccountUser
-  On the bucket for artifacts: roles/storage.objectAdmin"""
+  On the bucket for artifacts: roles/storage.objectAdmin
+With container.nodes.get and compute.instances.get too, a lost node is noticed sooner."""
 _BOOTS_FROM_HYPERDISK = re.compile(r"a3-ultra|[acgmn]4|ct6e")  # which has a quota of its own
 QUOTA_PAGE = "IAM & Admin, Quotas"
 

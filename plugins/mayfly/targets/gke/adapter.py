@@ -1,6 +1,7 @@
 """The `gke` target: one cluster with all its pools, made by one create and ended by one delete."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -181,6 +182,13 @@ class GkeTarget(CloudTarget):
 
     def exec_credential(self, cluster: Cluster) -> Callable[[], dict[str, str]]:
         return lambda: _api(cluster.found).token()
+
+    def machine_check(self, cluster: Cluster) -> Callable[[Manifest], bool]:
+        def is_gone(node: Manifest) -> bool:
+            named = re.fullmatch(r"gce://([\w.:-]+)/([\w-]+)/([\w-]+)", node["spec"].get("providerID", ""))
+            return bool(named and _api(cluster.found).machine_has_stopped(*named.groups()))
+
+        return is_gone
 
     def pod_support(self, lease: Lease, cluster: Cluster) -> PodSupport:
         job, options = lease.job, _options(cluster.placement)

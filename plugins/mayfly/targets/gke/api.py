@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC
 from functools import cached_property
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 # Without the second, GKE's RBAC and audit log know a service account only by its number.
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform", "https://www.googleapis.com/auth/userinfo.email"]
 _TIMEOUT = 30
+# The last two are its successor's, which takes the same name.
+_STOPPED = {"DEPROVISIONING", "STOPPED", "SUSPENDED", "TERMINATED", "PROVISIONING", "STAGING"}
 _PASSING = (
     exceptions.TooManyRequests,
     exceptions.ServerError,
@@ -42,6 +45,10 @@ _PATIENTLY = retry.Retry(lambda error: isinstance(error, _PASSING), initial=0.5,
 def _endpoint(service: str, usual: str) -> str:
     """The Pulumi provider reads the same variables, so both always ask the same server."""
     return (os.environ.get(f"GOOGLE_{service}_CUSTOM_ENDPOINT") or usual).rstrip("/")
+
+
+def _compute_endpoint() -> str:
+    return _endpoint("COMPUTE", "https://compute.googleapis.com/compute/v1/")
 
 
 def _credentials_from(key: dict[str, Any] | None) -> tuple[Any, str | None]:
@@ -112,9 +119,14 @@ class GoogleApi:
                     log.info("GKE cannot delete it yet: %s", error.message)  # as during its create
         return False
 
+    def machine_has_stopped(self, project: str, zone: str, name: str) -> bool:
+        url = f"{_compute_endpoint()}/projects/{project}/zones/{zone}/instances/{name}"
+        instance = self._call("GET", url, may_be_missing=True)
+        return not instance or instance["status"] in _STOPPED
+
     def free_quota(self, project: str, region: str | None = None) -> dict[str, tuple[float, float]]:
         """The limit and what is free of it, by metric. Without a region, those of the whole project."""
-        root = _endpoint("COMPUTE", "https://compute.googleapis.com/compute/v1/")
+        root = _compute_endpoint()
         answer = self._call("GET", f"{root}/projects/{project}" + (f"/regions/{region}" if region else ""))
         return {each["metric"]: (each["limit"], each["limit"] - each["usage"]) for each in answer.get("quotas", [])}
 
@@ -123,9 +135,11 @@ class GoogleApi:
         answer = self._call("POST", f"{root}/projects/{project}:testIamPermissions", {"permissions": list(wanted)})
         return [each for each in wanted if each not in answer.get("permissions", [])]
 
-    def _call(self, method: str, url: str, body: object = None) -> dict[str, Any]:
+    def _call(self, method: str, url: str, body: object = None, *, may_be_missing: bool = False) -> dict[str, Any]:
         def once() -> dict[str, Any]:
             reply = AuthorizedSession(self._credentials).request(method, url, json=body, timeout=_TIMEOUT)
+            if may_be_missing and reply.status_code == HTTPStatus.NOT_FOUND:
+                return {}
             if not reply.ok:
                 raise exceptions.from_http_response(reply)
             return dict(reply.json())

@@ -6,7 +6,7 @@ import shutil
 import socket
 import ssl
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ from pydantic import AfterValidator
 
 from mayfly import settings
 from mayfly.errors import ProvisionError, UnreachableError
-from mayfly.gang.support import HostMount, PodSupport, ThisMachine
+from mayfly.gang.support import HostMount, Manifest, PodSupport, ThisMachine
 from mayfly.job import Job, Placement
 from mayfly.job.model import JobPath, PlacementOptions
 from mayfly.job.mounts import overlap
@@ -131,6 +131,9 @@ class LocalTarget(PodTarget):
         if not host.is_running(_folder(cluster)) or not (_folder(cluster) / "kubeconfig").exists():
             raise ProvisionError(f"The local cluster {cluster.name} is not running. Start the job again.")
         return dict(json.loads((_folder(cluster) / "kubeconfig").read_text()))
+
+    def machine_check(self, cluster: Cluster) -> Callable[[Manifest], bool]:
+        return lambda node: host.has_lost_node(_folder(cluster), node["metadata"]["name"])
 
     def namespace(self, cluster: Cluster) -> str:
         return "default"

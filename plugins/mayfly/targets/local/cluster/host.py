@@ -54,6 +54,11 @@ def remove(folder: Path) -> None:
     files.remove_tree(folder)
 
 
+def has_lost_node(folder: Path, name: str) -> bool:
+    """False also where the cluster's processes cannot be seen."""
+    return not _first_process_of(folder, name) and is_running(folder)
+
+
 def kill_node(folder: Path, name: str) -> None:
     """As a cloud takes a machine back without notice. Returns when it is dead; the cluster then replaces it."""
     missing = ProvisionError(f"The local cluster {folder.name} has no running node {name}.")
