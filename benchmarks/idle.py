@@ -2,7 +2,6 @@
 
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +9,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from benchmarks.arena import MAYFLY, PLAIN, SIDES, Arena, FarBucket, arena
+from benchmarks.s3 import s3_server
 from mayfly.targets.local.cluster import host
-from tests.standins.emulators import emulator
 from tests.standins.emulators.network import network_to
 from tests.support import wait_for
 
@@ -63,11 +62,7 @@ def measure(bench: Arena, side: str) -> Figures:
 
 @contextmanager
 def far_bucket() -> Iterator[FarBucket]:
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        emulator("s3", scratch) as store,
-        network_to(store, round_trip=SECONDS_TO_THE_BUCKET) as network,
-    ):
+    with s3_server() as store, network_to(store, round_trip=SECONDS_TO_THE_BUCKET) as network:
         yield FarBucket(store.url, network.connection)
 
 

@@ -1,7 +1,6 @@
 """One large file, to a folder and through connections that are each slow. It takes the former's size in GiB."""
 
 import hashlib
-import json
 import os
 import shutil
 import statistics
@@ -14,18 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from benchmarks.s3 import remote_for
 from benchmarks.saving import as_a_checkpoint, bare, fill
 from mayfly.checkpoints.finalize import RunCheckpoints
 from mayfly.checkpoints.restore import restore
 from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import CheckpointStore
-from mayfly.job.bucket import Bucket
 from mayfly.storage import checksums, joining, manifest
 from mayfly.storage.checksums import PIECE, Expected
 from mayfly.storage.download import Download
 from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
-from mayfly.storage.remotes import remote_of
 from mayfly.storage.upload import LOG, save_rank
 from mayfly.toolchain import RCLONE
 from tests.standins.emulators import SCHEMES, emulator
@@ -105,8 +103,7 @@ def through_slow_connections(scheme: str) -> None:
         emulator(scheme, scratch) as bucket,
         network_to(bucket, each_connection=BYTES_A_SECOND) as network,
     ):
-        os.environ["AIRFLOW_CONN_STORE"] = json.dumps(network.connection)
-        rclone = Rclone(RCLONE.path(), remote_of(Bucket.parse(bucket.url), "store"))
+        rclone = Rclone(RCLONE.path(), remote_for(network.connection, bucket.url))
         results, layout = results_with(scratch, THROUGH_THE_PROXY), RunLayout(f"{bucket.url}/run")
         store, artifacts = CheckpointStore(rclone, layout), layout.tree("artifacts")
         took = {"checkpoint up": seconds_of(partial(as_a_checkpoint(rclone, results), layout.root))}

@@ -6,12 +6,11 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from mayfly import processes
+from benchmarks.s3 import remote_for, s3_server
 from mayfly.checkpoints.contribution import Contribution
 from mayfly.checkpoints.detection.open_files import Moment, OpenFiles
 from mayfly.checkpoints.detection.tracker import Script, Tracker
@@ -19,8 +18,7 @@ from mayfly.checkpoints.restore import Restored
 from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import CheckpointStore
 from mayfly.storage.layout import RunLayout
-from mayfly.storage.outages import through_an_outage
-from mayfly.storage.rclone import Rclone, Remote
+from mayfly.storage.rclone import Rclone
 from mayfly.storage.upload import LOG, save_rank
 from mayfly.toolchain import RCLONE
 
@@ -88,23 +86,9 @@ def compare(label: str, rclone: Rclone, options: dict[str, str], results: Path, 
     print(f"{label:<42} bare {floor:5.1f} s{speeds}", flush=True)
 
 
-@contextmanager
-def s3_server() -> Iterator[Remote]:
-    """rclone's own, in memory. The tests' emulators are so slow with many files that they would hide any difference."""
-    address = f"127.0.0.1:{processes.free_port()}"
-    options = {"type": "s3", "provider": "Rclone", "endpoint": f"http://{address}"}
-    remote = Remote("s3://", options | {"access_key_id": "key", "secret_access_key": "secret"})
-    serve = ["serve", "s3", "--quiet", f"--addr={address}", "--auth-key=key,secret", ":memory:"]
-    with subprocess.Popen([RCLONE.path(), "--config=", *serve], stderr=subprocess.DEVNULL) as server:
-        try:
-            through_an_outage(partial(Rclone(RCLONE.path(), remote).run, "make a bucket", ["mkdir", BUCKET]), 30)
-            yield remote
-        finally:
-            server.kill()
-
-
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch, s3_server() as remote:
+    with tempfile.TemporaryDirectory() as scratch, s3_server() as server:
+        remote = remote_for(server.connection)
         results, options = Path(scratch, "results"), dict(remote.options)
         for shape, (count, size) in SHAPES.items():
             fill(results / "artifacts", count, size)

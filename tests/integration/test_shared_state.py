@@ -15,7 +15,7 @@ import pytest
 
 from mayfly.errors import BusyError, StateError
 from mayfly.records import now
-from mayfly.state import claims, heartbeats, identity, store
+from mayfly.state import claims, heartbeats, identity, session, store
 from mayfly.state.leases import LeaseStore
 from mayfly.state.stacks import new_engine
 from mayfly.toolchain import RCLONE
@@ -226,7 +226,7 @@ def test_a_listing_that_is_refused_is_not_empty(use, intercept, retries, scheme)
     intercept(use(scheme), lambda _, url: 403 if "prefix=" in url else None)
     retries(1)
 
-    refusals("read", "names", "read_all", "delete")
+    refusals("read", "names", "read_all")
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -262,6 +262,72 @@ def test_machines_that_edit_one_lease_lose_no_update(use, on_machine, kind, mach
     finish(*[on_machine(name, count) for name in machines])
 
     assert (LeaseStore().get(lease.run).attempt, tickets()) == (1 + len(machines) * edits, [])
+
+
+def count_on(run):
+    with LeaseStore().edit(run) as stored:
+        stored.attempt += 1
+
+
+def test_in_a_session_each_further_edit_is_one_request_and_no_claim_is_left(use, intercept, monkeypatch):
+    lease, requests = make_lease(), []
+    intercept(use("gs"), lambda method, url: requests.append(method))
+    monkeypatch.setattr(session, "_SECONDS_KEPT", 600)
+    LeaseStore().add(lease)
+
+    with session.on(lease.run):
+        count_on(lease.run)
+        requests.clear()
+        count_on(lease.run)
+        assert (LeaseStore().get(lease.run).attempt, requests) == (3, ["POST"])
+        with claims.held("files"):
+            pass
+
+    assert (LeaseStore().get(lease.run).attempt, tickets()) == (3, [])
+
+
+@pytest.mark.parametrize("machine", [None, "other"])
+def test_a_session_lets_others_edit_and_then_sees_what_they_wrote(use, on_machine, monkeypatch, machine):
+    lease, its_turn = make_lease(), _forking.Event()
+    use("gs")
+    monkeypatch.setattr(session, "_SECONDS_KEPT", 0.2)
+    LeaseStore().add(lease)
+    rival = on_machine(machine, lambda: its_turn.wait() and count_on(lease.run))
+
+    with session.on(lease.run):
+        count_on(lease.run)
+        its_turn.set()
+        finish(rival)
+        assert LeaseStore().get(lease.run).attempt == 3
+        count_on(lease.run)
+
+    assert LeaseStore().get(lease.run).attempt == 4
+
+
+@pytest.mark.parametrize("mishap", ["a write only seems to fail", "the machine stalls"])
+def test_a_session_reads_the_lease_again_once_it_may_have_changed(use, monkeypatch, mishap):
+    lease, write = make_lease(), store.BucketStore.write
+    use("gs")
+    monkeypatch.setattr(session, "_SECONDS_KEPT", 600)
+    LeaseStore().add(lease)
+
+    def write_and_fail(*arguments):
+        write(*arguments)
+        raise StateError("no answer")
+
+    with session.on(lease.run):
+        count_on(lease.run)
+        if mishap == "the machine stalls":
+            monkeypatch.setattr(claims, "now", lambda: now() + timedelta(minutes=3))
+            LeaseStore().add(lease.model_copy(update={"attempt": 3}))
+        else:
+            with monkeypatch.context() as patch:
+                patch.setattr(store.BucketStore, "write", write_and_fail)
+                with pytest.raises(StateError):
+                    count_on(lease.run)
+        count_on(lease.run)
+
+    assert LeaseStore().get(lease.run).attempt == 4
 
 
 @pytest.mark.parametrize("kind", ["folder", "gs"])

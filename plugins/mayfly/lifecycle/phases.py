@@ -19,6 +19,7 @@ def begin(run: str, name: str) -> None:
         if not _is_settled(lease, name):
             earlier = lease.phases.get(name)
             lease.phases[name] = Phase(started=earlier.started if earlier and not earlier.ended else now())
+            lease.ending |= name not in BEFORE_THE_CLEAN_UP
 
 
 def end(run: str, name: str, error: BaseException | None = None) -> Lease:

@@ -127,12 +127,12 @@ def _prepare(run: str, raise_if_over: Callable[[], None]) -> None:
         if (last := lease.attempts.get(lease.attempt)) and last.ended:
             lease.attempt += 1
         attempt = lease.attempts.setdefault(lease.attempt, Attempt(started=now()))
+        if lease.attempt == 1 and not lease.origin.resumes:
+            attempt.resume_from = []
     # An older release may have chosen records of format 1, which today's pods do not read.
     if attempt.resume_from is not None and not any(each.startswith("attempt-") for each in attempt.resume_from):
         return
-    ids: list[str] = []
-    if lease.attempt > 1 or lease.origin.resumes:
-        ids = _through_a_stores_outage(_hand_over, lease, raise_if_over)
+    ids = _through_a_stores_outage(_hand_over, lease, raise_if_over)
     with LeaseStore().edit(run) as stored:
         stored.attempts[stored.attempt].resume_from = ids
 

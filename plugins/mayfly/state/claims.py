@@ -18,7 +18,7 @@ from datetime import datetime, timedelta
 from mayfly import background, files, names, settings
 from mayfly.errors import BusyError, RecordError, StateError
 from mayfly.records import Record, now
-from mayfly.state import store
+from mayfly.state import session, store
 
 log = logging.getLogger(__name__)
 
@@ -121,8 +121,11 @@ def _try(name: str, claim: Claim, stack: ExitStack) -> str | None:
             attempt.enter_context(files.briefly_locked(settings.private_home() / "leases" / "locks" / name))
         except BlockingIOError:
             return _THIS_MACHINE
-        attempt.callback(claim.give_up)
-        if holder := claim.take():
-            return holder
+        with ExitStack() as unless_taken:
+            unless_taken.callback(claim.give_up)
+            if holder := claim.take():
+                return holder
+            unless_taken.pop_all()
+        attempt.callback(session.meanwhile, claim.give_up)
         stack.enter_context(attempt.pop_all())
         return None

@@ -9,7 +9,7 @@ from functools import partial
 from mayfly import background, settings
 from mayfly.errors import RecordError, StateError
 from mayfly.records import Record, now
-from mayfly.state import store
+from mayfly.state import session, store
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,12 @@ def beat(run: str) -> None:
 
 @contextmanager
 def beating(run: str, *, at_once: bool = True) -> Iterator[None]:
-    if at_once:
+    def first_beat() -> None:
         with suppress(StateError):
             beat(run)
+
+    if at_once:
+        session.meanwhile(first_beat)
     with background.repeating(partial(beat, run), seconds_between_beats()):
         yield
 

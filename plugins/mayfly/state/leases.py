@@ -4,13 +4,14 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from functools import partial
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from mayfly import names
 from mayfly.errors import RecordError, StateError
 from mayfly.lease import Lease
-from mayfly.state import claims, heartbeats, store
+from mayfly.state import claims, heartbeats, session, store
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ class LeaseStore:
         self._write(lease)
 
     def find(self, run: str) -> Lease | None:
+        if (kept := session.claim_on(run)) and (content := kept.content):
+            return self._parse(_path("open", run), content)
         # In the order in which a lease moves, so that none is missed on its way.
         for path in (_path("open", run), _path("closed", run)):
             if (content := self._store.read(path)) is not None:
@@ -51,6 +54,8 @@ class LeaseStore:
         while lease := self.find(run):
             number += 1
             current, run = lease, f"{first}-r{number}"
+            if not (lease.closed or lease.taken_over):  # which the next round does to it before it begins
+                break
         return current, run
 
     def get(self, run: str) -> Lease:
@@ -61,7 +66,8 @@ class LeaseStore:
     @contextmanager
     def edit(self, run: str) -> Iterator[Lease]:
         """Yields the stored lease and saves it afterwards. Tasks of one run can overlap, so keep the block short."""
-        with claims.held(f"{run}.edit", lifetime=_LONGEST_EDIT) as claim:
+        take, kept = partial(claims.held, f"{run}.edit", lifetime=_LONGEST_EDIT), session.claim_on(run)
+        with kept.used(take) if kept else take() as claim:
             lease = self.get(run)
             before = lease.model_copy(deep=True)
             yield lease
@@ -71,6 +77,8 @@ class LeaseStore:
                 )
             if lease != before:
                 self._write(lease)
+            if kept:
+                kept.remember(lease.to_json().encode())
 
     def shelve(self, run: str) -> None:
         """For a closed lease whose writer died before it had moved it."""

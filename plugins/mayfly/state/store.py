@@ -1,5 +1,6 @@
 """The folder or bucket that MAYFLY_STATE names, as small files. "Missing" is never said of what could not be read."""
 
+import hashlib
 import logging
 import os
 import tempfile
@@ -22,6 +23,7 @@ CONNECTION = "mayfly_state"
 # A DAG's parse reads the open leases, and Airflow gives it 30 s.
 _SECONDS_FOR_A_CALL = 20
 _SECONDS_FOR_THE_HISTORY = 900
+_last_lease = [("", b"")]  # the place and content of the one that this process read or wrote last
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,15 @@ class BucketStore:
         return str(self.bucket)
 
     def read(self, path: str) -> bytes | None:
+        place, (last_place, last_content) = f"{self}/{path}", _last_lease[0]
         with self._reaching() as rclone:
-            if (content := rclone.read(f"{self}/{path}")) is None:
+            # Its checksum takes one round trip, and its content two.
+            if place == last_place and (found := rclone.stat(place)) and found.md5 == _md5_of(last_content):
+                return last_content
+            if (content := rclone.read(place)) is None:
                 self._listing(rclone, "")  # only a listing tells a missing bucket from a missing file
+            else:
+                self._remember(path, content)
             return content
 
     def names(self, folder: str, *, may_be_many: bool = False) -> list[str]:
@@ -100,10 +108,15 @@ class BucketStore:
     def write(self, path: str, text: str) -> None:
         with self._reaching() as rclone:
             rclone.write(f"{self}/{path}", text.encode())
+        self._remember(path, text.encode())
 
     def delete(self, path: str) -> None:
         with self._reaching() as rclone:
             rclone.delete_files(str(self), [path])
+
+    def _remember(self, path: str, content: bytes) -> None:
+        if path.startswith("leases/open/"):
+            _last_lease[0] = f"{self}/{path}", content
 
     def _listing(self, rclone: Rclone, folder: str) -> list[str]:
         if (found := rclone.children(place := f"{self}/{folder}".rstrip("/"))) is None:
@@ -137,6 +150,10 @@ def current() -> Store:
     except ValueError as error:
         reason = str(error).replace("`storage_conn_id`", connections.variable_of(CONNECTION))
         raise BadInputError(f"MAYFLY_STATE: {reason}") from None
+
+
+def _md5_of(content: bytes) -> str:
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
 @cache

@@ -12,6 +12,8 @@ from mayfly.storage.layout import RunLayout
 from mayfly.storage.parallel import side_by_side, threads
 from mayfly.storage.rclone import Rclone
 
+_FEW = 16
+
 
 def printable(name: str) -> str:
     return name.encode(errors="replace").decode()
@@ -76,7 +78,10 @@ def _copy(rclone: Rclone, folder: Path, paths: Sequence[str], layout: RunLayout,
     kind = rclone.remote and rclone.remote.kind
     noted = [f"{remote}/{path}" for path in (in_parts if kind == "azureblob" else large if kind else ())]
     with unfinished.noted(rclone, layout, noted, stay_in_pieces=pieces.are_used(rclone)):
-        rclone.copy_files(folder, (path for path in paths if path not in large), remote)
+        if kind and len(paths) <= _FEW and not in_parts:  # a new rclone would take longer to connect than to send them
+            side_by_side(lambda path: rclone.copy_file((folder / path).resolve(), f"{remote}/{path}"), paths)
+        else:
+            rclone.copy_files(folder, (path for path in paths if path not in large), remote)
         large_files.upload(rclone, folder, large, remote)
 
 

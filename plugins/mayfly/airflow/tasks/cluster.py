@@ -9,7 +9,7 @@ from airflow.sdk import Context
 from mayfly import alerts
 from mayfly.airflow.links import RunLink
 from mayfly.airflow.stoppable import EngineOperator
-from mayfly.airflow.tasks.common import current_run, final_when_explained, warn_of_a_failed_try, with_connections
+from mayfly.airflow.tasks.common import final_when_explained, warn_of_a_failed_try, with_connections, working_on_the_run
 from mayfly.errors import MayflyError, StoppedError
 from mayfly.lifecycle import keeping, phases
 from mayfly.lifecycle.collecting import collect_if_nobody_has
@@ -33,11 +33,11 @@ class ProvisionOperator(ClusterOperator):
     def operate(self, context: Context) -> None:
         from mayfly.lifecycle import provisioning
 
-        run = current_run(context)
-        RunLink().show_now(context)
-        with with_connections(context), final_when_explained(), phases.recorded(run, "provision"):
-            provisioning.provision(run, self.engine)
-            self.raise_if_stopped()
+        with working_on_the_run(context) as run:
+            RunLink().show_now(context)
+            with with_connections(context), final_when_explained(), phases.recorded(run, "provision"):
+                provisioning.provision(run, self.engine)
+                self.raise_if_stopped()
 
 
 class DestroyOperator(ClusterOperator):
@@ -45,8 +45,7 @@ class DestroyOperator(ClusterOperator):
         from mayfly.lifecycle import removal
 
         try:
-            with with_connections(context):
-                run = current_run(context)
+            with with_connections(context), working_on_the_run(context) as run:
                 collect_if_nobody_has(run, self.raise_if_stopped)
                 keeping.wait(run, self.raise_if_stopped)
                 with _alerting(run, context), phases.recorded(run, "destroy"):

@@ -13,6 +13,7 @@ from mayfly.airflow.connections import in_airflow
 from mayfly.errors import BadInputError, MayflyError, StoppedError
 from mayfly.lease import Lease
 from mayfly.lifecycle.handoff import Handoff
+from mayfly.state import session
 from mayfly.state.leases import LeaseStore
 
 
@@ -26,6 +27,13 @@ def current_run(context: Context) -> str:
     if lease := rounds(context)[0]:
         return lease.run
     raise AirflowFailException("This run has no lease. Clear its lease task, or check that tasks share the state.")
+
+
+@contextmanager
+def working_on_the_run(context: Context) -> Iterator[str]:
+    """Yields its name."""
+    with session.on(run := current_run(context)):
+        yield run
 
 
 def handoff(context: Context) -> Handoff:

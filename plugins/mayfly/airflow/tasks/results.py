@@ -11,12 +11,12 @@ from mayfly import alerts, names
 from mayfly.airflow.links import RunLink, airflow_url
 from mayfly.airflow.stoppable import StoppableOperator
 from mayfly.airflow.tasks.common import (
-    current_run,
     final_when_explained,
     handoff,
     rounds,
     warn_of_a_failed_try,
     with_connections,
+    working_on_the_run,
 )
 from mayfly.errors import BadInputError, UnreachableError
 from mayfly.job import JobFile
@@ -34,8 +34,12 @@ class CollectOperator(StoppableOperator):
     operator_extra_links = (RunLink(),)
 
     def operate(self, context: Context) -> None:
-        run = current_run(context)
-        with with_connections(context), final_when_explained(UnreachableError), phases.recorded(run, "collect"):
+        with (
+            working_on_the_run(context) as run,
+            with_connections(context),
+            final_when_explained(UnreachableError),
+            phases.recorded(run, "collect"),
+        ):
             try:
                 collect(run, self.raise_if_stopped)
             except UnreachableError as error:

@@ -20,7 +20,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixe
 
 from mayfly.airflow.connections import in_airflow
 from mayfly.airflow.links import RunLink
-from mayfly.airflow.tasks.common import current_run, resolve_secrets, with_connections
+from mayfly.airflow.tasks.common import resolve_secrets, with_connections, working_on_the_run
 from mayfly.errors import MayflyError, ProvisionError, StateError, StockOutError, StoppedError
 from mayfly.gang.api import API_ERRORS, tolerating_old_authorities
 from mayfly.gang.base import Gang, Kubeconfig
@@ -31,7 +31,7 @@ from mayfly.job.pod_config import TRAIN_CONTAINER
 from mayfly.lifecycle import attempts, phases
 from mayfly.lifecycle.handoff import Handoff
 from mayfly.lifecycle.training import gang_of
-from mayfly.state import heartbeats
+from mayfly.state import heartbeats, session
 from mayfly.state.leases import LeaseStore
 
 if TYPE_CHECKING:
@@ -118,16 +118,15 @@ class TrainOperator(KubernetesPodOperator):
         return {key: value.lstrip("-") for key, value in labels.items()}
 
     def execute(self, context: Context) -> None:
-        run = current_run(context)
-        RunLink().show_now(context)
-        with heartbeats.beating(run):
+        with working_on_the_run(context) as run, heartbeats.beating(run):
+            RunLink().show_now(context)
             phases.begin(run, "train")
             with with_connections(context), self._recording_the_end(run):
                 self._train(run, context)
 
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
         run, ending = event["run"], Ending(**event.get("ending", {"cause": event["cause"]}))
-        with heartbeats.beating(run), with_connections(context), self._recording_the_end(run):
+        with session.on(run), heartbeats.beating(run), with_connections(context), self._recording_the_end(run):
             self.page = event.get("page")
             if not self._has_succeeded(run, ending):
                 self._train(run, context)

@@ -65,6 +65,8 @@ class V1Store:
     def commit_pending(self, attempt: int, size: int, keep: int, complain: Complaint) -> None:
         """Can be repeated. A conflict is raised once the rest is done."""
         rclone, adding = self.store.rclone, f"{self._transit(attempt)}/adding.json"
+        if {"adding.json", "offers"}.isdisjoint(rclone.children(self._transit(attempt)) or ()):
+            return
         if records := rclone.read(adding):
             for values in json.loads(records):
                 self._add(Checkpoint.of(values))

@@ -1,0 +1,97 @@
+"""
+A task's use of a state that is far away, where each request is a round trip for which the cluster waits.
+
+Within a session, a lease's claim is kept from one edit to the next, and what nobody waits for goes on beside the task.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+from mayfly import background
+from mayfly.state import store
+
+_SECONDS_KEPT = 2  # after an edit. A cancel may have to wait that long.
+_SECONDS_FOR_AN_ERRAND = 60
+
+
+class Lapsing(Protocol):
+    @property
+    def has_lapsed(self) -> bool: ...
+
+
+class KeptClaim:
+    """While it is kept nobody else can change the lease, so its text need not be read again."""
+
+    def __init__(self) -> None:
+        self._lock, self._holding = threading.RLock(), ExitStack()
+        self._claim: Lapsing | None = None
+        self._content: bytes | None = None
+        self._used_at = 0.0
+
+    @property
+    def content(self) -> bytes | None:
+        claim, content = self._claim, self._content
+        return content if claim and not claim.has_lapsed else None
+
+    def remember(self, content: bytes | None) -> None:
+        self._content = content
+
+    @contextmanager
+    def used(self, take: Callable[[], AbstractContextManager[Lapsing]]) -> Iterator[Lapsing]:
+        with self._lock:
+            if not self._claim or self._claim.has_lapsed:
+                self.give_up()
+                self._claim = self._holding.enter_context(take())
+            try:
+                yield self._claim
+            except BaseException:
+                self.give_up()  # a write that failed may have arrived
+                raise
+            self._used_at = time.monotonic()
+
+    def give_up(self, *, only_if_idle: bool = False) -> None:
+        with self._lock:
+            if not only_if_idle or time.monotonic() > self._used_at + _SECONDS_KEPT:
+                self._claim = self._content = None
+                self._holding.close()
+
+
+class _Session:
+    def __init__(self, run: str) -> None:
+        self.run, self.claim = run, KeptClaim()
+        self.errands: list[background.Errand[object]] = []
+
+
+_current: ContextVar[_Session | None] = ContextVar("session", default=None)
+
+
+@contextmanager
+def on(run: str) -> Iterator[None]:
+    if isinstance(store.current(), store.FolderStore):
+        yield
+        return
+    token = _current.set(session := _Session(run))
+    try:
+        with background.repeating(lambda: session.claim.give_up(only_if_idle=True), _SECONDS_KEPT / 8):
+            yield
+    finally:
+        _current.reset(token)
+        session.claim.give_up()
+        for errand in session.errands:
+            errand.ends_within(_SECONDS_FOR_AN_ERRAND)
+
+
+def claim_on(run: str) -> KeptClaim | None:
+    return session.claim if (session := _current.get()) and session.run == run else None
+
+
+def meanwhile(work: Callable[[], object]) -> None:
+    """For work whose failure does no harm. It has ended when the session has, and without one it is done at once."""
+    if session := _current.get():
+        session.errands.append(background.Errand(work))
+    else:
+        work()
