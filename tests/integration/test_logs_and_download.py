@@ -339,7 +339,7 @@ def test_a_store_that_refuses_is_not_taken_for_one_that_lacks_the_files(mayfly, 
         monkeypatch.setenv("AIRFLOW_CONN_STORE", json.dumps(connection))
 
         assert "model.pt could not be fetched.\nStorage failed: " in mayfly("download", run.name, code=1)
-        assert "could not list" in mayfly("logs", run.name, code=1)
+        assert "could not look at" in mayfly("logs", run.name, code=1)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -226,7 +226,7 @@ def test_a_listing_that_is_refused_is_not_empty(use, intercept, retries, scheme)
     intercept(use(scheme), lambda _, url: 403 if "prefix=" in url else None)
     retries(1)
 
-    refusals("read", "names", "read_all")
+    refusals("read", "names", "read_all", "delete")
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

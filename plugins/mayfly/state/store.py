@@ -112,7 +112,8 @@ class BucketStore:
 
     def delete(self, path: str) -> None:
         with self._reaching() as rclone:
-            rclone.delete_files(str(self), [path])
+            if not rclone.delete_object(f"{self}/{path}"):
+                self._listing(rclone, "")
 
     def _remember(self, path: str, content: bytes) -> None:
         if path.startswith("leases/open/"):

@@ -59,7 +59,7 @@ class _Bucket:
         reply = self._session.request(method, url, json=body, params={"userProject": payer}, timeout=_SECONDS)
         if not reply.ok:
             raise requests.HTTPError(f"{reply.status_code} {' '.join(reply.text.split())[:300]}")
-        return dict(reply.json()) if reply.content else {}
+        return {} if method == "DELETE" else dict(reply.json())
 
     def join(self, sources: Sequence[Object], name: str, metadata: Object) -> Object:
         crc = reduce(lambda crc, each: _times_x_to_the(8 * int(each["size"]), crc) ^ _crc_of(each), sources, 0)

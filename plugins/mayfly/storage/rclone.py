@@ -238,7 +238,7 @@ class Rclone:
             found = _unless_missing(lambda path: path.is_file() and path.stat(), Path(remote))
             return Stat(found.st_size, "", found.st_mtime_ns // 1000) if found else None
         request = {"opt": {"filesOnly": True, "noMimeType": True, "showHash": True, "hashTypes": ["md5"]}}
-        if not (item := (self._call_on(f"find {remote}", remote, "operations/stat", request) or {}).get("item")):
+        if not (item := (self._call_on(f"look at {remote}", remote, "operations/stat", request) or {}).get("item")):
             return None
         mtime = datetime.fromisoformat(item["ModTime"])
         return Stat(
@@ -289,7 +289,6 @@ class Rclone:
 
     def delete_files(self, remote: str, paths: Iterable[str]) -> None:
         """Deletes those that exist. In a folder, the folders that this leaves empty go too."""
-        what = f"delete in {remote}"
         for some in _in_batches(paths):
             if self.is_a_folder:
                 for path in some:
@@ -298,9 +297,14 @@ class Rclone:
                         for folder in Path(path).parents[:-1]:
                             Path(remote, folder).rmdir()
             elif len(some) < _FILES_WORTH_A_COMMAND:
-                side_by_side(lambda path: self._call_on(what, f"{remote}/{path}", "operations/deletefile", {}), some)
+                side_by_side(self.delete_object, (f"{remote}/{path}" for path in some))
             else:
-                self.run(what, ["delete", "--checkers=16", "--files-from-raw", "-", remote], _listing(some))
+                command = ["delete", "--checkers=16", "--files-from-raw", "-", remote]
+                self.run(f"delete in {remote}", command, _listing(some))
+
+    def delete_object(self, remote: str) -> bool:
+        """In a bucket. Returns whether it was there."""
+        return self._call_on(f"delete {remote}", remote, "operations/deletefile", {}) is not None
 
     def purge(self, remote: str) -> None:
         if self.is_a_folder:
