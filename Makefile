@@ -7,7 +7,7 @@ LONG_MODEL := MAYFLY_MODEL_EXAMPLES=500
 QUICK_SUITES := tests/unit/ tests/integration/ tests/e2e/
 SUITES := $(QUICK_SUITES) $(filter-out $(QUICK_SUITES) tests/real_cloud/,$(sort $(dir $(wildcard tests/*/test_*.py))))
 
-.PHONY: demo ui test test-unit test-slice test-all test-integration test-e2e test-team test-targets test-recovery test-upgrade test-frameworks test-faults test-cloud test-install lint setup emulators bench bench-speed bench-losses bench-team bench-recovery requirements check-python check-machine
+.PHONY: demo ui test test-unit test-slice test-all test-integration test-e2e test-team test-targets test-recovery test-upgrade test-frameworks test-faults test-cloud test-install lint setup emulators bench bench-speed bench-losses bench-team bench-recovery bench-storage requirements check-python check-machine
 .NOTPARALLEL:
 
 demo: check-machine $(INSTALLED)
@@ -73,7 +73,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: bench-speed bench-losses bench-team bench-recovery
+bench: bench-speed bench-losses bench-team bench-recovery bench-storage
 
 bench-speed: setup
 	$(BIN)/python -m benchmarks.idle
@@ -90,8 +90,14 @@ bench-team: setup
 	$(BIN)/python -m benchmarks.team
 
 bench-recovery: setup
-	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.node_loss
 	$(BIN)/python -m benchmarks.recovery
+
+# GIB is the size of the large file, and takes three times as much disk.
+bench-storage: setup emulators
+	$(BIN)/python -m benchmarks.large_files $(GIB)
+	$(BIN)/python -m benchmarks.saving
+	$(BIN)/python -m benchmarks.logs
 
 check-python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+import psutil
+
 from mayfly import processes
 from mayfly.job.bucket import Bucket
 from mayfly.storage.rclone import Remote
 from mayfly.storage.remotes import remote_of
 from mayfly.toolchain import RCLONE
 from tests.standins.emulators.stores import S3Store
+from tests.support import wait_for
 
 
 def remote_for(connection: dict[str, Any], url: str = S3Store.url) -> Remote:
@@ -27,7 +30,8 @@ def s3_server() -> Iterator[S3Store]:
         serve = [str(RCLONE.path()), "--config=", "serve", "s3", "--quiet", f"--addr=127.0.0.1:{store.port}", keys]
         with subprocess.Popen([*serve, ":memory:"], stderr=subprocess.DEVNULL) as server:
             try:
-                store.create_bucket()  # which tries again until the server is up
+                wait_for(lambda: psutil.Process(server.pid).net_connections(), "the S3 server", 30)
+                store.create_bucket()
                 yield store
             finally:
                 server.kill()

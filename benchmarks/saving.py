@@ -1,4 +1,4 @@
-"""`make bench-recovery`: a rank's uploads beside a bare `rclone copy` of the same files to the same store."""
+"""A rank's uploads beside a bare `rclone copy` of the same files to the same store."""
 
 import os
 import shutil
