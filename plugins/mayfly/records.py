@@ -96,6 +96,7 @@ class Record(BaseModel):
     def parse(cls, text: str | bytes, origin: object) -> Self:
         try:
             data = json.loads(text)
+            del text  # a receipt's can be long
             if data["version"] > cls.newest_version():
                 raise RecordError(f"{origin} is in format {data['version']}, from a newer Mayfly. Upgrade to read it.")
             cls._after_reading(data)

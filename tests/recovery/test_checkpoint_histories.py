@@ -38,6 +38,10 @@ class UnsteadyRclone(Rclone):
         self.before(["cat", remote])
         return super().read_all(remote, **options)
 
+    def read_each(self, remote, **options):
+        self.before(["cat", remote])
+        return super().read_each(remote, **options)
+
 
 def refuse(_):
     raise StorageError("the store is down")

@@ -76,7 +76,7 @@ class LocalRclone(Rclone):
         Path(destination).parent.mkdir(parents=True, exist_ok=True)
         Path(destination).write_bytes(Path(source).read_bytes())
 
-    def copy_files(self, folder, paths, remote):
+    def copy_files(self, folder, paths, remote, **_):
         self.before(["--copy-links", remote])
         self.fetch_files(folder, paths, remote)
 

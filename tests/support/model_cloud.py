@@ -158,8 +158,11 @@ class Storage:
         named = {path.removeprefix(f"{folder}/"): content for path, content in self._files.items()}
         return {name: content for name, content in named.items() if "/" not in name and fnmatch(name, pattern)}
 
-    def children(self, _):
-        return []
+    def read_each(self, folder, **options):
+        return [(name, [content]) for name, content in self.read_all(folder, **options).items()]
+
+    def children(self, folder):
+        return list(self.read_all(folder, pattern="*"))
 
     def inspect(self, folder, paths):
         return []  # no rank leaves any artifacts
@@ -170,7 +173,7 @@ class Storage:
 
     def write(self, path, content):
         effect()
-        self._files[path] = content
+        self._files[path] = content if isinstance(content, bytes) else b"".join(content)
 
     def move(self, folder, destination):
         effect()

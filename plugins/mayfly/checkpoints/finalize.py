@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -35,7 +34,7 @@ class RunCheckpoints:
     def snapshots(self) -> list[Snapshot]:
         """Returns them newest first, with the one that `commit_pending` would add. It writes nothing."""
         stored = self.store.snapshots(_complain) or V1Store(self.store).snapshots(_complain)
-        pending = self._pending(stored, self.store.parts(self.attempt, self.size, _complain))
+        pending = self._pending(stored, self.store.parts(self.attempt, self.size, _complain, stored))
         return [pending.snapshot, *stored] if pending and pending.has_changes else stored
 
     def commit_pending(self) -> list[Snapshot]:
@@ -45,7 +44,8 @@ class RunCheckpoints:
         It can be repeated. It deletes nothing, since the newest save may yet prove damaged. A conflict is raised once
         the rest is recorded.
         """
-        stored, parts = self.store.snapshots(_complain), self.store.parts(self.attempt, self.size, _complain)
+        stored = self.store.snapshots(_complain)
+        parts = self.store.parts(self.attempt, self.size, _complain, stored)
         if not parts and not any(each.entries and not _is_from_v1(each) for each in stored):
             return self._commit_v1(stored)
         if pending := self._pending(stored, parts):
@@ -75,9 +75,10 @@ class RunCheckpoints:
         """Moves what is kept to checkpoints/PATH. Call only once no pod is left, so that none can write over it."""
         if {UPLOADS, V1_UPLOADS}.isdisjoint(self.store.rclone.children(self.store.root) or ()):
             return
-        with suppress(ConflictError):  # `collect` has said so
-            self.commit_pending()
-        snapshots = self.store.snapshots()
+        try:
+            snapshots = self.commit_pending()
+        except ConflictError:  # `collect` has said so
+            snapshots = self.store.snapshots()
         newest, rclone, root = snapshots[0] if snapshots else no_snapshot(), self.store.rclone, self.store.root
         files, loose_ends = plain_files(newest.entries)
         for link in loose_ends:
@@ -87,7 +88,7 @@ class RunCheckpoints:
         files += self._unproven(newest)
         joining.join(rclone, {f"{root}/{each.stored_at}" for each in files if each.pieces_sha256})
         copy_files(self.store, [each for each in files if each.stored_as], root)
-        rclone.transfer("move", [(f"{root}/{e.stored_at}", f"{root}/{e.path}") for e in files if not e.stored_as])
+        rclone.transfer("move", ((f"{root}/{e.stored_at}", f"{root}/{e.path}") for e in files if not e.stored_as))
         V1Store(self.store).publish_the_unproven(self.attempt, self.size, _complain)
         V1Store(self.store).forget()
         self._keep_only(snapshots[: 1 if ended_well else self.rules.snapshots], snapshots)
@@ -153,7 +154,7 @@ class RunCheckpoints:
         """Returns what the script left closed, with no sign that it is complete, where it takes no other's place."""
         taken = {each for entry in newest.entries for each in names.lineage(entry.path)}
         unproven: dict[str, Entry] = {}
-        for rank, part in self.store.parts(self.attempt, self.size).items():
+        for rank, part in self.store.parts(self.attempt, self.size, known=[newest]).items():
             agreed = newest.agreed_in(self.attempt).get(rank, {})
             later = [
                 each for each in part.layers if each.stream and each.cut > getattr(agreed.get(each.stream), "id", 0)

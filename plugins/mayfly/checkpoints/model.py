@@ -1,8 +1,10 @@
 """What is stored about a snapshot, and what the ranks tell each other on the way to one."""
 
+import codecs
 import hashlib
 import json
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache
@@ -16,6 +18,8 @@ MAIN_STREAM = "main"
 SECONDS_OF_ONE_SAVE = 10  # what two ranks write within this time, they may have written together
 _ENTRIES_AT_ONCE = 1000
 _OF_AN_ENTRY = {"path", "attempt", "rank", "at", "save"}
+_BEGINS_AN_ENTRY = '{"path":"'  # or a removal. Within a text its quotes would be escaped.
+_TAKEN_OUT = json.dumps({"\0": 0})
 
 Position = tuple[int, float]  # the attempt, and the time in it
 Choice = dict[int, dict[str, "CutSummary"]]  # by rank and stream
@@ -52,9 +56,30 @@ def json_pieces(record: object) -> Iterator[bytes]:
         yield to_json(record)
 
 
-def from_json(text: str) -> Any:
-    """Makes each entry as it is read: as dictionaries, 100,000 of them would take a sidecar's memory."""
-    return json.loads(text, object_hook=lambda each: Entry.of(each) if each.keys() >= _OF_AN_ENTRY else each)
+def from_json(chunks: Iterable[bytes], known: Iterable["Entry"] = ()) -> Any:
+    """
+    Makes each entry as it is read, and takes a known one in place of its equal. The text of 100,000 entries, or a
+    second copy of them, would take more memory than they do.
+    """
+    by_path, objects, around, text = {each.path: each for each in known}, deque[Any](), list[str](), ""
+
+    def make(values: dict[str, Any]) -> Any:
+        if not values.keys() >= _OF_AN_ENTRY:
+            return values
+        entry = Entry.of(values)
+        return same if (same := by_path.get(entry.path)) == entry else entry
+
+    decoder = json.JSONDecoder(object_hook=make)
+    for chunk in codecs.iterdecode(chunks, "utf-8"):
+        text, done = text + chunk, 0
+        last = text.rfind(_BEGINS_AN_ENTRY)  # which alone may be cut short
+        while 0 <= (start := text.find(_BEGINS_AN_ENTRY, done)) < last:
+            around += text[done:start], _TAKEN_OUT
+            made, done = decoder.raw_decode(text, start)
+            objects.append(made)
+        text = text[done:]
+    rest = "".join([*around, text])
+    return json.loads(rest, object_hook=lambda each: objects.popleft() if "\0" in each and objects else make(each))
 
 
 def _without_defaults(record: Any) -> dict[str, Any]:

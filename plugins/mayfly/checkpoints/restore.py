@@ -12,7 +12,7 @@ from mayfly.checkpoints.model import Entry, Layer, Removal, Snapshot, fingerprin
 from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import CheckpointStore, Complaint
 from mayfly.errors import MayflyError
-from mayfly.storage import trees
+from mayfly.storage import checksums, trees
 
 _NOTE = ".restored.json"
 _SECONDS_BETWEEN_RANKS = 5
@@ -36,7 +36,7 @@ class Restored:
     def read(cls, results: Path) -> Self:
         if not (results / _NOTE).exists():
             return cls()
-        values = from_json((results / _NOTE).read_text())
+        values = from_json(checksums.read(results / _NOTE))
         entries = [Entry.of(each) for each in values["entries"]]
         return cls(entries, Layer.of(values["repairs"]), values["titles"], values.get("fingerprint", ""))
 

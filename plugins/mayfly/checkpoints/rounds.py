@@ -146,7 +146,8 @@ class Coordinator:
             self._rest(failed=not self._record({rank: each.inventory for rank, each in ranks.items()}))
 
     def _record(self, inventories: Mapping[int, Inventory]) -> bool:
-        previous, parts = self._previous(), self.store.parts(self.attempt, len(inventories))
+        previous = self._previous()
+        parts = self.store.parts(self.attempt, len(inventories), known=[previous])
         agreed = previous.agreed_in(self.attempt)
         for rank, cuts in self._choice.items():
             stored = {cut.id for cut in parts[rank].inventory.cuts if cut.state != "open"} if rank in parts else set()

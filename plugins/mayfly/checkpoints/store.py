@@ -34,11 +34,11 @@ class CheckpointStore:
 
     def snapshots(self, complain: Complaint = lambda _: None) -> list[Snapshot]:
         """Returns those of this format, the newest first."""
-        found, texts = [], self.rclone.read_all(self.layout.checkpoint_index, pattern="snapshot-*.json")
-        for name in list(texts):
+        found: list[Snapshot] = []
+        for name, text in self.rclone.read_each(self.layout.checkpoint_index, pattern="snapshot-*.json"):
             place = f"{self.layout.checkpoint_index}/{name}"
             try:
-                if (values := from_json(texts.pop(name).decode()))["version"] > FORMAT:
+                if (values := from_json(text, found[-1].entries if found else ()))["version"] > FORMAT:
                     complain(f"{place} is from a newer Mayfly. Upgrade to read it.")
                     continue
                 snapshot = Snapshot.of(values)
@@ -63,19 +63,23 @@ class CheckpointStore:
         place = self._idle_parts(attempt) if is_idle else self._parts(attempt)
         self.rclone.write(f"{place}/rank-{rank}.json", json_pieces(part))
 
-    def parts(self, attempt: int, size: int, complain: Complaint = lambda _: None) -> dict[int, Part]:
-        found, texts = {}, self.rclone.read_all(self._parts(attempt), are_changing=True)
-        if texts and len(texts) < size:
-            texts = self.rclone.read_all(self._idle_parts(attempt), are_changing=True) | texts
-        for name in list(texts):
-            try:
-                part = Part.of(from_json(texts.pop(name).decode()))
-                _check([entry for layer in part.layers for entry in layer.entries if entry.is_stored])
-                _check(part.repairs.entries)
-                _check_paths(each.moved_to for layer in part.layers for each in layer.removals if each.moved_to)
-                found[int(name.removeprefix("rank-").removesuffix(".json"))] = part
-            except _MALFORMED:
-                complain(f"{self._parts(attempt)}/{name} is damaged, so that rank's last save does not count.")
+    def parts(
+        self, attempt: int, size: int, complain: Complaint = lambda _: None, known: Sequence[Snapshot] = ()
+    ) -> dict[int, Part]:
+        """They share their entries with the newest of the `known` snapshots."""
+        found, seen = {}, set[str]()
+        for folder in (self._parts(attempt), self._idle_parts(attempt)):
+            for name, text in self.rclone.read_each(folder, are_changing=True):
+                if name in seen:
+                    continue
+                seen.add(name)
+                try:
+                    rank = int(name.removeprefix("rank-").removesuffix(".json"))
+                    found[rank] = _checked(Part.of(from_json(text, known[0].entries if known else ())))
+                except _MALFORMED:
+                    complain(f"{folder}/{name} is damaged, so that rank's last save does not count.")
+            if not seen or len(seen) >= size:
+                break
         return found
 
     def collect_garbage(
@@ -125,6 +129,13 @@ class CheckpointStore:
 
 def upload_folder(attempt: int, name: str) -> str:
     return f"{UPLOADS}/attempt-{attempt}/{name}"
+
+
+def _checked(part: Part) -> Part:
+    _check([entry for layer in part.layers for entry in layer.entries if entry.is_stored])
+    _check(part.repairs.entries)
+    _check_paths(each.moved_to for layer in part.layers for each in layer.removals if each.moved_to)
+    return part
 
 
 def _check(entries: Sequence[Entry]) -> None:

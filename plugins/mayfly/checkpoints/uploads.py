@@ -9,7 +9,7 @@ from typing import Any, Self
 from mayfly.checkpoints import names
 from mayfly.checkpoints.model import Entry, Part, from_json, json_pieces
 from mayfly.checkpoints.store import CheckpointStore
-from mayfly.storage import trees
+from mayfly.storage import checksums, trees
 from mayfly.storage.checksums import File
 
 # A reaper of the release that wrote format 1 reads checkpoints.json from fetched results, and deletes them if it is
@@ -57,7 +57,7 @@ class LastUpload:
     def read(cls, results: Path) -> Self | None:
         if not (results / _LAST_UPLOAD).is_file():
             return None
-        values: dict[str, Any] = from_json((results / _LAST_UPLOAD).read_text())
+        values: dict[str, Any] = from_json(checksums.read(results / _LAST_UPLOAD))
         return cls(Part.of(values["part"]), [Batch(**each) for each in values["batches"]], values["needs"])
 
     def write(self, results: Path) -> None:

@@ -62,19 +62,17 @@ def collect_if_nobody_has(run: str, raise_if_stopped: Callable[[], None]) -> Non
 
 
 def _collect(lease: Lease, raise_if_stopped: Callable[[], None]) -> None:
-    receipts = {}
+    done: set[int] = set()
     if lease.completed("train"):
         with suppress(MayflyError):  # storage that fails must not keep the pods' files from being rescued
-            receipts = _receipts(lease)
-    if "train" in lease.phases and len(receipts) < lease.job.num_nodes:
-        rescue.empty_the_pods(lease, receipts, raise_if_stopped)
+            storage = RunFiles(lease)
+            done = manifest.ranks_with_a_receipt(storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)
+    if "train" in lease.phases and len(done) < lease.job.num_nodes:
+        rescue.empty_the_pods(lease, done, raise_if_stopped)
         rescue.store_what_was_fetched(lease, _patience(lease), raise_if_stopped)
-        receipts = {}
     storage = RunFiles(lease)
     is_up = partial(rescue.store_is_up, storage)
-    checksum, faults = through_an_outage(
-        lambda: _verify(lease, receipts or _receipts(lease)), _patience(lease), raise_if_stopped, is_up
-    )
+    checksum, faults = through_an_outage(partial(_verify, lease), _patience(lease), raise_if_stopped, is_up)
     if checksum:
         with LeaseStore().edit(lease.run) as stored:
             stored.manifest_sha256 = checksum
@@ -87,17 +85,15 @@ def _patience(lease: Lease) -> float:
     return min(_SECONDS_OF_AN_OUTAGE, (lease.limits.destroy - now()).total_seconds() / 2)
 
 
-def _receipts(lease: Lease) -> dict[int, manifest.Receipt]:
-    storage = RunFiles(lease)
-    return manifest.read_receipts(storage.rclone, storage.layout, lease.attempt, lease.job.num_nodes)
-
-
-def _verify(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> tuple[str | None, list[str]]:
+def _verify(lease: Lease) -> tuple[str | None, list[str]]:
     """Returns the checksum of the manifest, if there is anything to list, and what is wrong with the artifacts."""
     storage, job = RunFiles(lease), lease.job
     checkpoints = checkpoints_of(lease, storage)
     if snapshots := checkpoints.commit_pending() if "train" in lease.phases else []:
         checkpoints.verify(snapshots[0])
+    has_checkpoints = bool(snapshots and snapshots[0].entries)
+    del snapshots[bool(job.artifacts_from_checkpoints) :]  # the receipts may need their memory
+    receipts = manifest.read_receipts(storage.rclone, storage.layout, lease.attempt, job.num_nodes)
     missing = sorted(set(range(job.num_nodes)) - set(receipts))
     if missing and lease.completed("train"):
         raise StorageError(
@@ -109,8 +105,10 @@ def _verify(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> tuple[str
         return None, []
     verified = manifest.verify(storage.rclone, storage.layout, receipts)
     faults = [*_cut_off_artifacts(lease, receipts), *add_to_the_artifacts(checkpoints, snapshots, verified)]
-    text = verified.to_json().encode()
-    storage.rclone.write(storage.layout.manifest, text)
+    checksum = hashlib.sha256()
+    for piece in verified.json_pieces():
+        checksum.update(piece)
+    storage.rclone.write(storage.layout.manifest, verified.json_pieces())
     for rank, receipt in receipts.items():
         rescue.warn_of_skipped(rank, receipt.skipped)
         for path, why in receipt.not_stored.items():
@@ -123,9 +121,9 @@ def _verify(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> tuple[str
     if not verified.files and not faults and lease.completed("train"):
         log.warning(
             "%s",
-            manifest.no_artifacts(lease.run, storage.layout, has_checkpoints=bool(snapshots and snapshots[0].entries)),
+            manifest.no_artifacts(lease.run, storage.layout, has_checkpoints=has_checkpoints),
         )
-    return hashlib.sha256(text).hexdigest(), faults
+    return checksum.hexdigest(), faults
 
 
 def _cut_off_artifacts(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> list[str]:

@@ -1,9 +1,10 @@
 """Checks the stored files against the ranks' receipts, and lists the artifacts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import NotRequired
 
-from pydantic import BaseModel
+from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from mayfly.errors import StorageError
@@ -13,8 +14,11 @@ from mayfly.storage.layout import RunLayout
 from mayfly.storage.rclone import Rclone
 from mayfly.storage.upload import KINDS, RECEIPT_WITH_LARGE_FILES
 
+_ENTRIES_AT_ONCE = 1000
 
-class ManifestEntry(BaseModel):
+
+@dataclass(frozen=True, slots=True)  # a model would take ten times the memory
+class ManifestEntry:
     path: str
     size: int
     sha256: str
@@ -22,6 +26,15 @@ class ManifestEntry(BaseModel):
 
 class Manifest(Record):
     files: list[ManifestEntry]
+
+    def json_pieces(self) -> Iterator[bytes]:
+        """Yields `to_json` a little at a time."""
+        head, _, tail = Manifest(files=[]).to_json().encode().partition(b"[]")
+        yield head + b"["
+        for start in range(0, len(self.files), _ENTRIES_AT_ONCE):
+            some = to_json(self.files[start : start + _ENTRIES_AT_ONCE], indent=2)[1:-2]
+            yield b"," * bool(start) + some.replace(b"\n", b"\n  ")
+        yield b"\n  " * bool(self.files) + b"]" + tail
 
 
 class WholeFile(TypedDict):
@@ -63,11 +76,16 @@ def no_artifacts(run: str, layout: RunLayout, *, has_checkpoints: bool) -> str:
     )
 
 
+def ranks_with_a_receipt(rclone: Rclone, layout: RunLayout, attempt: int, ranks: int) -> set[int]:
+    names = set(rclone.children(layout.attempts_transit(attempt)) or ())
+    return {rank for rank in range(ranks) if layout.receipt(attempt, rank).rpartition("/")[2] in names}
+
+
 def read_receipts(rclone: Rclone, layout: RunLayout, attempt: int, ranks: int) -> dict[int, Receipt]:
     paths = {rank: layout.receipt(attempt, rank) for rank in range(ranks)}
-    texts = rclone.read_all(layout.attempts_transit(attempt))  # one process, however many ranks
-    found = {rank: texts.get(path.rpartition("/")[2]) for rank, path in paths.items()}
-    return {rank: Receipt.parse(text, paths[rank]) for rank, text in found.items() if text}
+    texts = rclone.read_all(layout.attempts_transit(attempt))
+    names = {rank: name for rank, path in paths.items() if texts.get(name := path.rpartition("/")[2])}
+    return {rank: Receipt.parse(texts.pop(name), paths[rank]) for rank, name in names.items()}
 
 
 def verify(rclone: Rclone, layout: RunLayout, receipts: Mapping[int, Receipt]) -> Manifest:
@@ -86,10 +104,10 @@ def verify(rclone: Rclone, layout: RunLayout, receipts: Mapping[int, Receipt]) -
 
 
 def _merge(kind: str, receipts: Mapping[int, Receipt]) -> list[ReceiptEntry]:
-    merged: dict[str, tuple[int, ReceiptEntry]] = {}
+    merged: dict[str, ReceiptEntry] = {}
     for rank, receipt in receipts.items():
         for entry in getattr(receipt, kind):
-            first_rank, first = merged.setdefault(entry["path"], (rank, entry))
-            if first["sha256"] != entry["sha256"]:
+            if (first := merged.setdefault(entry["path"], entry))["sha256"] != entry["sha256"]:
+                first_rank = next(number for number, each in receipts.items() if first in getattr(each, kind))
                 raise trees.conflict((first_rank, rank), f"{kind}/{entry['path']}")
-    return [entry for _, entry in merged.values()]
+    return list(merged.values())

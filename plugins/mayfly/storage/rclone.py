@@ -1,5 +1,6 @@
 """The few things that Mayfly asks of rclone. It never syncs: from an empty pod, that would erase the run."""
 
+import io
 import json
 import os
 import secrets
@@ -32,6 +33,7 @@ _PICTURES = {code: 0x2400 + code for code in range(1, 32)} | {0x7F: 0x2421}
 _CONTROLS = {picture: code for code, picture in _PICTURES.items()}
 _LISTED = ("--no-traverse", "--files-from-raw", "-")
 _MANY_FILES = ("--transfers=16", "--checkers=16", "--buffer-size=4M", "--max-buffer-memory=160M")
+_TO_A_FOLDER = ("--ignore-checksum", "--no-check-dest", "--local-no-preallocate", "--buffer-size=0")
 _OVERWRITE = {"NoCheckDest": True, "IgnoreTimes": True}
 _LONGEST_ARGUMENT = 100_000  # of the 128 KiB that Linux allows
 _FILES_WORTH_A_COMMAND = 100
@@ -125,10 +127,11 @@ class Rclone:
         """Uploads a stream to a bucket, for a caller that checks it. It is tried once."""
         self._request(f"copy to {remote}", remote).send(self._root_and_path(remote)[1], chunks)
 
-    def copy_files(self, folder: Path, paths: Iterable[str], remote: str) -> None:
+    def copy_files(self, folder: Path, paths: Iterable[str], remote: str, *, is_shared: bool = True) -> None:
         """Links are followed. In a bucket rclone checks each file's MD5; a folder is cheaper to check afterwards."""
         flags = ["--checksum", "--copy-links", *_MANY_FILES, *_LISTED]
-        flags += [] if self.remote else ["--ignore-checksum"]
+        if self.is_a_folder:
+            flags += [*_TO_A_FOLDER, *["--inplace"] * (not is_shared)]
         for some in _in_batches(paths):
             self.run(f"copy to {remote}", ["copy", *flags, str(folder), remote], _listing(some))
 
@@ -154,10 +157,12 @@ class Rclone:
 
     def move(self, remote: str, destination: str, paths: Iterable[str] | None = None) -> None:
         """All its files, or those of `paths` that exist."""
-        if self.is_a_folder and not os.path.lexists(remote):  # which rclone does not report as "not found"
-            return
         if paths is None:  # without a list, rclone refuses to move a folder's content into its own parent
             paths = self.files(remote, at_any_depth=True)
+        if self.is_a_folder:
+            for path in paths:
+                _unless_missing(partial(_rename, Path(destination, path)), Path(remote, path), "move")
+            return
         if self._is_within_azure(remote, destination):
             self._relocate("move", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
             return
@@ -227,6 +232,20 @@ class Rclone:
         found = [name for name in self.files(remote) if fnmatchcase(name, pattern)]
         texts = side_by_side(lambda name: self.read(f"{remote}/{name}", is_changing=are_changing), found)
         return {name: text for name, text in zip(found, texts, strict=True) if text is not None}
+
+    def read_each(
+        self, remote: str, *, pattern: str = "*.json", are_changing: bool = False
+    ) -> Iterator[tuple[str, Iterable[bytes]]]:
+        """As `read_all`, for files that may be too long to hold beside what is made of them."""
+        if not self.is_a_folder:
+            texts = self.read_all(remote, pattern=pattern, are_changing=are_changing)
+            for name in sorted(texts):
+                yield name, iter(partial(io.BytesIO(texts.pop(name)).read, _CHUNK), b"")
+            return
+        for name in sorted(each for each in self.children(remote) or () if fnmatchcase(each, pattern)):
+            if file := _unless_missing(lambda path: path.open("rb"), Path(remote, name)):
+                with file:
+                    yield name, iter(partial(_reading, file.read, file.name, _CHUNK), b"")
 
     @property
     def is_a_folder(self) -> bool:
@@ -379,6 +398,12 @@ def _reading(read: Callable[[int], bytes], path: str, count: int) -> bytes:
         return read(count)
     except OSError as error:
         raise StorageError(f"could not read {path}: {error.strerror}") from error
+
+
+def _rename(destination: Path, source: Path) -> None:
+    source.lstat()  # so that a missing file makes no folder
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(destination)
 
 
 def _in_batches(paths: Iterable[str]) -> Iterator[list[str]]:

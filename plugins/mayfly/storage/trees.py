@@ -58,7 +58,7 @@ def store(
     with threads(1) as beside:
         measuring = beside.submit(checksums.measure, folder, storable, needs_sha256, given_up)
         try:
-            _copy(rclone, folder, storable, layout, remote)
+            _copy(rclone, folder, storable, layout, remote, is_shared)
         except BaseException:
             given_up.set()
             raise
@@ -71,7 +71,7 @@ def store(
     return files
 
 
-def _copy(rclone: Rclone, folder: Path, paths: Sequence[str], layout: RunLayout, remote: str) -> None:
+def _copy(rclone: Rclone, folder: Path, paths: Sequence[str], layout: RunLayout, remote: str, is_shared: bool) -> None:
     sizes = ((path, os.stat(f"{folder}/{path}").st_size) for path in paths)  # noqa: PTH116
     in_parts = {path: size for path, size in sizes if size > unfinished.SMALLEST_IN_PARTS}
     large = {path: size for path, size in in_parts.items() if size > LARGE}
@@ -81,7 +81,7 @@ def _copy(rclone: Rclone, folder: Path, paths: Sequence[str], layout: RunLayout,
         if kind and len(paths) <= _FEW and not in_parts:  # a new rclone would take longer to connect than to send them
             side_by_side(lambda path: rclone.copy_file((folder / path).resolve(), f"{remote}/{path}"), paths)
         else:
-            rclone.copy_files(folder, (path for path in paths if path not in large), remote)
+            rclone.copy_files(folder, (path for path in paths if path not in large), remote, is_shared=is_shared)
         large_files.upload(rclone, folder, large, remote)
 
 
