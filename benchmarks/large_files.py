@@ -111,7 +111,7 @@ def through_slow_connections(scheme: str) -> None:
         rclone.purge(store.root)
         took["artifact up"] = seconds_of(partial(save_rank, rclone, results, layout, 1, 0))
         [entry] = manifest.verify(rclone, layout, manifest.read_receipts(rclone, layout, 1, 1)).files
-        joining.finish_uploads(rclone, layout)
+        joining.join_the_artifacts(rclone, layout)
         (folder := Path(scratch, "download")).mkdir()
         small = partial(rclone.fetch_files, artifacts)
         download = Download(rclone, small, lambda path: f"{artifacts}/{path}", artifacts, folder, ".scratch")

@@ -26,7 +26,7 @@ SCRIPT = f"""
 import json, os, time
 with open(os.environ["MAYFLY_OUTPUT_DIR"] + "/metrics.jsonl", "w") as file:
     for step in range({METRIC_LINES}):
-        file.write(json.dumps(dict(step=step, loss=1 / (1 + step), accuracy=step / {METRIC_LINES})) + "\\n")
+        file.write(json.dumps(dict(step=step, loss=1 / (1 + step), accuracy=(step + 1) / {METRIC_LINES})) + "\\n")
 began = time.monotonic()
 for line in range(60_000):
     time.sleep(max(0, began + line / 1000 - time.monotonic()))
@@ -66,7 +66,7 @@ def time_a_refresh(project: Project, run: str) -> None:
         token = web.post("/auth/token", json={"username": "admin", "password": password}).json()["access_token"]
         web.headers["Authorization"] = f"Bearer {token}"
         page = f"/mayfly/runs/{run}"
-        wait_for(lambda: "999999" in web.get(f"{page}/curves").text.replace(",", ""), "the last metrics", pause=1)
+        wait_for(lambda: "accuracy <b>1</b>" in web.get(f"{page}/curves").text, "the last metrics", pause=1)
         ways = {
             "Airflow's list of runs": ["/api/v2/dags/~/dagRuns"],
             "a refresh": [page, f"{page}/curves", f"{page}/log"],

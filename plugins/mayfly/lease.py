@@ -14,6 +14,8 @@ from mayfly.job.units import Duration
 from mayfly.records import Json, NewField, NewValue, Reading, Record, now
 
 INSTALLATION_LABEL, RUN_LABEL, DEADLINE_LABEL = "mayfly-installation", "mayfly-run", "mayfly-deadline"
+# Before a manifest's checksum. A Mayfly that cannot join pieces then finds it wrong, and does not call the run green.
+_IN_PIECES = "in pieces: "
 _UNTIL_A_DEAD_NODE_IS_TAINTED = timedelta(seconds=90)
 
 
@@ -154,6 +156,7 @@ class GateCheck(BaseModel):
 class Lease(Record):
     # An older reaper leaves the cluster of a newer lease alone, so raise a version here only as a last resort.
     additions = (
+        NewField(path="awaits_a_join", default=False, version=6),
         NewField(path="job.stop_grace", default="30s", version=6),
         NewField(path="job.artifacts_from_checkpoints", default=[], version=6, decides_outcome=True),
         NewValue(path="job.keep_checkpoints", value="all", substitute=1000, version=6),
@@ -175,6 +178,7 @@ class Lease(Record):
     workdir_sha256: str | None = None
     inputs: dict[str, Input] = {}  # by the keys of `file_mounts`
     manifest_sha256: str | None = None
+    awaits_a_join: bool = False  # some artifacts are still in pieces
     metrics: dict[str, Reading] = {}  # the last value of each
     gate: list[GateCheck] = []
     cancelled: str | None = None  # why, when somebody asked the run to stop
@@ -190,10 +194,14 @@ class Lease(Record):
     @classmethod
     def _before_writing(cls, data: Json) -> None:
         newer_keys.set_aside(data, cls.additions)
+        if data.pop("awaits_a_join", False):
+            data["manifest_sha256"] = _IN_PIECES + data["manifest_sha256"]
 
     @classmethod
     def _after_reading(cls, data: Json) -> None:
         newer_keys.put_back(data, cast(type[Job], cls.model_fields["job"].annotation))
+        if str(data.get("manifest_sha256")).startswith(_IN_PIECES):
+            data |= {"manifest_sha256": data["manifest_sha256"].removeprefix(_IN_PIECES), "awaits_a_join": True}
 
     def has_ended(self, phase: str) -> bool:
         return phase in self.phases and self.phases[phase].ended is not None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import random
 import threading
 from contextlib import ExitStack
@@ -98,6 +99,12 @@ class Run:
 
     def save(self, rank=0, content=WEIGHTS):
         save_rank(self.storage.rclone, self.results(rank, content), self.storage.layout, 1, rank)
+
+    def store_unasked(self, content, mtime=2e9):
+        """As a pod of an earlier attempt might."""
+        os.utime((folder := self.results(9, content) / "artifacts") / NAME, (mtime, mtime))
+        layout = self.storage.layout
+        trees.store(self.storage.rclone, folder, [NAME], layout, layout.tree("artifacts"), is_shared=True)
 
     def gang(self, **options):
         return Gang(self._results, store=CheckpointStore(self.storage.rclone, self.storage.layout), **options)
@@ -275,7 +282,7 @@ def _store_two_pieces_at_a_time(rclone, source, layout):
         patch.setattr("mayfly.storage.rclone.STREAMS", 2)
         patch.setattr(pieces, "STREAMS", 2)
         patch.setitem(rclone.remote.options, "upload_concurrency", "2")
-        trees.store(rclone, source, [NAME], layout, layout.tree("artifacts"))
+        trees.store(rclone, source, [NAME], layout, layout.tree("artifacts"), is_shared=True)
 
 
 @on("gs")
@@ -318,10 +325,14 @@ def test_a_large_checkpoint_comes_back_is_pruned_resumed_and_kept_as_a_plain_fil
 
 
 @on("folder")
-def test_a_checkpoint_that_will_be_an_artifact_gets_its_whole_sha256_on_its_node(store, tmp_path):
-    save_checkpoint(gang := Run(store, tmp_path).gang(globs=["*.bin"]), "best.bin")
+@pytest.mark.parametrize("name", ["best.bin", "step-1.pt"])
+def test_a_checkpoint_that_will_be_an_artifact_gets_its_whole_sha256_on_its_node(store, tmp_path, name):
+    gang = Run(store, tmp_path).gang(globs=["*.bin"])
+    if name != "best.bin":
+        (gang.first.results / "checkpoints/best.bin").symlink_to(name)
+    save_checkpoint(gang, name)
 
-    assert [each.sha256 for each in gang.store.snapshots()[0].entries] == [SHA256]
+    assert [each.sha256 for each in gang.store.snapshots()[0].entries if not each.link] == [SHA256]
 
 
 @on("folder", *SCHEMES)
@@ -372,7 +383,90 @@ def test_more_pieces_than_one_request_may_name_are_joined_in_order(store, tmp_pa
 
 
 @on("gs")
+@pytest.mark.parametrize("content", [WEIGHTS, b"small"], ids=["large", "small"])
+def test_an_upload_that_collect_has_not_checked_is_never_joined(store, tmp_path, content):
+    run = Run(store, tmp_path)
+    run.save(0, content)
+    run.collect()
+    run.store_unasked(WEIGHTS[::-1])
+
+    assert run.decide().outcome == "success"
+
+    assert (run.sha256_of(f"artifacts/{NAME}"), store.unfinished()) == (hashlib.sha256(content).hexdigest(), [])
+
+
+@on("s3", "az")
+def test_another_file_of_the_same_size_and_time_does_not_pass_for_the_upload(store, tmp_path):
+    run = Run(store, tmp_path)
+    os.utime(run.results() / "artifacts" / NAME, (1e9, 1e9))
+    run.store_unasked(WEIGHTS[::-1], mtime=1e9)
+    large_files._begun.clear()  # it was another process
+
+    run.save()
+
+    assert run.sha256_of(f"artifacts/{NAME}") == SHA256
+
+
+@on("gs")
+def test_a_checkpoint_that_cannot_be_joined_leaves_the_run_green_and_can_be_fetched(store, tmp_path, through, mayfly):
+    through(lambda _, url: 403 if "compose" in url and "checkpoints" in url else None)
+    run = Run(store, tmp_path)
+    save_checkpoint(run.gang(), "step-1.bin")
+    assert run.paths(".mayfly-unfinished") == [], "a restart would read one note for each save"
+    run.save(content=b"small")
+    run.collect()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(joining, "_SECONDS_OF_AN_OUTAGE", 0)
+        assert run.decide().outcome == "success"
+
+    mayfly("download", run.lease.run, str(tmp_path / "fetched"), "--checkpoints")
+    assert checksums.sha256_of(tmp_path / "fetched/step-1.bin") == SHA256
+
+
+@on("gs")
+def test_a_red_runs_files_are_joined_through_a_blip_and_so_is_the_save_to_fall_back_on(store, tmp_path, through):
+    refusals = iter([503])
+    through(lambda _, url: next(refusals, None) if "compose" in url else None)
+    run = Run(store, tmp_path)
+    save_checkpoint(gang := run.gang(), "last.bin", WEIGHTS[::-1])
+    save_checkpoint(gang, "last.bin")
+    run.save()
+    phases.end(run.lease.run, "train", StorageError("its node was lost"))
+
+    assert run.decide().outcome == "failed"
+
+    kept = [run.sha256_of(path) for path in run.paths() if path.endswith(".bin")]
+    assert (kept, store.unfinished()) == ([SHA256, hashlib.sha256(WEIGHTS[::-1]).hexdigest(), SHA256], [])
+
+
+@on("s3")
+def test_a_multipart_upload_without_a_note_is_aborted_too(store, tmp_path):
+    run = Run(store, tmp_path)
+    for key in (f"{run.prefix}checkpoints/a.bin", f"{run.prefix}.mayfly/b", other := f"{run.prefix[:-1]}-r2/a"):
+        store._client.create_multipart_upload(Bucket="models", Key=key)
+
+    run.decide()
+
+    assert store.unfinished() == [other]
+
+
+@on("gs")
+@pytest.mark.parametrize("name", ["a\nb\r.bin", "a\tb／c", "epoch=1+x&y;z.ckpt"])  # noqa: RUF001
+def test_an_odd_name_is_joined(store, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(checksums, "PIECE", 100)
+    (source := tmp_path / "file").write_bytes(content := random.Random(0).randbytes(250))
+    rclone = Run(store, tmp_path).storage.rclone
+    pieces.upload(rclone, source, f"{store.url}/{name}")
+
+    joining.join(rclone, [f"{store.url}/{name}"])
+
+    assert (rclone.read(f"{store.url}/{name}"), store.unfinished()) == (content, [])
+
+
+@on("gs")
 def test_a_join_that_repeats_a_piece_is_withdrawn_and_the_pieces_stay(store, tmp_path, through, monkeypatch):
+    monkeypatch.setattr(joining, "_SECONDS_OF_AN_OUTAGE", 0)
     monkeypatch.setattr(checksums, "PIECE", 100)
     through(alter=lambda body: body.replace(b"/00001", b"/00000") if b"sourceObjects" in body else body)
     (source := tmp_path / "file").write_bytes(random.Random(0).randbytes(300))

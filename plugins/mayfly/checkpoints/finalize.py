@@ -183,6 +183,8 @@ class RunCheckpoints:
         }
         self.store.withdraw([each for each in snapshots[1:] if not overwritten.get(each.id)])
         needed = {path for paths in overwritten.values() for path in paths}
+        large = {each.stored_at for snapshot in kept[1:] for each in snapshot.entries if each.pieces_sha256}
+        joining.join(self.store.rclone, (f"{self.store.root}/{path}" for path in needed & large))
         for folder in (UPLOADS, V1_UPLOADS):
             if not any(path.startswith(f"{folder}/") for path in needed):
                 self.store.rclone.purge(f"{self.store.root}/{folder}")

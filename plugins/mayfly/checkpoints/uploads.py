@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,8 +28,13 @@ class Batch:
     artifact_globs: Sequence[str] = ()  # the manifest needs the whole SHA-256 of what these match
 
     def store(self, store: CheckpointStore, results: Path) -> dict[str, File]:
+        @cache
+        def has_links() -> bool:
+            """A pattern may match one, such as `best`, and so any file."""
+            return any(each.is_symlink() for depth in ("*", "*/*") for each in (results / "checkpoints").glob(depth))
+
         def is_an_artifact(path: str) -> bool:
-            return any(names.matches(path, glob) for glob in self.artifact_globs)
+            return any(names.matches(path, glob) or has_links() for glob in self.artifact_globs)
 
         folder, remote = results / self.staged_in, f"{store.root}/{self.upload}"
         files = trees.store(store.rclone, folder, self.paths, store.layout, remote, needs_sha256=is_an_artifact)

@@ -17,7 +17,7 @@ from mayfly.lifecycle.run_checkpoints import add_to_the_artifacts, checkpoints_o
 from mayfly.records import now
 from mayfly.state import claims
 from mayfly.state.leases import LeaseStore
-from mayfly.storage import manifest
+from mayfly.storage import manifest, pieces
 from mayfly.storage.outages import through_an_outage
 from mayfly.storage.run_files import RunFiles
 
@@ -72,10 +72,12 @@ def _collect(lease: Lease, raise_if_stopped: Callable[[], None]) -> None:
         rescue.store_what_was_fetched(lease, _patience(lease), raise_if_stopped)
     storage = RunFiles(lease)
     is_up = partial(rescue.store_is_up, storage)
-    checksum, faults = through_an_outage(partial(_verify, lease), _patience(lease), raise_if_stopped, is_up)
+    checksum, awaits_a_join, faults = through_an_outage(
+        partial(_verify, lease), _patience(lease), raise_if_stopped, is_up
+    )
     if checksum:
         with LeaseStore().edit(lease.run) as stored:
-            stored.manifest_sha256 = checksum
+            stored.manifest_sha256, stored.awaits_a_join = checksum, awaits_a_join
     if faults and lease.completed("train"):
         raise StorageError("\n".join(faults))
 
@@ -85,8 +87,8 @@ def _patience(lease: Lease) -> float:
     return min(_SECONDS_OF_AN_OUTAGE, (lease.limits.destroy - now()).total_seconds() / 2)
 
 
-def _verify(lease: Lease) -> tuple[str | None, list[str]]:
-    """Returns the checksum of the manifest, if there is anything to list, and what is wrong with the artifacts."""
+def _verify(lease: Lease) -> tuple[str | None, bool, list[str]]:
+    """Returns the manifest's checksum if there is anything to list, whether any is in pieces, and what is wrong."""
     storage, job = RunFiles(lease), lease.job
     checkpoints = checkpoints_of(lease, storage)
     if snapshots := checkpoints.commit_pending() if "train" in lease.phases else []:
@@ -102,7 +104,7 @@ def _verify(lease: Lease) -> tuple[str | None, list[str]]:
         )
     if not receipts:
         log.info("No rank has left any artifacts.")
-        return None, []
+        return None, False, []
     verified = manifest.verify(storage.rclone, storage.layout, receipts)
     faults = [*_cut_off_artifacts(lease, receipts), *add_to_the_artifacts(checkpoints, snapshots, verified)]
     checksum = hashlib.sha256()
@@ -123,7 +125,8 @@ def _verify(lease: Lease) -> tuple[str | None, list[str]]:
             "%s",
             manifest.no_artifacts(lease.run, storage.layout, has_checkpoints=has_checkpoints),
         )
-    return checksum.hexdigest(), faults
+    has_large_files = any("mtime_ns" in each for receipt in receipts.values() for each in receipt.artifacts)
+    return checksum.hexdigest(), has_large_files and pieces.are_used(storage.rclone), faults
 
 
 def _cut_off_artifacts(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> list[str]:

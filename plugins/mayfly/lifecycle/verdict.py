@@ -6,19 +6,15 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from mayfly import names
-from mayfly.checkpoints.store import UPLOADS
 from mayfly.errors import MayflyError, StorageError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.lifecycle import gate
+from mayfly.lifecycle.finishing import finish_the_files
 from mayfly.lifecycle.phases import PHASES
-from mayfly.lifecycle.run_checkpoints import checkpoints_of
 from mayfly.lifecycle.run_record import Latest, RunRecord
 from mayfly.records import now
-from mayfly.state import claims, heartbeats
+from mayfly.state import claims
 from mayfly.state.leases import LeaseStore
-from mayfly.storage import joining, pieces
-from mayfly.storage.checksums import LARGE
-from mayfly.storage.manifest import Manifest
 from mayfly.storage.run_files import RunFiles, layout_of
 from mayfly.targets.registry import target_of
 
@@ -49,7 +45,7 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
     try:
         storage = RunFiles(lease)
         causes = causes or _missing_evidence(lease, storage)
-        causes += _finish_the_files(lease, storage, is_red=bool(causes))
+        causes += finish_the_files(lease, storage, is_red=bool(causes))
         with suppress(MayflyError) if causes else nullcontext():
             lease.metrics = gate.last_metrics(lease, storage)
         with _one_at_a_time(lease):
@@ -65,7 +61,7 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
             _retract(_with_outcome(lease, causes))
     with LeaseStore().edit(lease.run) as stored:
         stored.ended, stored.ending, stored.closed = lease.ended, True, not stored.holds_a_cluster
-        stored.metrics, stored.gate = lease.metrics, lease.gate
+        stored.metrics, stored.gate, stored.awaits_a_join = lease.metrics, lease.gate, lease.awaits_a_join
         return _with_outcome(stored, causes)
 
 
@@ -110,38 +106,6 @@ def _missed_gates(lease: Lease, storage: RunFiles) -> list[str]:
         log.info("The gate is passed: %s", check.finding)
     missed = [f"gate: {check.finding}" for check in lease.gate if not check.passed]
     return missed and [*missed, "The artifacts are kept, and the run does not become the job's latest."]
-
-
-def _finish_the_files(lease: Lease, storage: RunFiles, *, is_red: bool) -> list[str]:
-    """Makes plain files of the artifacts, the logs and the checkpoints. Returns what is wrong with the first."""
-    if lease.holds_a_cluster or not ("train" in lease.phases or lease.origin.resumes):
-        return []
-    with heartbeats.beating(lease.run, at_once=False):
-        try:
-            joining.finish_uploads(storage.rclone, storage.layout)
-        except StorageError as error:
-            if not is_red:
-                raise
-            log.warning("Some files stay in pieces, where `download` and `run --resume` find them: %s", error)
-            return []
-        try:
-            checkpoints_of(lease, storage).publish(ended_well=lease.completed("train"))
-        except StorageError as error:
-            log.warning("Some checkpoints stay in checkpoints/%s, where `run --resume` finds them: %s", UPLOADS, error)
-    return [] if is_red or not pieces.are_used(storage.rclone) else _lost_in_joining(storage)
-
-
-def _lost_in_joining(storage: RunFiles) -> list[str]:
-    rclone, layout = storage.rclone, storage.layout
-    listed = Manifest.parse(rclone.read(layout.manifest) or b"", layout.manifest).files
-    large = {each.path: each.size for each in listed if each.size > LARGE}
-    joined = {path: size for path, size, _ in rclone.inspect(layout.tree("artifacts"), large)}
-    return [
-        f"verdict: the pieces of {layout.tree('artifacts')}/{path} were lost or altered before they were joined. "
-        "Check what else writes to this storage."
-        for path, size in large.items()
-        if joined.get(path) != size
-    ]
 
 
 def _with_outcome(lease: Lease, causes: list[str]) -> Lease:

@@ -25,6 +25,7 @@ _API = "https://storage.googleapis.com/storage/v1/"
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_write"]
 _MOST_SOURCES = 32
 _SECONDS = 300
+_AS_STORED = str.maketrans("\n\r", "\u240a\u240d")  # by rclone, since no object's name may hold these
 _CASTAGNOLI = 0x82F63B78
 
 Object = dict[str, Any]
@@ -32,7 +33,7 @@ Object = dict[str, Any]
 
 def compose(remote: Remote, pieces: Pieces, destination: str) -> None:
     """The store keeps no MD5 of the result, so its CRC32C is held against those of the pieces."""
-    bucket, _, folder = pieces.folder.removeprefix(remote.service).partition("/")
+    bucket, _, folder = pieces.folder.translate(_AS_STORED).removeprefix(remote.service).partition("/")
     try:
         api = _Bucket(remote, bucket)
         sources = side_by_side(lambda name: api.call("GET", f"{folder}/{name}"), pieces.objects)
@@ -43,7 +44,9 @@ def compose(remote: Remote, pieces: Pieces, destination: str) -> None:
             sources = side_by_side(lambda start: api.join(groups[start], f"{folder}/from-{start}", {}), groups)
         seconds, nanoseconds = divmod(pieces.mtime_ns, 10**9)
         mtime = f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S}.{nanoseconds:09}Z"  # as rclone writes it
-        api.join(sources, destination.removeprefix(f"{remote.service}{bucket}/"), {"mtime": mtime})
+        api.join(
+            sources, destination.translate(_AS_STORED).removeprefix(f"{remote.service}{bucket}/"), {"mtime": mtime}
+        )
     except (requests.RequestException, GoogleAuthError) as error:
         raise StorageError(f"could not join {destination}: {error}") from error
 

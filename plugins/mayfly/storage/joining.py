@@ -1,11 +1,14 @@
 """Makes plain files of what was stored in pieces, and deletes the parts of uploads that were cut off."""
 
+import json
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 from mayfly.errors import StorageError
 from mayfly.storage import pieces, unfinished
 from mayfly.storage.layout import RunLayout
+from mayfly.storage.outages import through_an_outage
 from mayfly.storage.parallel import side_by_side
 from mayfly.storage.rclone import Rclone
 from mayfly.storage.stored_log import StoredLog
@@ -13,57 +16,76 @@ from mayfly.storage.stored_log import StoredLog
 log = logging.getLogger(__name__)
 
 _FILES_AT_ONCE = 4
+_SECONDS_OF_AN_OUTAGE = 30
+
+Wanted = Callable[[str], Collection[int] | None]  # given a file's place, the mtimes of its uploads that count, or all
 
 
-def join(rclone: Rclone, remotes: Iterable[str]) -> None:
-    """Joins those of the files whose pieces are all there, and deletes all their pieces. No pod may be writing them."""
+def join(rclone: Rclone, remotes: Iterable[str], wanted: Wanted = lambda _: None) -> None:
+    """
+    Joins those of the files whose pieces are all there, and deletes all their pieces. No pod may be writing them.
+    A failure is raised once the others have been tried.
+    """
 
     def join_one(remote: str) -> None:
-        if (found := pieces.find(rclone, remote)) and (store := rclone.remote):
+        if (found := pieces.find(rclone, remote, wanted(remote))) and (store := rclone.remote):
             from mayfly.storage.google_compose import compose  # slow to import
 
-            rclone.patiently(lambda: compose(store, found, remote))
+            compose(store, found, remote)
         rclone.purge(f"{remote}{pieces.SUFFIX}")
 
+    def try_one(remote: str) -> None:
+        try:
+            through_an_outage(partial(join_one, remote), 0 if failures else _SECONDS_OF_AN_OUTAGE)
+        except StorageError as error:
+            failures.append(error)
+
+    failures: list[StorageError] = []
     if pieces.are_used(rclone):
-        side_by_side(join_one, remotes, _FILES_AT_ONCE)
+        side_by_side(try_one, remotes, _FILES_AT_ONCE)
+    if failures:
+        raise failures[0]
 
 
-def join_the_artifacts(rclone: Rclone, layout: RunLayout) -> None:
+def join_the_artifacts(rclone: Rclone, layout: RunLayout, wanted: Wanted = lambda _: None) -> None:
     if pieces.are_used(rclone):
-        join(
-            rclone,
-            (f"{layout.root}/{each}" for each in unfinished.read(rclone, layout) if each.startswith("artifacts/")),
-        )
+        noted = (each for each in unfinished.read(rclone, layout) if each.startswith("artifacts/"))
+        join(rclone, (f"{layout.root}/{each}" for each in noted), wanted)
 
 
-def finish_uploads(rclone: Rclone, layout: RunLayout) -> None:
-    """For a run that has no pod left. Can be repeated."""
-    if not (paths := unfinished.read(rclone, layout)):
+def clear_away_parts(rclone: Rclone, layout: RunLayout) -> None:
+    """For a run that has no pod left. It only warns, and can be repeated."""
+    if rclone.is_a_folder:
         return
-    logs = [each for each in paths if each.startswith("logs/")]
-    join(rclone, (f"{layout.root}/{each}" for each in paths if each not in logs))
-    for path in logs:
-        StoredLog(rclone, f"{layout.root}/{path}").join()
+    paths: list[str] = []
     try:
-        _discard_parts(rclone, layout, paths)
+        paths = unfinished.read(rclone, layout)
+        for path in (each for each in paths if each.startswith("logs/")):
+            StoredLog(rclone, f"{layout.root}/{path}").join()
+        if rclone.remote and rclone.remote.kind == "azureblob":
+            side_by_side(partial(_discard_blocks, rclone, layout), paths)
+        if rclone.remote and rclone.remote.kind == "s3":
+            _abort_uploads(rclone, layout)
+        if paths:
+            rclone.purge(layout.unfinished)
     except StorageError as error:
-        log.warning("Parts of an upload that was cut off may stay in %s, where they are billed: %s", layout.root, error)
-    else:
-        rclone.purge(layout.unfinished)
+        text = "Parts of an upload that was cut off may stay in %s, where they are billed: %s"
+        log.log(logging.WARNING if paths else logging.INFO, text, layout.root, error)
 
 
-def _discard_parts(rclone: Rclone, layout: RunLayout, paths: Collection[str]) -> None:
-    """Neither store lists them with its objects."""
+def _discard_blocks(rclone: Rclone, layout: RunLayout, path: str) -> None:
+    """Any write discards them. Beside a blob that exists they are left to Azure, which does so after a week."""
+    if not rclone.stat(f"{layout.root}/{path}"):
+        rclone.write(f"{layout.root}/{path}", b"")
+        rclone.delete_files(layout.root, [path])
 
-    def discard_blocks(path: str) -> None:
-        if not rclone.stat(f"{layout.root}/{path}"):  # any write discards them
-            rclone.write(f"{layout.root}/{path}", b"")
-            rclone.delete_files(layout.root, [path])
 
-    if rclone.remote and rclone.remote.kind == "azureblob":
-        side_by_side(discard_blocks, paths)
-    elif rclone.remote and rclone.remote.kind == "s3":
-        # By a prefix of the key, and the run's own folder is a prefix of its next round's.
-        for folder in {f"{layout.root}/{each.partition('/')[0]}" for each in paths}:
-            rclone.run(f"abort the uploads to {folder}", ["backend", "cleanup", folder, "--option=max-age=-1h"])
+def _abort_uploads(rclone: Rclone, layout: RunLayout) -> None:
+    """Also those of which there is no note, such as a copy within the store that a killed task had begun."""
+    listing = rclone.run(f"list the uploads to {layout.root}", ["backend", "list-multipart-uploads", layout.root])
+    prefix = layout.root.split("/", 3)[3] + "/"
+    keys = (upload["Key"] for uploads in json.loads(listing).values() for upload in uploads or ())
+    # It goes by a prefix of the key, and the run's own folder is a prefix of its next round's.
+    for name in {key.removeprefix(prefix).partition("/")[0] for key in keys if key.startswith(prefix)}:
+        folder = f"{layout.root}/{name}"
+        rclone.run(f"abort the uploads to {folder}", ["backend", "cleanup", folder, "--option=max-age=-1h"])

@@ -1,9 +1,12 @@
 """Stores and fetches large files over many connections. A fetched piece is checked as it arrives."""
 
 import hashlib
+import math
 import os
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +18,8 @@ from mayfly.storage.parallel import CORES, STREAMS, threads
 from mayfly.storage.rclone import Rclone
 
 _PIECES_IN_MEMORY = 8
+_PIECES_A_REQUEST = 8  # at most. Each request waits two round trips for its first byte.
+_begun: deque[tuple[str, int, int]] = deque(maxlen=1000)  # the uploads of this process
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,17 @@ def upload(rclone: Rclone, folder: Path, paths: Collection[str], remote: str) ->
             pieces.upload(rclone, folder / path, f"{remote}/{path}")
         return
 
-    def is_due(path: str) -> bool:
-        stored, status = rclone.stat(f"{remote}/{path}"), (folder / path).stat()
-        return not stored or (stored.size, stored.mtime_us) != (status.st_size, status.st_mtime_ns // 1000)
+    def stamp_of(path: str) -> tuple[str, int, int]:
+        return f"{remote}/{path}", (status := (folder / path).stat()).st_size, status.st_mtime_ns // 1000
 
-    if due := [path for path in paths if rclone.is_a_folder or is_due(path)]:
+    def has_arrived(path: str) -> bool:
+        """What another process has left there may have the same size and time, and other bytes."""
+        place, size, mtime_us = stamp = stamp_of(path)
+        stored = stamp in _begun and rclone.stat(place)
+        return bool(stored and (stored.size, stored.mtime_us) == (size, mtime_us))
+
+    if due := [path for path in paths if rclone.is_a_folder or not has_arrived(path)]:
+        _begun.extend(map(stamp_of, due))
         rclone.copy_large_files(folder, due, remote)
 
 
@@ -67,7 +78,7 @@ def fetch(rclone: Rclone, files: Sequence[tuple[str, Expected]], folder: Path) -
     with whether storage has one. A store that fails raises StorageError.
     """
     with threads(max(CORES, 4)) as for_files, threads(STREAMS) as for_pieces:  # a failure ends the latter first
-        results = list(for_files.map(lambda each: _fetch(rclone, each[0], each[1], folder, for_pieces), files))
+        results = list(for_files.map(lambda each: _fetch_anywhere(rclone, each[0], each[1], folder, for_pieces), files))
     return [(file["path"], result is not None) for (_, file), result in zip(files, results, strict=True) if not result]
 
 
@@ -75,7 +86,7 @@ def sha256_of(rclone: Rclone, remote: str, file: Expected) -> str:
     """Takes it of a file that has only the checksum of its pieces, by reading it all through this machine."""
     whole, digests = hashlib.sha256(), []
     if stored := find(rclone, remote):
-        with threads(STREAMS) as pool:
+        with suppress(FileNotFoundError), threads(STREAMS) as pool:
 
             def piece_at(start: int) -> bytes:
                 return rclone.patiently(lambda: b"".join(stored.chunks(start, min(PIECE, stored.size - start))))
@@ -89,6 +100,18 @@ def sha256_of(rclone: Rclone, remote: str, file: Expected) -> str:
     return whole.hexdigest()
 
 
+def _fetch_anywhere(rclone: Rclone, remote: str, file: Expected, folder: Path, pool: Executor) -> bool | None:
+    """Its pieces may be joined while they are read."""
+    try:
+        with suppress(FileNotFoundError):
+            return _fetch(rclone, remote, file, folder, pool)
+        return _fetch(rclone, remote, file, folder, pool)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise StorageError(f"could not write {folder / file['path']}: {error.strerror}") from error
+
+
 def _fetch(rclone: Rclone, remote: str, file: Expected, folder: Path, pool: Executor) -> bool | None:
     """Returns whether it is right, and None if it is missing."""
     if not (stored := find(rclone, remote)):
@@ -98,33 +121,33 @@ def _fetch(rclone: Rclone, remote: str, file: Expected, folder: Path, pool: Exec
     (path := folder / file["path"]).parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(b"")
     os.truncate(path, stored.size)
-    starts, by_pieces, whole = range(0, stored.size, PIECE), file.get("pieces_sha256"), hashlib.sha256()
+    by_pieces, whole, digests = file.get("pieces_sha256"), hashlib.sha256(), list[bytes]()
+    length = PIECE * min(math.ceil(stored.size / PIECE / STREAMS), _PIECES_A_REQUEST)
+    starts = range(0, stored.size, length)
     begun = [
-        pool.submit(rclone.patiently, partial(_fetch_piece, stored, each, path, bool(by_pieces))) for each in starts
+        pool.submit(rclone.patiently, partial(_fetch_range, stored, each, length, path, bool(by_pieces)))
+        for each in starts
     ]
     try:
-        for start, piece in zip(starts, begun, strict=True):
-            piece.result()
-            for chunk in () if by_pieces else checksums.read(path, start, PIECE):
+        for start, fetching in zip(starts, begun, strict=True):
+            digests += fetching.result()
+            for chunk in () if by_pieces else checksums.read(path, start, length):
                 whole.update(chunk)
-    except FileNotFoundError:
-        return None
     finally:
-        for piece in begun:
-            piece.cancel()
-    return (
-        checksums.joined(each.result() for each in begun) == by_pieces
-        if by_pieces
-        else whole.hexdigest() == file["sha256"]
-    )
+        wait([each for each in begun if not each.cancel()])  # so that none writes into the next try's file
+    return checksums.joined(digests) == by_pieces if by_pieces else whole.hexdigest() == file["sha256"]
 
 
-def _fetch_piece(stored: Stored, start: int, path: Path, is_hashed: bool) -> bytes:
-    checksum = hashlib.sha256()
+def _fetch_range(stored: Stored, start: int, length: int, path: Path, is_hashed: bool) -> list[bytes]:
+    """Returns the SHA-256 of each of its pieces."""
+    count = min(length, stored.size - start)
+    pieces, done = [hashlib.sha256() for _ in range(0, count * is_hashed, PIECE)], 0
     with path.open("r+b") as file:
         file.seek(start)
-        for chunk in stored.chunks(start, min(PIECE, stored.size - start)):
+        for chunk in stored.chunks(start, count):
             if is_hashed:
-                checksum.update(chunk)
-            file.write(chunk)
-    return checksum.digest()
+                pieces[done // PIECE].update(memoryview(chunk)[: (room := PIECE - done % PIECE)])
+                if len(chunk) > room:
+                    pieces[done // PIECE + 1].update(chunk[room:])
+            done += file.write(chunk)
+    return [each.digest() for each in pieces]

@@ -91,16 +91,28 @@ def read_receipts(rclone: Rclone, layout: RunLayout, attempt: int, ranks: int) -
 def verify(rclone: Rclone, layout: RunLayout, receipts: Mapping[int, Receipt]) -> Manifest:
     """Raises StorageError unless storage holds exactly the bytes that the ranks wrote."""
     expected = {kind: _merge(kind, receipts) for kind in KINDS}
-    mtimes: dict[str, set[int]] = {}
-    for entry in (each for receipt in receipts.values() for each in receipt.artifacts if "mtime_ns" in each):
-        mtimes.setdefault(entry["path"], set()).add(entry["mtime_ns"])
+    mtimes = mtimes_in(receipts)
+    # An earlier release's pod has taken a large file's MD5, and a rescue may have stored it again for another rank.
+    with_an_md5 = {
+        e["path"]: e for each in receipts.values() for e in each.artifacts if e["md5"] and e["path"] in mtimes
+    }
+    settled = {path for path, e in with_an_md5.items() if not trees.first_fault(rclone, layout.tree("artifacts"), [e])}
     for kind, files in expected.items():
-        if fault := trees.first_fault(rclone, layout.tree(kind), files, mtimes):
+        due = (each for each in files if kind != "artifacts" or each["path"] not in settled)
+        if fault := trees.first_fault(rclone, layout.tree(kind), due, mtimes if kind == "artifacts" else {}):
             raise StorageError(f"{fault}. Check what else writes to this storage.")
     entries = (
         ManifestEntry(path=each["path"], size=each["size"], sha256=each["sha256"]) for each in expected["artifacts"]
     )
     return Manifest(files=sorted(entries, key=lambda entry: entry.path))
+
+
+def mtimes_in(receipts: Mapping[int, Receipt]) -> dict[str, set[int]]:
+    """Returns those of each large artifact, on the ranks that have stored it."""
+    mtimes: dict[str, set[int]] = {}
+    for entry in (each for receipt in receipts.values() for each in receipt.artifacts if "mtime_ns" in each):
+        mtimes.setdefault(entry["path"], set()).add(entry["mtime_ns"])
+    return mtimes
 
 
 def _merge(kind: str, receipts: Mapping[int, Receipt]) -> list[ReceiptEntry]:

@@ -8,7 +8,7 @@ whose name holds the MD5 of their MD5s. So one listing shows whether they are al
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,8 +53,6 @@ def upload(rclone: Rclone, source: Path, remote: str) -> None:
             sent[name] = _md5_of(checksums.read(source, starts[name], length))
         if name in stored and stored[name][1] == sent[name]:
             return
-        if rclone.interruptions != interruptions:
-            raise StorageError(f"could not copy to {remote}: it was interrupted")
         md5 = hashlib.md5(usedforsecurity=False)
 
         def chunks() -> Iterator[bytes]:
@@ -65,8 +63,13 @@ def upload(rclone: Rclone, source: Path, remote: str) -> None:
         rclone.send(f"{folder}/{name}", chunks())
         sent[name] = md5.hexdigest()
 
+    def send_patiently(name: str) -> None:
+        if rclone.interruptions != interruptions:
+            raise StorageError(f"could not copy to {remote}: it was interrupted")
+        rclone.patiently(lambda: send(name))
+
     for _ in range(_ROUNDS):
-        side_by_side(lambda name: rclone.patiently(lambda: send(name)), starts, STREAMS)
+        side_by_side(send_patiently, starts, STREAMS)
         stored = rclone.files(folder, md5=True)
         if not (wrong := [name for name in starts if name not in stored or stored[name][1] != sent[name]]):
             break
@@ -77,8 +80,8 @@ def upload(rclone: Rclone, source: Path, remote: str) -> None:
     rclone.write(f"{folder}/{_last_object(sent[name] for name in starts)}", b"")
 
 
-def find(rclone: Rclone, remote: str) -> Pieces | None:
-    """Returns the newest upload of the file that is whole. Two ranks may each have made one."""
+def find(rclone: Rclone, remote: str, mtimes: Collection[int] | None = None) -> Pieces | None:
+    """Returns the newest whole upload of the file, if need be with one of those mtimes. Each rank may have made one."""
     uploads: dict[str, dict[str, tuple[int, str]]] = {}
     for path, facts in sorted(rclone.files(f"{remote}{SUFFIX}", at_any_depth=True, md5=True).items()):
         mtime, _, name = path.partition("/")
@@ -86,7 +89,7 @@ def find(rclone: Rclone, remote: str) -> Pieces | None:
     whole = []
     for mtime, found in uploads.items():
         objects = {name: facts for name, facts in found.items() if name.isdecimal()}
-        if _last_object(md5 for _, md5 in objects.values()) in found:
+        if _last_object(md5 for _, md5 in objects.values()) in found and (mtimes is None or int(mtime) in mtimes):
             whole.append(Pieces(f"{remote}{SUFFIX}/{mtime}", int(mtime), objects))
     return max(whole, key=lambda each: each.mtime_ns, default=None)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from mayfly.errors import StorageError
-from mayfly.storage import rclone_process
+from mayfly.storage import rclone_process, rclone_server
 from mayfly.storage.parallel import STREAMS, side_by_side
 from mayfly.storage.rclone_process import Remote
 from mayfly.storage.rclone_requests import Request
@@ -133,6 +133,8 @@ class Rclone:
         if self.is_a_folder:
             flags += [*_TO_A_FOLDER, *["--inplace"] * (not is_shared)]
         for some in _in_batches(paths):
+            if self.remote and self.remote.kind == "gcs":  # Google's client leaves each of the two with 300 MB
+                rclone_server.retire(self._program, self.remote, self._root_and_path(remote)[0])
             self.run(f"copy to {remote}", ["copy", *flags, str(folder), remote], _listing(some))
 
     def copy_large_files(self, folder: Path, paths: Iterable[str], remote: str) -> None:
@@ -148,7 +150,7 @@ class Rclone:
 
     def fetch_files(self, remote: str, paths: Iterable[str], destination: str | Path) -> None:
         """Those of `paths` that exist, for a caller that checks them. Within one store no byte passes through here."""
-        if self._is_within_azure(remote, destination):
+        if self._needs_one_root(remote, destination):
             self._relocate("copy", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
             return
         flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
@@ -163,7 +165,7 @@ class Rclone:
             for path in paths:
                 _unless_missing(partial(_rename, Path(destination, path)), Path(remote, path), "move")
             return
-        if self._is_within_azure(remote, destination):
+        if self._needs_one_root(remote, destination):
             self._relocate("move", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
             return
         flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
@@ -189,8 +191,10 @@ class Rclone:
                 self.move(source, target, paths)
         self._relocate(verb, scattered)
 
-    def _is_within_azure(self, *places: str | Path) -> bool:
-        return bool(self.remote and self.remote.kind == "azureblob" and all(map(self._is_in_the_store, places)))
+    def _needs_one_root(self, *places: str | Path) -> bool:
+        """rclone logs in once for each root, and on macOS it can read Google's credentials only once."""
+        is_such_a_store = self.remote and (self.remote.kind == "azureblob" or self.remote.google_credentials)
+        return bool(is_such_a_store and all(map(self._is_in_the_store, places)))
 
     def _is_in_the_store(self, place: str | Path) -> bool:
         return bool(self.remote and str(place).startswith(self.remote.service))
@@ -366,6 +370,8 @@ class Rclone:
                 if is_late or self.interruptions != interruptions:
                     raise
                 time.sleep(pause)
+                if self.interruptions != interruptions:
+                    raise
         return work()
 
     def _call_on(self, what: str, remote: str, method: str, request: Mapping[str, object]) -> Any:

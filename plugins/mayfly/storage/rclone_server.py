@@ -56,7 +56,7 @@ class _Servers:
 
     @contextmanager
     def one_for(self, program: str, remote: Remote, bucket: str) -> Iterator[Server]:
-        key = program, remote.service, tuple(remote.options.items()), remote.google_credentials, bucket
+        key = _key_of(program, remote, bucket)
         with self._lock:
             if not (server := self._running.get(key)) or server.process.poll() is not None:
                 server = self._running[key] = Server(program, remote)
@@ -67,6 +67,14 @@ class _Servers:
         finally:
             with self._lock:
                 server.users, server.used_at = server.users - 1, time.monotonic()
+                if not server.users and self._running.get(key) is not server:
+                    server.process.kill()
+
+    def retire(self, program: str, remote: Remote, bucket: str) -> None:
+        """Ends it as soon as it has no request. The next one starts another."""
+        with self._lock:
+            if (server := self._running.pop(_key_of(program, remote, bucket), None)) and not server.users:
+                server.process.kill()
 
     def end_all(self) -> None:
         for server in tuple(self._running.values()):
@@ -96,7 +104,12 @@ class _Servers:
             server.end()
 
 
+def _key_of(program: str, remote: Remote, bucket: str) -> _Key:
+    return program, remote.service, tuple(remote.options.items()), remote.google_credentials, bucket
+
+
 _servers = _Servers()
+retire = _servers.retire
 os.register_at_fork(after_in_child=_servers.leave_to_the_parent)
 atexit.register(_servers.end_all)
 

@@ -77,6 +77,8 @@ def _copy(rclone: Rclone, folder: Path, paths: Sequence[str], layout: RunLayout,
     large = {path: size for path, size in in_parts.items() if size > LARGE}
     kind = rclone.remote and rclone.remote.kind
     noted = [f"{remote}/{path}" for path in (in_parts if kind == "azureblob" else large if kind else ())]
+    if pieces.are_used(rclone) and not is_shared:  # a checkpoint's go with its upload's folder
+        noted = []
     with unfinished.noted(rclone, layout, noted, stay_in_pieces=pieces.are_used(rclone)):
         if kind and len(paths) <= _FEW and not in_parts:  # a new rclone would take longer to connect than to send them
             side_by_side(lambda path: rclone.copy_file((folder / path).resolve(), f"{remote}/{path}"), paths)
@@ -99,7 +101,10 @@ def first_fault(
     if rclone.is_a_folder:
         return next((_fault(remote, *each) for each in checksums.faulty_in(remote, files)), None)
     by_path = {file["path"]: file for file in files}
-    large = [by_path.pop(path) for path in [path for path, file in by_path.items() if not file["md5"]]]
+    large = [
+        by_path.pop(path)
+        for path in [path for path, file in by_path.items() if not file["md5"] or path in other_mtimes]
+    ]
     for path, size, md5 in rclone.inspect(remote, sorted(by_path)):
         if (size, md5) != ((file := by_path.pop(path))["size"], file["md5"]):
             return _fault(remote, path, True)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from mayfly.errors import StorageError
@@ -61,10 +62,11 @@ def content_of(lease: Lease, artifact: ManifestEntry) -> Iterator[bytes]:
     def checked() -> Iterator[bytes]:
         checksum, held = hashlib.sha256(), b""
         stored = large_files.find(storage.rclone, path)
-        for piece in stored.chunks(0, stored.size) if stored else ():
-            if held:
-                yield held
-            checksum.update(held := piece)
+        with suppress(FileNotFoundError):
+            for piece in stored.chunks(0, stored.size) if stored else ():
+                if held:
+                    yield held
+                checksum.update(held := piece)
         if checksum.hexdigest() != artifact.sha256:
             raise StorageError(f"{path} is not what the run wrote. Check what else writes to this storage.")
         yield held

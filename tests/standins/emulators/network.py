@@ -28,10 +28,13 @@ class Network:
     def __init__(self, port, each_connection=None, all_connections=None, round_trip=0.0):
         self.bytes_up = self.bytes_down = self.connections = 0
         self._behind, self._each, self._round_trip = port, each_connection, round_trip
+        self._tasks = set()
         self._shared = {direction: Pace(all_connections) for direction in ("bytes_up", "bytes_down")}
 
     async def connect(self, reader, writer):
         self.connections += 1
+        self._tasks.add(task := asyncio.current_task())  # the loop holds them only weakly
+        task.add_done_callback(self._tasks.discard)
         with suppress(OSError, asyncio.CancelledError):
             await asyncio.sleep(2 * self._round_trip)
             answers, requests = await asyncio.open_connection(LOOPBACK, self._behind)
@@ -79,10 +82,10 @@ def network_to(store, **properties):
 
     async def close():
         server.close()
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
 
     try:
         yield network

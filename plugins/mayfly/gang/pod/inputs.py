@@ -27,7 +27,7 @@ ORDERS = ROOT / "orders/inputs.json"  # a list of Copy, from a Secret
 INPUTS = ROOT / "inputs"  # in it, a folder for each
 DATA = "data"  # in each of those, the file or folder that the script sees
 _OUTAGE_SECONDS = 120  # which also covers the first refusals of a new workload identity
-# A file gets its name only once its checksum has matched, so a later try need not read it again.
+# A file gets its name only once it is whole, and has the MD5 that its store may keep, so no later try reads it.
 _FLAGS = ("--size-only", "--use-server-modtime", "--transfers=16", "--buffer-size=4M", "--max-buffer-memory=128M")
 _IN_PIECES = (
     f"--multi-thread-streams={STREAMS}",

@@ -1,0 +1,51 @@
+"""A large artifact in a bucket, handled in part by a release."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from mayfly.state.leases import LeaseStore
+from mayfly.storage import checksums
+from tests.integration.test_large_files import NAME, SHA256, Run, store  # noqa: F401
+
+DECIDE = "import sys; from mayfly.lifecycle import verdict; verdict.decide(sys.argv[1], None)"
+SAVE_RANK = """
+import pathlib, sys
+from mayfly.state.leases import LeaseStore
+from mayfly.storage.run_files import RunFiles
+from mayfly.storage.upload import save_rank
+storage = RunFiles(LeaseStore().get(sys.argv[1]))
+save_rank(storage.rclone, pathlib.Path(sys.argv[2]), storage.layout, 1, int(sys.argv[3]))
+"""
+
+
+def python(release, *arguments):
+    subprocess.run([sys.executable, "-P", "-c", *map(str, arguments)], env=os.environ | release, check=True)
+
+
+@pytest.mark.parametrize(("store", "outcome"), [("gs", "failed"), ("s3", "success")], indirect=["store"])
+def test_its_verdict_is_green_only_for_a_plain_file(store, outcome, release, tmp_path, mayfly):  # noqa: F811
+    run = Run(store, tmp_path)
+    run.save()
+    run.collect()
+
+    python(release, DECIDE, run.lease.run)
+
+    assert LeaseStore().get(run.lease.run).outcome == outcome
+    mayfly("download", run.lease.run, str(tmp_path / "fetched"))
+    assert checksums.sha256_of(tmp_path / "fetched" / NAME) == SHA256
+
+
+@pytest.mark.parametrize("store", ["gs", "s3"], indirect=True)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_its_pod_and_todays_rescue_may_store_the_same_file(store, release, tmp_path, rank):  # noqa: F811
+    run = Run(store, tmp_path, num_nodes=2)
+    (run.results(rank) / "checkpoints").mkdir()
+    python(release, SAVE_RANK, run.lease.run, run.results(rank), rank)
+    run.save(1 - rank)
+
+    run.collect()
+
+    assert (run.decide().outcome, run.sha256_of(f"artifacts/{NAME}"), store.unfinished()) == ("success", SHA256, [])
