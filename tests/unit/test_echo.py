@@ -34,8 +34,8 @@ def numbers_in(shown):
 
 
 def test_an_ordinary_scripts_burst_and_its_steady_lines_are_all_shown_at_once(follower):
-    assert numbers_in(follower.follow(1, 1500, "x" * 80)) == list(range(1500))
-    assert numbers_in(follower.follow(300, 20, "x" * 80)) == list(range(1500, 7500))
+    assert numbers_in(follower.follow(1, 1000, "x" * 80)) == list(range(1000))
+    assert numbers_in(follower.follow(300, 14, "x" * 80)) == list(range(1000, 5200))
 
 
 @pytest.mark.parametrize(("rate", "padding"), [(1000, ""), (40, "x" * 80), (20, "é" * 2000), (20, "\x1b" * 4000)])
@@ -44,7 +44,7 @@ def test_a_flood_takes_under_a_megabyte_a_minute_and_each_gap_says_where_the_res
     minutes[-1] = minutes[-1] + follower.follow(1, rate, padding, are_the_last=True)
 
     for shown in minutes:
-        assert 200_000 < sum(len(json.dumps(line, ensure_ascii=False).encode()) + 200 for line in shown) < 10**6
+        assert 200_000 < sum(len(json.dumps(line, ensure_ascii=False).encode()) + 380 for line in shown) < 10**6
     expected = 0
     for line in (line for shown in minutes for line in shown):
         if line == NOTICE:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 log = logging.getLogger(__name__)
 output_log = logging.getLogger("mayfly.output")
 
-_BYTES_A_SECOND, _MOST_AT_ONCE = 6_000, 500_000
+_BYTES_A_SECOND, _MOST_AT_ONCE = 7_000, 480_000
 _EXCERPT = 60_000  # of a flood, so that it reads as passages and not as single lines
-_AROUND_A_LINE = 200  # Airflow stores each as JSON, with its time and origin
+_AROUND_A_LINE = 380  # Airflow stores each as JSON, with its time and origin
 
 
 class Echo:

@@ -141,7 +141,8 @@ class Rclone:
         """A bucket checks each part's MD5. The whole file's is not taken, since one core would have to read it all."""
         flags = ["--ignore-times", "--no-check-dest", "--ignore-checksum", "--copy-links", "--buffer-size=0", *_LISTED]
         if self.remote:
-            flags += [f"--multi-thread-streams={STREAMS}", "--multi-thread-cutoff=0", "--s3-upload-cutoff=0"]
+            streams = 2 * STREAMS if self.remote.kind == "s3" else STREAMS  # which hold no buffers there
+            flags += [f"--multi-thread-streams={streams}", "--multi-thread-cutoff=0", "--s3-upload-cutoff=0"]
             flags += ["--s3-disable-checksum", "--azureblob-disable-checksum"]
             flags += [
                 f"--{each}-chunk-size=16M" for each in ("s3", "azureblob") if "chunk_size" not in self.remote.options
