@@ -26,6 +26,11 @@ class UnsteadyRclone(Rclone):
         self.before(arguments)
         return super().run(what, arguments, *more, **options)
 
+    def copy_files(self, folder, paths, remote, **options):
+        if paths := list(paths):
+            self.before(["copy", "--copy-links", remote])
+        super().copy_files(folder, paths, remote, **options)
+
     def copy_file(self, source, destination):
         self.before(["copyto", str(destination)])
         super().copy_file(source, destination)

@@ -13,7 +13,7 @@ from mayfly.lease import Input, Lease
 
 PACKAGE = Path(mayfly.__file__).parent
 _OF_STORAGE = (
-    *("checksums", "large_files", "layout", "outages", "parallel", "pieces", "rclone*"),
+    *("checksums", "large_files", "layout", "local_files", "outages", "parallel", "pieces", "rclone*"),
     *("stored_log", "trees", "unfinished", "upload"),
 )
 POD_CODE = tuple(

@@ -101,7 +101,7 @@ def read(place: Path | str, start: int = 0, count: int | None = None) -> Iterato
     descriptor = os.open(place, os.O_RDONLY)
     try:
         end = start + count if count is not None else 1 << 62
-        while chunk := os.pread(descriptor, min(_CHUNK, end - start), start):
+        while start < end and (chunk := os.pread(descriptor, min(_CHUNK, end - start), start)):
             start += len(chunk)
             yield chunk
     finally:

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import secrets
 import shutil
 import subprocess
 import tempfile
@@ -18,7 +17,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from mayfly.errors import StorageError
-from mayfly.storage import rclone_process, rclone_server
+from mayfly.storage import local_files, rclone_process, rclone_server
+from mayfly.storage.local_files import unless_missing
 from mayfly.storage.parallel import STREAMS, side_by_side
 from mayfly.storage.rclone_process import Remote
 from mayfly.storage.rclone_requests import Request
@@ -33,7 +33,6 @@ _PICTURES = {code: 0x2400 + code for code in range(1, 32)} | {0x7F: 0x2421}
 _CONTROLS = {picture: code for code, picture in _PICTURES.items()}
 _LISTED = ("--no-traverse", "--files-from-raw", "-")
 _MANY_FILES = ("--transfers=16", "--checkers=16", "--buffer-size=4M", "--max-buffer-memory=160M")
-_TO_A_FOLDER = ("--ignore-checksum", "--no-check-dest", "--local-no-preallocate", "--buffer-size=0")
 _OVERWRITE = {"NoCheckDest": True, "IgnoreTimes": True}
 _LONGEST_ARGUMENT = 100_000  # of the 128 KiB that Linux allows
 _FILES_WORTH_A_COMMAND = 100
@@ -65,7 +64,7 @@ class Rclone:
     def read(self, remote: str, *, is_changing: bool = False) -> bytes | None:
         """None if it is missing, or its bucket is. A changing file may differ from what the store said of it."""
         if self.is_a_folder:
-            return _unless_missing(Path.read_bytes, Path(remote))
+            return unless_missing(Path.read_bytes, Path(remote))
         unchecked = {"IgnoreSize": is_changing, "IgnoreChecksum": is_changing}
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, "file")
@@ -84,15 +83,7 @@ class Rclone:
             if not self._copy(what, str(source), str(destination), {}):
                 raise StorageError(f"could not {what}: {source} is missing")
             return
-        draft = Path(destination).with_name(f"{secrets.token_hex(8)}.partial")
-        try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, draft)
-            draft.replace(destination)
-        except OSError as error:
-            with suppress(OSError):
-                draft.unlink()
-            raise StorageError(f"could not {what}: {error.strerror}") from error
+        local_files.copy_one(str(source), str(destination), is_shared=True)
 
     def _copy(self, what: str, source: str, destination: str, settings: Mapping[str, object]) -> bool:
         """Returns whether the source exists."""
@@ -114,11 +105,11 @@ class Rclone:
     @contextmanager
     def _opened(self, remote: str, start: int, count: int) -> Iterator[Callable[[int], bytes]]:
         if self.is_a_folder:
-            if not (file := _unless_missing(lambda path: path.open("rb", buffering=0), Path(remote))):
+            if not (file := unless_missing(lambda path: path.open("rb", buffering=0), Path(remote))):
                 raise FileNotFoundError(remote)
             with file:
                 file.seek(start)
-                yield partial(_reading, file.read, remote)
+                yield partial(local_files.reading, file.read, remote)
             return
         with self._request(f"read {remote}", remote).opened(self._root_and_path(remote)[1], start, count) as read:
             yield read
@@ -129,9 +120,11 @@ class Rclone:
 
     def copy_files(self, folder: Path, paths: Iterable[str], remote: str, *, is_shared: bool = True) -> None:
         """Links are followed. In a bucket rclone checks each file's MD5; a folder is cheaper to check afterwards."""
-        flags = ["--checksum", "--copy-links", *_MANY_FILES, *_LISTED]
         if self.is_a_folder:
-            flags += [*_TO_A_FOLDER, *["--inplace"] * (not is_shared)]
+            interruptions = self.interruptions
+            local_files.copy(folder, list(paths), remote, is_shared, lambda: self.interruptions != interruptions)
+            return
+        flags = ["--checksum", "--copy-links", *_MANY_FILES, *_LISTED]
         for some in _in_batches(paths):
             if self.remote and self.remote.kind == "gcs":  # Google's client leaves each of the two with 300 MB
                 rclone_server.retire(self._program, self.remote, self._root_and_path(remote)[0])
@@ -164,7 +157,7 @@ class Rclone:
             paths = self.files(remote, at_any_depth=True)
         if self.is_a_folder:
             for path in paths:
-                _unless_missing(partial(_rename, Path(destination, path)), Path(remote, path), "move")
+                unless_missing(partial(local_files.rename, Path(destination, path)), Path(remote, path), "move")
             return
         if self._needs_one_root(remote, destination):
             self._relocate("move", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
@@ -231,8 +224,8 @@ class Rclone:
     def read_all(self, remote: str, *, pattern: str = "*.json", are_changing: bool = False) -> dict[str, bytes]:
         """The small files of a folder that may be missing, by name. Changing ones differ from their listing."""
         if self.is_a_folder:
-            names = (name for name in _unless_missing(os.listdir, Path(remote)) or () if fnmatchcase(name, pattern))
-            contents = {name: _unless_missing(Path.read_bytes, Path(remote, name)) for name in names}
+            names = (name for name in unless_missing(os.listdir, Path(remote)) or () if fnmatchcase(name, pattern))
+            contents = {name: unless_missing(Path.read_bytes, Path(remote, name)) for name in names}
             return {name: content for name, content in contents.items() if content is not None}
         found = [name for name in self.files(remote) if fnmatchcase(name, pattern)]
         texts = side_by_side(lambda name: self.read(f"{remote}/{name}", is_changing=are_changing), found)
@@ -248,9 +241,9 @@ class Rclone:
                 yield name, iter(partial(io.BytesIO(texts.pop(name)).read, _CHUNK), b"")
             return
         for name in sorted(each for each in self.children(remote) or () if fnmatchcase(each, pattern)):
-            if file := _unless_missing(lambda path: path.open("rb"), Path(remote, name)):
+            if file := unless_missing(lambda path: path.open("rb"), Path(remote, name)):
                 with file:
-                    yield name, iter(partial(_reading, file.read, file.name, _CHUNK), b"")
+                    yield name, iter(partial(local_files.reading, file.read, file.name, _CHUNK), b"")
 
     @property
     def is_a_folder(self) -> bool:
@@ -259,7 +252,7 @@ class Rclone:
     def stat(self, remote: str) -> Stat | None:
         """None if there is no such file."""
         if self.is_a_folder:
-            found = _unless_missing(lambda path: path.is_file() and path.stat(), Path(remote))
+            found = unless_missing(lambda path: path.is_file() and path.stat(), Path(remote))
             return Stat(found.st_size, "", found.st_mtime_ns // 1000) if found else None
         request = {"opt": {"filesOnly": True, "noMimeType": True, "showHash": True, "hashTypes": ["md5"]}}
         if not (item := (self._call_on(f"look at {remote}", remote, "operations/stat", request) or {}).get("item")):
@@ -301,7 +294,7 @@ class Rclone:
     def children(self, remote: str) -> list[str] | None:
         """The names of its files and folders. None if the folder is missing, or in a store its bucket."""
         if self.is_a_folder:
-            return _unless_missing(os.listdir, Path(remote))
+            return unless_missing(os.listdir, Path(remote))
         return None if (entries := self._entries(remote, {})) is None else list(entries)
 
     def _entries(self, remote: str, options: Mapping[str, object]) -> dict[str, Any] | None:
@@ -316,7 +309,7 @@ class Rclone:
         for some in _in_batches(paths):
             if self.is_a_folder:
                 for path in some:
-                    _unless_missing(Path.unlink, Path(remote, path), "delete")
+                    unless_missing(Path.unlink, Path(remote, path), "delete")
                     with suppress(OSError):
                         for folder in Path(path).parents[:-1]:
                             Path(remote, folder).rmdir()
@@ -332,7 +325,7 @@ class Rclone:
 
     def purge(self, remote: str) -> None:
         if self.is_a_folder:
-            _unless_missing(shutil.rmtree, Path(remote), "delete")
+            unless_missing(shutil.rmtree, Path(remote), "delete")
         elif self.children(remote):  # a purge of nothing fails
             self._call_on(f"delete {remote}", remote, "operations/purge", {})
 
@@ -400,32 +393,10 @@ def _md5_of(entry: Mapping[str, Any]) -> str:
     return str(entry.get("Hashes", {}).get("md5", ""))
 
 
-def _reading(read: Callable[[int], bytes], path: str, count: int) -> bytes:
-    try:
-        return read(count)
-    except OSError as error:
-        raise StorageError(f"could not read {path}: {error.strerror}") from error
-
-
-def _rename(destination: Path, source: Path) -> None:
-    source.lstat()  # so that a missing file makes no folder
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    source.replace(destination)
-
-
 def _in_batches(paths: Iterable[str]) -> Iterator[list[str]]:
     due = iter(paths)
     while some := list(islice(due, _FILES_IN_ONE_COMMAND)):
         yield some
-
-
-def _unless_missing(act: Callable[[Path], Content], path: Path, verb: str = "read") -> Content | None:
-    try:
-        return act(path)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise StorageError(f"could not {verb} {path}: {error.strerror}") from error
 
 
 def _listing(paths: Iterable[str]) -> bytes:

@@ -1,0 +1,80 @@
+"""Storage that is a folder. For a small file, rclone would take several times as long as the file system."""
+
+import math
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from mayfly.errors import StorageError
+from mayfly.storage import checksums
+from mayfly.storage.parallel import side_by_side
+
+Content = TypeVar("Content")
+
+_ANEW = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_AT_ONCE = 4  # with more, they mostly wait for Python's lock
+
+
+def copy(folder: Path, paths: Sequence[str], remote: str, is_shared: bool, must_stop: Callable[[], bool]) -> None:
+    """Several at once, since on a network share each waits for its round trips."""
+
+    def copy_some(start: int) -> None:
+        for path in paths[start : start + step]:
+            if must_stop():
+                raise StorageError(f"could not copy to {remote}: it was interrupted")
+            copy_one(f"{folder}/{path}", f"{remote}/{path}", is_shared=is_shared)
+
+    step = math.ceil(len(paths) / _AT_ONCE) or 1
+    side_by_side(copy_some, range(0, len(paths), step))
+
+
+def copy_one(source: str, destination: str, *, is_shared: bool) -> None:
+    """It keeps its time. Where others read or write too, it appears whole or not at all."""
+    folder = destination.rpartition("/")[0] or "."
+    draft = f"{folder}/{secrets.token_hex(8)}.partial" if is_shared else destination
+    try:
+        status = os.stat(source)  # noqa: PTH116
+        try:
+            descriptor = os.open(draft, _ANEW, 0o666)
+        except FileNotFoundError:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(draft, _ANEW, 0o666)
+        try:
+            for chunk in checksums.read(source, 0, status.st_size):
+                while chunk:
+                    chunk = chunk[os.write(descriptor, chunk) :]
+            with suppress(PermissionError):  # some shares refuse
+                os.utime(descriptor, ns=(status.st_atime_ns, status.st_mtime_ns))
+        finally:
+            os.close(descriptor)
+        if is_shared:
+            os.replace(draft, destination)  # noqa: PTH105
+    except OSError as error:
+        with suppress(OSError):
+            Path(draft).unlink()
+        raise StorageError(f"could not copy to {destination}: {error.strerror}") from error
+
+
+def rename(destination: Path, source: Path) -> None:
+    source.lstat()  # so that a missing file makes no folder
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(destination)
+
+
+def reading(read: Callable[[int], bytes], path: str, count: int) -> bytes:
+    try:
+        return read(count)
+    except OSError as error:
+        raise StorageError(f"could not read {path}: {error.strerror}") from error
+
+
+def unless_missing(act: Callable[[Path], Content], path: Path, verb: str = "read") -> Content | None:
+    try:
+        return act(path)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise StorageError(f"could not {verb} {path}: {error.strerror}") from error
