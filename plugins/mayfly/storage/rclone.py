@@ -87,9 +87,7 @@ class Rclone:
 
     def _copy(self, what: str, source: str, destination: str, settings: Mapping[str, object]) -> bool:
         """Returns whether the source exists."""
-        request: dict[str, object] = {"_config": _OVERWRITE | {**settings}}
-        for side, place in {"src": source, "dst": destination}.items():
-            request[f"{side}Fs"], request[f"{side}Remote"] = self._root_and_path(place)
+        request = {"_config": _OVERWRITE | {**settings}, **self._both_ends(source, destination)}
         in_the_store = source if self._is_in_the_store(source) else destination
         return self._call(what, in_the_store, "operations/copyfile", request) is not None
 
@@ -201,9 +199,7 @@ class Rclone:
         batches: list[list[str]] = []
         room = 0
         for pair in pairs:
-            request = {"_path": f"operations/{verb}file"}
-            for side, place in zip(("src", "dst"), pair, strict=True):
-                request |= dict(zip((f"{side}Fs", f"{side}Remote"), self._root_and_path(place), strict=True))
+            request = {"_path": f"operations/{verb}file", **self._both_ends(*pair)}
             if (room := room - len(text := json.dumps(request)) - 1) < 0:
                 batches.append([])
                 room = _LONGEST_ARGUMENT - len(text)
@@ -215,6 +211,11 @@ class Rclone:
                 if result and result.get("error") and result.get("status") != 404:
                     raise StorageError(f"could not {what}: {rclone_process.last_message(result['error'], self.remote)}")
 
+    def _both_ends(self, source: str, destination: str) -> dict[str, str]:
+        """As a request to copy or move a file names them."""
+        values = (*self._root_and_path(source), *self._root_and_path(destination))
+        return dict(zip(("srcFs", "srcRemote", "dstFs", "dstRemote"), values, strict=True))
+
     def _root_and_path(self, place: str) -> tuple[str, str]:
         if self.remote and self._is_in_the_store(place):
             container, _, path = place.removeprefix(self.remote.service).translate(_PICTURES).partition("/")
@@ -224,7 +225,7 @@ class Rclone:
     def read_all(self, remote: str, *, pattern: str = "*.json", are_changing: bool = False) -> dict[str, bytes]:
         """The small files of a folder that may be missing, by name. Changing ones differ from their listing."""
         if self.is_a_folder:
-            names = (name for name in unless_missing(os.listdir, Path(remote)) or () if fnmatchcase(name, pattern))
+            names = (name for name in self.children(remote) or () if fnmatchcase(name, pattern))
             contents = {name: unless_missing(Path.read_bytes, Path(remote, name)) for name in names}
             return {name: content for name, content in contents.items() if content is not None}
         found = [name for name in self.files(remote) if fnmatchcase(name, pattern)]

@@ -25,14 +25,12 @@ class Pace:
 class Network:
     """Rates are in bytes a second, for each direction. A new connection costs two round trips, as with TCP and TLS."""
 
-    def __init__(self, port, each_connection=None, all_connections=None, round_trip=0.0):
-        self.bytes_up = self.bytes_down = self.connections = 0
+    def __init__(self, port, each_connection=None, round_trip=0.0):
+        self.bytes_up = self.bytes_down = 0
         self._behind, self._each, self._round_trip = port, each_connection, round_trip
         self._tasks = set()
-        self._shared = {direction: Pace(all_connections) for direction in ("bytes_up", "bytes_down")}
 
     async def connect(self, reader, writer):
-        self.connections += 1
         self._tasks.add(task := asyncio.current_task())  # the loop holds them only weakly
         task.add_done_callback(self._tasks.discard)
         with suppress(OSError, asyncio.CancelledError):
@@ -54,7 +52,6 @@ class Network:
                 while chunk := await reader.read(_CHUNK):
                     setattr(self, direction, getattr(self, direction) + len(chunk))
                     await own.admit(len(chunk))
-                    await self._shared[direction].admit(len(chunk))
                     await on_their_way.put((time.monotonic() + self._round_trip / 2, chunk))
             await on_their_way.put((0, b""))
 
