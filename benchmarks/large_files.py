@@ -79,6 +79,7 @@ def to_a_folder(size: int) -> None:
             shutil.rmtree(root)
             timed("store", partial(as_a_checkpoint(store.rclone, results), root))
             # Memory that has just been freed is far quicker to fill on a virtual machine, so each way follows a delete.
+            os.sync()  # now, or only the restore would wait for it between the two
             subprocess.run(unchecked, check=True)
             timed("restore", restoring(store, node))
             [entry] = store.snapshots()[0].entries

@@ -77,7 +77,8 @@ def fetch(rclone: Rclone, files: Sequence[tuple[str, Expected]], folder: Path) -
     Puts each from its place in storage to its path in the folder. Returns the paths that did not arrive right, each
     with whether storage has one. A store that fails raises StorageError.
     """
-    with threads(max(CORES, 4)) as for_files, threads(STREAMS) as for_pieces:  # a failure ends the latter first
+    few = max(CORES, 4)  # to a folder, more writers only wait for each other
+    with threads(few) as for_files, threads(few if rclone.is_a_folder else STREAMS) as for_pieces:  # it ends first
         results = list(for_files.map(lambda each: _fetch_anywhere(rclone, each[0], each[1], folder, for_pieces), files))
     return [(file["path"], result is not None) for (_, file), result in zip(files, results, strict=True) if not result]
 

@@ -38,7 +38,7 @@ _LONGEST_ARGUMENT = 100_000  # of the 128 KiB that Linux allows
 _FILES_WORTH_A_COMMAND = 100
 _FILES_IN_ONE_COMMAND = 10_000  # rclone holds them all in memory
 _PAUSES_BETWEEN_TRIES = (0.1, 1)
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18  # which stays in a core's cache
 
 
 class Stat(NamedTuple):
