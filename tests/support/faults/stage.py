@@ -14,12 +14,12 @@ import pytest
 
 from mayfly import processes
 from mayfly.stacks.leftovers import MARK
-from mayfly.toolchain import CLUSTER_TOOLS, RCLONE
+from mayfly.toolchain import CLUSTER_TOOLS
 from tests.support import needs_local_clusters, processes_of, wait_for
 from tests.support.clouds import AKS, AZUREML, GKE
 from tests.support.project import WAIT_FOR_GATE, Project
 
-IMPATIENT = {"MAYFLY_SILENCE": "10s"}
+IMPATIENT = {"MAYFLY_SILENCE": "10s", "PYTHONPATH": str(Path(__file__).with_name("startup"))}
 RUN_ID = "struck"
 SAVE = "echo weights > $MAYFLY_OUTPUT_DIR/model.pt"
 [SLIRP] = [tool for tool in CLUSTER_TOOLS if tool.name == "slirp4netns"]
@@ -58,8 +58,8 @@ class Stage:
     def held(self, case):
         """Starts the run, and enters once it is in the middle of the case's task."""
         if case.task in ("lease", "provision"):
-            tool, pattern = (RCLONE, "*/probe*") if case.task == "lease" else (SLIRP, "*tap0*")
-            with self._stalling(tool, pattern) as has_arrived:
+            stalling = self._stalling_the_write("probe") if case.task == "lease" else self._stalling(SLIRP, "*tap0*")
+            with stalling as has_arrived:
                 self.trigger(case)
                 wait_for(has_arrived, case.task)
                 yield
@@ -71,7 +71,7 @@ class Stage:
             wait_for(lambda: self.task(case)["state"] == state, f"train to be {state}")
             yield
         elif case.task == "collect":
-            with self._stalling(RCLONE, "*copyto*/manifest.json") as has_arrived:
+            with self._stalling_the_write("manifest.json") as has_arrived:
                 self.open_gates()
                 wait_for(has_arrived, case.task)
                 yield
@@ -181,6 +181,17 @@ class Stage:
         finally:
             wrapper.unlink(missing_ok=True)
             hold.unlink(missing_ok=True)
+
+    @contextmanager
+    def _stalling_the_write(self, name):
+        """The first process to store a file of this name waits: see startup/sitecustomize.py."""
+        wish, held = (self.project.root / f"hold-{name}.{state}" for state in ("wish", "held"))
+        wish.touch()
+        try:
+            yield held.exists
+        finally:
+            wish.unlink(missing_ok=True)
+            held.unlink(missing_ok=True)
 
     @contextmanager
     def _stalling_the_delete(self):
