@@ -205,6 +205,13 @@ def test_a_piece_that_is_harmed_after_collect_is_red(store, tmp_path, how):
     assert run.paths("artifacts") == []
 
 
+def piece_in(body):
+    """Google's client sends it bare or within a form, by whether it has seen the stream's end yet."""
+    if len(body) > PIECE:
+        return body[: body.rindex(b"\r\n--")][-PIECE:]
+    return body if len(body) == PIECE else None
+
+
 class Mishap:
     """Befalls the second piece that passes, or every one after the first."""
 
@@ -214,14 +221,15 @@ class Mishap:
 
     def alter(self, body):
         self._here.is_hit = False
-        if len(body) != PIECE or body == self._first:
+        if not (piece := piece_in(body)) or piece == self._first:
             return body
         if not (number := next(self._numbers)):
-            self._first = body
+            self._first = piece
         if not number or (number > 1 and not self._lasts):
             return body
         self._here.is_hit, self.hits = True, self.hits + 1
-        return {"altered": body[:9] + bytes([body[9] ^ 1]) + body[10:], "repeated": self._first}.get(self._how, body)
+        harmed = {"altered": piece[:9] + bytes([piece[9] ^ 1]) + piece[10:], "repeated": self._first}
+        return body.replace(piece, harmed.get(self._how, piece))
 
     def intercept(self, _method, url):
         return (201 if "comp=block" in url else 200) if self._how == "lost" and self._here.is_hit else None
@@ -253,18 +261,24 @@ def test_a_piece_that_never_arrives_right_fails_the_upload(store, tmp_path, thro
 
 @on(*SCHEMES)
 def test_an_upload_that_was_cut_off_leaves_no_parts_and_those_of_another_run_stay(store, tmp_path, through):
-    numbers = count()
+    here = threading.local()
 
-    def cut_off_the_third_piece(body):
-        if len(body) == PIECE and next(numbers) >= 2:
-            rclone.interrupt()
+    def see(body):
+        here.has_a_piece = bool(piece_in(body))
         return body
 
-    through(alter=cut_off_the_third_piece)
+    def cut_off_once_a_part_is_there(*_):
+        """What is still on its way is refused, so that nothing lands after the test has looked."""
+        if here.has_a_piece and len(store.unfinished()) > (layout is not own):
+            rclone.interrupt()
+            return 400
+        return None
+
+    through(cut_off_once_a_part_is_there, alter=see)
     run = Run(store, tmp_path)
     own, of_its_next_round = run.storage.layout, type(run.storage.layout)(f"{run.storage.layout.root}-r2")
     for layout in (own, of_its_next_round):
-        rclone, numbers = run.storage.rclone, count()
+        rclone = run.storage.rclone
         (source := run.results() / "artifacts").joinpath(NAME).touch()
         with pytest.raises(StorageError):
             _store_two_pieces_at_a_time(rclone, source, layout)
@@ -296,7 +310,7 @@ def test_another_try_sends_only_the_pieces_that_are_missing(store, tmp_path, thr
 
     run.save()
 
-    assert sizes.count(PIECE) == 1
+    assert sum(size >= PIECE for size in sizes) == 1
 
 
 @on("folder", *SCHEMES)
