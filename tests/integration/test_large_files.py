@@ -360,6 +360,21 @@ def test_a_large_checkpoint_that_is_harmed_in_storage_gives_way_to_the_one_befor
     assert [each.name for each in (gang.restart().first.results / "checkpoints").iterdir()] == ["step-1.pt"]
 
 
+@on("folder", "gs")
+def test_a_harmed_checkpoint_turns_the_run_red_and_its_artifacts_can_still_be_fetched(store, tmp_path, mayfly):
+    run = Run(store, tmp_path)
+    save_checkpoint(run.gang(), "step-1.bin")
+    run.save(content=b"a small model")
+    run.harm("checkpoints", "lost")
+
+    with pytest.raises(StorageError, match=r"step-1.bin is missing\. Check what else"):
+        run.collect()
+
+    assert run.decide().outcome == "failed"
+    mayfly("download", run.lease.run, str(tmp_path / "fetched"))
+    assert (tmp_path / "fetched" / NAME).read_bytes() == b"a small model"
+
+
 @on(*SCHEMES)
 def test_a_store_that_refuses_a_piece_is_no_damage(store, tmp_path, through):
     run = Run(store, tmp_path)

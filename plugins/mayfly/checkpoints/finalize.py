@@ -14,7 +14,7 @@ from mayfly.checkpoints.selection import Retention
 from mayfly.checkpoints.store import UPLOADS, V1_UPLOADS, CheckpointStore, no_snapshot, upload_folder
 from mayfly.checkpoints.uploads import store_what_is_left
 from mayfly.checkpoints.v1.store import V1Store
-from mayfly.errors import ConflictError, StorageError
+from mayfly.errors import ConflictError
 from mayfly.storage import joining, trees
 
 log = logging.getLogger(__name__)
@@ -65,11 +65,11 @@ class RunCheckpoints:
         store_what_is_left(self.store, results, self.attempt, rank)
         V1Store(self.store).store_fetched(results, self.attempt, rank)
 
-    def verify(self, snapshot: Snapshot) -> None:
+    def damage_in(self, snapshot: Snapshot) -> str | None:
         """Checks what this attempt has stored of the saves that would come back."""
         newest = [each for each in selection.restorable(snapshot, self.rules) if each.attempt == self.attempt]
-        if fault := self.store.first_fault(newest):
-            raise StorageError(f"{fault}. Check what else writes to this storage.")
+        fault = self.store.first_fault(newest)
+        return fault and f"{fault}. Check what else writes to this storage."
 
     def publish(self, *, ended_well: bool) -> None:
         """Moves what is kept to checkpoints/PATH. Call only once no pod is left, so that none can write over it."""

@@ -112,9 +112,11 @@ def _download_checkpoints(lease: Lease, folder: Path) -> None:
     snapshots, store = checkpoints.snapshots(), checkpoints.store
     kept = selection.whole(snapshots[0]) if snapshots else []
     if not (files := {each.path: each for each in plain_files(kept)[0]}):
+        why = "A script must write them to $MAYFLY_CHECKPOINT_DIR."
+        why += f" The run may have ended before one was stored: {headline(lease.cause)}" if lease.cause else ""
         raise MayflyError(
             f"{lease.run} has no checkpoint that is known to be whole{'' if lease.outcome else ' yet'} in "
-            f"{store.root}. A script must write them to $MAYFLY_CHECKPOINT_DIR."
+            f"{store.root}. {why}"
         )
     if not lease.outcome:
         log.warning(

@@ -73,7 +73,9 @@ class GangWatch(ABC, Generic[RankType]):
         except API_ERRORS as error:
             if self._warned_at < self._answered_at:
                 self._warned_at = self._answered_at
-                log.warning("The cluster cannot be reached, and training goes on unseen: %s", said_by(error))
+                log.warning(
+                    "The cluster cannot be reached. If it still exists, training goes on unseen: %s", said_by(error)
+                )
             with suppress(*API_ERRORS):
                 self._note_an_outage()
             if self.clock() - self._answered_at > API_OUTAGE_SECONDS:

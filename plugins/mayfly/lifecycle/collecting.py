@@ -78,7 +78,7 @@ def _collect(lease: Lease, raise_if_stopped: Callable[[], None]) -> None:
     if checksum:
         with LeaseStore().edit(lease.run) as stored:
             stored.manifest_sha256, stored.awaits_a_join = checksum, awaits_a_join
-    if faults and lease.completed("train"):
+    if faults:
         raise StorageError("\n".join(faults))
 
 
@@ -91,8 +91,9 @@ def _verify(lease: Lease) -> tuple[str | None, bool, list[str]]:
     """Returns the manifest's checksum if there is anything to list, whether any is in pieces, and what is wrong."""
     storage, job = RunFiles(lease), lease.job
     checkpoints = checkpoints_of(lease, storage)
-    if snapshots := checkpoints.commit_pending() if "train" in lease.phases else []:
-        checkpoints.verify(snapshots[0])
+    snapshots = checkpoints.commit_pending() if "train" in lease.phases else []
+    # It turns the run red, but the artifacts still get their manifest.
+    damage = list(filter(None, map(checkpoints.damage_in, snapshots[:1])))
     has_checkpoints = bool(snapshots and snapshots[0].entries)
     del snapshots[bool(job.artifacts_from_checkpoints) :]  # the receipts may need their memory
     receipts = manifest.read_receipts(storage.rclone, storage.layout, lease.attempt, job.num_nodes)
@@ -104,9 +105,9 @@ def _verify(lease: Lease) -> tuple[str | None, bool, list[str]]:
         )
     if not receipts:
         log.info("No rank has left any artifacts.")
-        return None, False, []
+        return None, False, damage
     verified = manifest.verify(storage.rclone, storage.layout, receipts)
-    faults = [*_cut_off_artifacts(lease, receipts), *add_to_the_artifacts(checkpoints, snapshots, verified)]
+    faults = [*_cut_off_artifacts(lease, receipts), *(damage or add_to_the_artifacts(checkpoints, snapshots, verified))]
     checksum = hashlib.sha256()
     for piece in verified.json_pieces():
         checksum.update(piece)
@@ -125,8 +126,9 @@ def _verify(lease: Lease) -> tuple[str | None, bool, list[str]]:
             "%s",
             manifest.no_artifacts(lease.run, storage.layout, has_checkpoints=has_checkpoints),
         )
+    reported = faults if lease.completed("train") else damage
     has_large_files = any("mtime_ns" in each for receipt in receipts.values() for each in receipt.artifacts)
-    return checksum.hexdigest(), has_large_files and pieces.are_used(storage.rclone), faults
+    return checksum.hexdigest(), has_large_files and pieces.are_used(storage.rclone), reported
 
 
 def _cut_off_artifacts(lease: Lease, receipts: Mapping[int, manifest.Receipt]) -> list[str]:

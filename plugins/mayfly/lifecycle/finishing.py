@@ -60,8 +60,8 @@ def _lost_in_joining(storage: RunFiles) -> list[str]:
     large = {each.path: each.size for each in listed if each.size > LARGE}
     joined = {path: size for path, size, _ in rclone.inspect(layout.tree("artifacts"), large)}
     return [
-        f"verdict: the pieces of {layout.tree('artifacts')}/{path} were lost or altered before they were joined. "
-        "Check what else writes to this storage."
+        f"verdict: the pieces of {layout.tree('artifacts')}/{path} were lost or altered before they were joined, "
+        "so that file is lost. Check what else writes to this storage."
         for path, size in large.items()
         if joined.get(path) != size
     ]

@@ -38,6 +38,7 @@ from mayfly.storage.upload import save_rank
 log = logging.getLogger(__name__)
 
 _LEAST_SECONDS_FOR_UPLOADS, _SECONDS_FOR_UPLOADS = 30, 3600
+_SECONDS_BETWEEN_NEWS = 30
 _FETCH_ERRORS = (*API_ERRORS, StorageError, tarfile.TarError)
 _FETCHED = ".fetched"  # written last, with the reason
 
@@ -138,11 +139,16 @@ def _wait_for_uploads(gang: Gang[Any], raise_if_stopped: Callable[[], None]) -> 
     within_the_cap = (lease.limits.destroy - now()).total_seconds()
     grace = lease.job.stop_grace_seconds
     deadline = time.monotonic() + min(max(within_the_cap, _LEAST_SECONDS_FOR_UPLOADS), grace + _SECONDS_FOR_UPLOADS)
-    look, pause = gang.observer(), 0.1
+    look, pause, told_at = gang.observer(), 0.1, time.monotonic()
     while True:
         status = look()
-        if not any(rank.is_saving_or_yet_to for rank in status.ranks) or time.monotonic() > deadline:
+        saving = [rank.number for rank in status.ranks if rank.is_saving_or_yet_to]
+        if not saving or time.monotonic() > deadline:
             return status
+        if time.monotonic() > told_at + _SECONDS_BETWEEN_NEWS:
+            told_at = time.monotonic()
+            text = "%d of %d ranks are still storing their files. `mayfly down %s` gives those up."
+            log.info(text, len(saving), len(status.ranks), lease.run)
         raise_if_stopped()
         time.sleep(pause)
         pause = min(1.2 * pause, 1)  # most last uploads are brief

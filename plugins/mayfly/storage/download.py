@@ -108,8 +108,8 @@ class Download:
         if not exists:
             return "could not be fetched" if self.failure else "is missing from storage"
         if not staged.exists() or staged.stat().st_size != entry["size"]:
-            return f"was altered: its size is not the {entry['size']} bytes that the manifest says"
-        return "was altered: its SHA-256 is not the manifest's"
+            return f"was altered: its size is not the {entry['size']} bytes that the run recorded"
+        return "was altered: its checksum is not the one that the run recorded"
 
     def _publish(self, entry: Expected, staged: Path) -> str | None:
         path = self.folder / entry["path"]
