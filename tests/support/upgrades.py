@@ -55,7 +55,7 @@ def files_in(folder):
 
 class Installation:
     def __init__(self, root, release):
-        self.project = Project(root, **IMPATIENT, **release)
+        self.project = Project(root, **IMPATIENT | release)
         self.project.env |= TODAY
         self._stage, self._serving, self._jobs = None, None, 0
 
