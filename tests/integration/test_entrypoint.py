@@ -35,6 +35,20 @@ def test_accelerates_config_is_where_the_jobs_variables_put_it(tmp_path, envs, f
         assert "machine_rank: 1" in (ranks[1].home / folder / CONFIG).read_text()
 
 
+def test_links_that_lead_out_become_copies_and_the_sidecars_own_files_are_not_walked(tmp_path):
+    run = (
+        "echo weights > ~/model; ln -s ~/model $MAYFLY_OUTPUT_DIR/model\n"
+        "cd $MAYFLY_OUTPUT_DIR/..; mkdir .pinned; ln -s ~/model .pinned/1"
+    )
+
+    with loopback_gang(tmp_path, run=run) as [rank]:
+        rank.finish()
+
+    assert (rank.control / "linked").read_text().strip() == ""
+    assert [(rank.results / each).is_symlink() for each in ("artifacts/model", ".pinned/1")] == [False, True]
+    assert (rank.results / "artifacts/model").read_text() == "weights\n"
+
+
 def test_the_users_own_config_and_variables_win(tmp_path):
     setup = f"mkdir -p hf/accelerate; echo mine > hf/{CONFIG}"
     run = f"cat hf/{CONFIG}; echo $ACCELERATE_USE_CPU $TORCH_ELASTIC_SHUTDOWN_TIMEOUT # accelerate launch"

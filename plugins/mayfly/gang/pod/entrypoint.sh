@@ -94,8 +94,11 @@ end_what_is_left() {
 }
 
 # The sidecar cannot see this container's /tmp or home. So a link that leads out of the results becomes a copy.
+# The hidden entries there are the sidecar's, and one that it removed meanwhile would be an error of `find`.
 copy_linked_files() {
-  tool find $MAYFLY_RANK_ROOT/results -type l -exec $MAYFLY_RANK_ROOT/tools/busybox sh -c '
+  set -- $MAYFLY_RANK_ROOT/results/*
+  [ -e "$1" ] || [ -L "$1" ] || return 0
+  tool find "$@" -type l -exec $MAYFLY_RANK_ROOT/tools/busybox sh -c '
     tool() { $MAYFLY_RANK_ROOT/tools/busybox "$@"; }
     for link; do
       [ -f "$link" ] || [ -d "$link" ] || continue
