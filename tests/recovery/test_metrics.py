@@ -43,6 +43,6 @@ def test_event_files_give_live_curves_that_span_a_preemption_and_pass_the_gate(p
 def test_a_warm_start_cannot_pass_the_gate_with_the_numbers_that_it_was_given(project, mode, part):
     given = {f"/init{part}": {"source": f"{SAMPLES}/trainer{part}", "mode": mode}}
     script = "cp /init/trainer_state.json $MAYFLY_OUTPUT_DIR"
-    project.write_job("warm", file_mounts=given, run=script, gate={"metric": "eval_accuracy", "min": 0.9})
+    project.write_job("given", file_mounts=given, run=script, gate={"metric": "eval_accuracy", "min": 0.9})
 
-    project.assert_red(project.start("run", "warm"), "warm", "eval_accuracy was logged only before")
+    project.assert_red(project.start("run", "given"), "given", "eval_accuracy was logged only before")
