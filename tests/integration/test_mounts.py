@@ -296,8 +296,7 @@ def test_the_lease_and_a_preview_measure_a_bucket_whatever_its_size_hint_says(co
     with pytest.raises(BadInputError, match=r"do not fit a node on local.* 1MB.*`local` mounts only folders"):
         opened(tmp_path, file_mounts=mounts, disk_size="1MB")
     needs_local_clusters()
-    said = mayfly("plan", "job.yaml", "--preview", "--json", "--set", "disk_size=2MB")
-    [shown] = json.JSONDecoder().raw_decode(said)[0]["placements"]  # standard error follows
+    [shown] = json.loads(mayfly("plan", "job.yaml", "--preview", "--json", "--set", "disk_size=2MB"))["placements"]
     assert shown["file_mounts"]["/data"]["bytes"] == 2**20 + 1
 
 
