@@ -93,7 +93,7 @@ def _verify(lease: Lease) -> tuple[str | None, bool, list[str]]:
     checkpoints = checkpoints_of(lease, storage)
     snapshots = checkpoints.commit_pending() if "train" in lease.phases else []
     # It turns the run red, but the artifacts still get their manifest.
-    damage = list(filter(None, map(checkpoints.damage_in, snapshots[:1])))
+    damage = [fault] if snapshots and (fault := checkpoints.damage_in(snapshots[0])) else []
     has_checkpoints = bool(snapshots and snapshots[0].entries)
     del snapshots[bool(job.artifacts_from_checkpoints) :]  # the receipts may need their memory
     receipts = manifest.read_receipts(storage.rclone, storage.layout, lease.attempt, job.num_nodes)

@@ -142,13 +142,13 @@ def _wait_for_uploads(gang: Gang[Any], raise_if_stopped: Callable[[], None]) -> 
     look, pause, told_at = gang.observer(), 0.1, time.monotonic()
     while True:
         status = look()
-        saving = [rank.number for rank in status.ranks if rank.is_saving_or_yet_to]
+        saving = sum(rank.is_saving_or_yet_to for rank in status.ranks)
         if not saving or time.monotonic() > deadline:
             return status
         if time.monotonic() > told_at + _SECONDS_BETWEEN_NEWS:
             told_at = time.monotonic()
             text = "%d of %d ranks are still storing their files. `mayfly down %s` gives those up."
-            log.info(text, len(saving), len(status.ranks), lease.run)
+            log.info(text, saving, len(status.ranks), lease.run)
         raise_if_stopped()
         time.sleep(pause)
         pause = min(1.2 * pause, 1)  # most last uploads are brief

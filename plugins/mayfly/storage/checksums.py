@@ -15,7 +15,7 @@ from mayfly.storage.parallel import CORES, threads
 PIECE = 16 << 20  # part of the stored formats
 LARGE = 4 * PIECE  # a file above this is hashed, sent and fetched in pieces
 _WORTH_A_THREAD = 1 << 20
-_CHUNK = 1 << 18  # which stays in a core's cache
+CHUNK = 1 << 18  # which stays in a core's cache
 
 
 class Expected(TypedDict):
@@ -101,7 +101,7 @@ def read(place: Path | str, start: int = 0, count: int | None = None) -> Iterato
     descriptor = os.open(place, os.O_RDONLY)
     try:
         end = start + count if count is not None else 1 << 62
-        while start < end and (chunk := os.pread(descriptor, min(_CHUNK, end - start), start)):
+        while start < end and (chunk := os.pread(descriptor, min(CHUNK, end - start), start)):
             start += len(chunk)
             yield chunk
     finally:

@@ -18,6 +18,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from mayfly.errors import StorageError
 from mayfly.storage import local_files, rclone_process, rclone_server
+from mayfly.storage.checksums import CHUNK
 from mayfly.storage.local_files import unless_missing
 from mayfly.storage.parallel import STREAMS, side_by_side
 from mayfly.storage.rclone_process import Remote
@@ -38,7 +39,6 @@ _LONGEST_ARGUMENT = 100_000  # of the 128 KiB that Linux allows
 _FILES_WORTH_A_COMMAND = 100
 _FILES_IN_ONE_COMMAND = 10_000  # rclone holds them all in memory
 _PAUSES_BETWEEN_TRIES = (0.1, 1)
-_CHUNK = 1 << 18  # which stays in a core's cache
 
 
 class Stat(NamedTuple):
@@ -95,7 +95,7 @@ class Rclone:
         """Yields exactly those bytes of a file. Raises FileNotFoundError if it is missing, and else StorageError."""
         with self._opened(remote, start, count) as read:
             while count:
-                if not (chunk := read(min(count, _CHUNK))):
+                if not (chunk := read(min(count, CHUNK))):
                     raise StorageError(f"could not read {remote}: it was cut short")
                 count -= len(chunk)
                 yield chunk
@@ -239,12 +239,12 @@ class Rclone:
         if not self.is_a_folder:
             texts = self.read_all(remote, pattern=pattern, are_changing=are_changing)
             for name in sorted(texts):
-                yield name, iter(partial(io.BytesIO(texts.pop(name)).read, _CHUNK), b"")
+                yield name, iter(partial(io.BytesIO(texts.pop(name)).read, CHUNK), b"")
             return
         for name in sorted(each for each in self.children(remote) or () if fnmatchcase(each, pattern)):
             if file := unless_missing(lambda path: path.open("rb"), Path(remote, name)):
                 with file:
-                    yield name, iter(partial(local_files.reading, file.read, file.name, _CHUNK), b"")
+                    yield name, iter(partial(local_files.reading, file.read, file.name, CHUNK), b"")
 
     @property
     def is_a_folder(self) -> bool:
