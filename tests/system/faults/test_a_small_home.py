@@ -72,9 +72,9 @@ def test_that_pod_stores_its_files_once_the_storage_is_back(project, machine, tm
 def test_a_home_that_takes_nothing_is_named_and_down_works_and_no_process_stays(
     project, machine, tmp_path, fault, word
 ):
-    project.write_job("long", run="touch waiting-0; sleep 1000", storage=str(tmp_path / "storage"))
+    project.write_job("long", run="echo training; sleep 1000", storage=str(tmp_path / "storage"))
     run = project.start("run", "long")
-    wait_for(project.gates, "the script")
+    run.wait_to_print("| training")  # which the trigger passes on, and it cannot start on such a disk
 
     with machine.fault(fault, tmp_path / "home"):
         run.wait_to_print(f"The disk of {tmp_path}/home is {word}")
