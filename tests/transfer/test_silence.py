@@ -87,7 +87,7 @@ def test_a_transfer_that_stalls_ends_although_the_bucket_answers_small_requests(
 def test_a_transfer_may_take_many_times_the_limit(store, tmp_path, monkeypatch):
     content, root = os.urandom(3_000_000), f"{store.url}/slow"
     (tmp_path / "file").write_bytes(content)
-    monkeypatch.setattr(watchdog, "SECONDS", 4)
+    monkeypatch.setattr(watchdog, "SECONDS", 6)  # a socket's buffer can take all of it, and hide 15 s of progress
     with network_to(store, each_connection=200_000) as network, ThreadPoolExecutor() as pool:
         rclone = client(store, network, monkeypatch)
         for each in [
@@ -95,6 +95,7 @@ def test_a_transfer_may_take_many_times_the_limit(store, tmp_path, monkeypatch):
             pool.submit(rclone.write, f"{root}/other", content),
         ]:
             each.result()
+        monkeypatch.setattr(watchdog, "SECONDS", 4)
         reading = pool.submit(rclone.read, f"{root}/file")
         rclone.fetch_files(root, ["other"], tmp_path)
 

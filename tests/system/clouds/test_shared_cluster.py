@@ -173,7 +173,7 @@ def test_a_job_that_a_rule_refuses_is_told_the_rule_and_the_next_step(cluster, t
 
 
 @pytest.mark.parametrize(
-    ("pods", "said"), [(0, "no placement gave a cluster"), (1, "rank 1 got no pod")], ids=["rank 0", "rank 1"]
+    ("pods", "said"), [(0, '-a1-0" is forbidden'), (1, "rank 1 got no pod")], ids=["rank 0", "rank 1"]
 )
 def test_a_quota_that_comes_after_the_nodes_is_named_too(cluster, tmp_path, monkeypatch, pods, said):
     monkeypatch.setattr("mayfly.gang.kubernetes.nodes.SECONDS_FOR_PODS_TO_LEAVE", 15 * pods)
@@ -252,4 +252,6 @@ def test_a_whole_run_under_all_three_rules(cluster, bucket, with_data, tmp_path)
         project.end_what_we_started()
 
     assert "| data/part/one.txt" in output
-    assert [pod["spec"]["securityContext"]["runAsUser"] for pod in cluster.ranks()] == [1000, 1000]
+    # A pod that the quota refuses while a placeholder is still leaving is seen again.
+    assert {pod["spec"]["securityContext"]["runAsUser"] for pod in cluster.ranks()} == {1000}
+    assert "Starting attempt 2" not in output
