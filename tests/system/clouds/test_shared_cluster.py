@@ -252,6 +252,10 @@ def test_a_whole_run_under_all_three_rules(cluster, bucket, with_data, tmp_path)
         project.end_what_we_started()
 
     assert "| data/part/one.txt" in output
-    # A pod that the quota refuses while a placeholder is still leaving is seen again.
-    assert {pod["spec"]["securityContext"]["runAsUser"] for pod in cluster.ranks()} == {1000}
+    # By name, since a pod that the quota refuses is seen again when it is retried.
+    users = {
+        (pod["metadata"].get("generateName") or pod["metadata"]["name"], pod["spec"]["securityContext"]["runAsUser"])
+        for pod in cluster.ranks()
+    }
+    assert [user for _, user in users] == [1000, 1000]
     assert "Starting attempt 2" not in output
