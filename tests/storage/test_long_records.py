@@ -1,5 +1,7 @@
 """Records that are read and written a little at a time are the same as those that are not."""
 
+from dataclasses import replace
+
 import pytest
 
 from mayfly.checkpoints.model import FORMAT, Entry, Inventory, Layer, Part, Removal, from_json, to_json
@@ -48,3 +50,12 @@ def test_a_manifests_pieces_are_its_text(count):
     manifest = Manifest(files=[ManifestEntry(PATHS[each % len(PATHS)], each, "0" * 64) for each in range(count)])
 
     assert b"".join(manifest.json_pieces()).decode() == manifest.to_json()
+
+
+def test_a_renamed_entry_shares_only_what_is_equal_with_its_old_self():
+    old = Entry("tmp/a", 1, 0, 1.5, 3, mtime_ns=10**18, sha256="a" * 64, md5="b" * 32)
+    renamed = replace(old, path="step-1/a", stored_as="tmp/a", md5="c" * 32)
+
+    [read] = Part.of(from_json([to_json(part_with([renamed]))], [old])).layers[0].entries
+
+    assert (read, read.sha256 is old.sha256, read.stored_as is old.path) == (renamed, True, True)

@@ -75,8 +75,8 @@ def assemble(
     old = [moved for each in base if (moved := disk.after_removals(each))]
     new = [moved for each in written if (moved := disk.after_removals(each)) and not _was_pruned(moved, pruned)]
     entries = _overlay(old, new, result)
-    present = {each for entry in entries for each in names.lineage(entry.path)}
-    spared = {*previous.spared, *(each for part in parts.values() for each in part.spared)} & present
+    present = (each for entry in entries for each in names.lineage(entry.path))
+    spared = {*previous.spared, *(each for part in parts.values() for each in part.spared)}.intersection(present)
     result.snapshot.entries = entries
     result.snapshot.withheld = withheld = _withheld(previous, result.snapshot, inventories)
     to_prune = selection.to_prune(selection.whole(result.snapshot), rules, spared)

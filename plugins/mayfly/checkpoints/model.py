@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, Self
 
 from mayfly.checkpoints import names
@@ -18,6 +18,7 @@ MAIN_STREAM = "main"
 SECONDS_OF_ONE_SAVE = 10  # what two ranks write within this time, they may have written together
 _ENTRIES_AT_ONCE = 1000
 _ENTRY_KEYS = {"path", "attempt", "rank", "at", "save"}
+_KEPT_BY_A_RENAME = ("stored_as", "sha256", "md5", "mtime_ns")
 _ENTRY_START = '{"path":"'  # or a removal. Inside a JSON string its quotes would be escaped.
 _PLACEHOLDER = json.dumps({"\0": 0})
 
@@ -68,6 +69,8 @@ def from_json(chunks: Iterable[bytes], known: Iterable["Entry"] = ()) -> Any:
     def make(values: dict[str, Any]) -> Any:
         if not values.keys() >= _ENTRY_KEYS:
             return values
+        if before_a_rename := by_path.get(values.get("stored_as", "")):
+            values = _sharing_with(before_a_rename, values)
         entry = Entry.of(values)
         return same if (same := by_path.get(entry.path)) == entry else entry
 
@@ -82,6 +85,18 @@ def from_json(chunks: Iterable[bytes], known: Iterable["Entry"] = ()) -> Any:
         text = text[done:]
     rest = "".join([*around, text])
     return json.loads(rest, object_hook=lambda each: objects.popleft() if "\0" in each and objects else make(each))
+
+
+def _sharing_with(entry: "Entry", values: dict[str, Any]) -> dict[str, Any]:
+    """Returns the values, with the entry's own objects in place of equal ones."""
+    own = {each: each for each in (entry.path, entry.sha256, entry.md5, entry.mtime_ns)}
+    return values | {name: own.get(values[name], values[name]) for name in _KEPT_BY_A_RENAME if name in values}
+
+
+@lru_cache(maxsize=256, typed=True)
+def _shared(number: int) -> int:
+    """Returns one object for equal numbers that follow each other closely, as those of one save do."""
+    return number
 
 
 def _without_defaults(record: Any) -> dict[str, Any]:
@@ -120,7 +135,7 @@ class Entry:
         if not isinstance(values, dict):
             return values
         shared = {"names": tuple(values.get("names", ())), "upload": sys.intern(values.get("upload", ""))}
-        return cls(**known_fields(cls, values | shared))
+        return cls(**known_fields(cls, values | shared | {"save": _shared(values["save"])}))
 
     @property
     def position(self) -> Position:

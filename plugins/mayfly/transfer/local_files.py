@@ -22,16 +22,35 @@ _AT_ONCE = 4  # with more, they mostly wait for Python's lock
 
 
 def copy(folder: Path, paths: Sequence[str], remote: str, is_shared: bool, must_stop: Callable[[], bool]) -> None:
-    """Copies files from `folder` to `remote`, several at once, since on a network share each waits for round trips."""
+    """Copies files from `folder` to `remote`."""
+    _for_each(paths, lambda path: copy_one(f"{folder}/{path}", f"{remote}/{path}", is_shared=is_shared), must_stop)
+
+
+def copy_existing(pairs: Sequence[tuple[str, str]], must_stop: Callable[[], bool]) -> None:
+    """Copies each source that is a file to its destination."""
+
+    def copy_pair(pair: tuple[str, str]) -> None:
+        try:
+            if status_of(Path(pair[0])):
+                copy_one(*pair, is_shared=True)
+        except StorageError:
+            if status_of(Path(pair[0])):  # otherwise it was deleted meanwhile
+                raise
+
+    _for_each(pairs, copy_pair, must_stop)
+
+
+def _for_each(items: Sequence[Content], copy_item: Callable[[Content], None], must_stop: Callable[[], bool]) -> None:
+    """Runs several copies at once, since on a network share each waits for round trips."""
 
     def copy_some(start: int) -> None:
-        for path in paths[start : start + step]:
+        for item in items[start : start + step]:
             if must_stop():
-                raise StorageError(f"could not copy to {remote}: it was interrupted")
-            copy_one(f"{folder}/{path}", f"{remote}/{path}", is_shared=is_shared)
+                raise StorageError("could not copy the files: it was interrupted")
+            copy_item(item)
 
-    step = math.ceil(len(paths) / _AT_ONCE) or 1
-    parallel_map(copy_some, range(0, len(paths), step))
+    step = math.ceil(len(items) / _AT_ONCE) or 1
+    parallel_map(copy_some, range(0, len(items), step))
 
 
 def copy_one(source: str, destination: str, *, is_shared: bool) -> None:

@@ -27,7 +27,7 @@ from mayfly.transfer.rclone_process import Remote
 from mayfly.transfer.rclone_requests import RcloneRequest
 from mayfly.watchdog import LivenessCheck
 
-__all__ = ["Rclone", "Remote", "Stat"]
+__all__ = ["Rclone", "Remote", "Stat", "in_batches"]
 
 Content = TypeVar("Content")
 
@@ -165,7 +165,7 @@ class Rclone:
             self.on_a_folder(f"copy to {remote}", lambda: copy(lambda: self.interruptions != interruptions), "", remote)
             return
         flags = ["--checksum", "--copy-links", *_MANY_FILES]
-        for some in _in_batches(paths):
+        for some in in_batches(paths):
             if self.remote and self.remote.kind == "gcs":  # with Google's client, each rclone process keeps 300 MB
                 rclone_server.retire(self._program, self.remote, self._root_and_path(remote)[0])
             self._copy_listed(f"copy to {remote}", flags, str(folder), some, remote)
@@ -213,12 +213,12 @@ class Rclone:
 
         Within one store the copy is server-side, so no byte passes through this machine.
         """
-        if self._needs_one_root(remote, destination):
-            self._relocate("copy", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
-            return
         flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES]
-        for some in _in_batches(paths):
-            self._copy_listed(f"read {remote}", flags, remote, some, str(destination), missing_ok=True)
+        for some in in_batches(paths):
+            if self.is_a_folder or self._needs_one_root(remote, destination):
+                self._relocate("copy", [(f"{remote}/{path}", f"{destination}/{path}") for path in some])
+            else:
+                self._copy_listed(f"read {remote}", flags, remote, some, str(destination), missing_ok=True)
 
     def move(self, remote: str, destination: str, paths: Iterable[str] | None = None) -> None:
         """Moves all the files of a folder, or those of `paths` that exist."""
@@ -232,12 +232,16 @@ class Rclone:
             self._relocate("move", [(f"{remote}/{path}", f"{destination}/{path}") for path in paths])
             return
         flags = ["--ignore-times", "--ignore-checksum", *_MANY_FILES, *_LISTED]
-        for some in _in_batches(paths):
+        for some in in_batches(paths):
             command = ["move", *flags, encode_path(remote), encode_path(destination)]
             self.run(f"move {remote}", command, _listing(some), missing_ok=True)
 
     def transfer(self, verb: Literal["copy", "move"], pairs: Iterable[tuple[str, str]]) -> None:
         """Copies or moves each file that exists to a path of its own, with few commands however scattered they are."""
+        for some in in_batches(pairs):
+            self._transfer_batch(verb, some)
+
+    def _transfer_batch(self, verb: Literal["copy", "move"], pairs: Iterable[tuple[str, str]]) -> None:
         by_folders: dict[tuple[str, str], list[str]] = {}
         scattered = []
         for source, target in pairs:
@@ -274,6 +278,11 @@ class Rclone:
         Between two Azure folders, rclone would sign the source as if it belonged to another account. That needs a role
         on the whole account, while a role on the container is enough for everything else.
         """
+        if self.is_a_folder and verb == "copy" and pairs:
+            interruptions = self.interruptions
+            copy = partial(local_files.copy_existing, pairs, lambda: self.interruptions != interruptions)
+            self.on_a_folder(f"copy {pairs[0][0]}", copy, *pairs[0])
+            return
         batches: list[list[str]] = []
         room = 0
         for pair in pairs:
@@ -349,7 +358,7 @@ class Rclone:
 
     def inspect(self, remote: str, paths: Iterable[str]) -> Iterator[tuple[str, int, str]]:
         """Yields the path, size and MD5 of those files that exist. A folder keeps no MD5."""
-        for some in _in_batches(paths):
+        for some in in_batches(paths):
             if self.is_a_folder:
                 sizes = self.on_a_folder(f"list {remote}", partial(local_files.sizes_of, remote, some), remote)
                 yield from ((path, size, "") for path, size in sizes.items())
@@ -399,7 +408,7 @@ class Rclone:
 
     def delete_files(self, remote: str, paths: Iterable[str]) -> None:
         """Deletes those of `paths` that exist. In folder storage, it also deletes the folders that become empty."""
-        for some in _in_batches(paths):
+        for some in in_batches(paths):
             if self.is_a_folder:
                 self.on_a_folder(f"delete in {remote}", partial(local_files.delete, remote, some), "", remote)
             elif len(some) < _FILES_WORTH_A_COMMAND:
@@ -555,8 +564,9 @@ def _md5_of(entry: Mapping[str, Any]) -> str:
     return str(entry.get("Hashes", {}).get("md5", ""))
 
 
-def _in_batches(paths: Iterable[str]) -> Iterator[list[str]]:
-    due = iter(paths)
+def in_batches(files: Iterable[Content]) -> Iterator[list[Content]]:
+    """Yields as many files at a time as one command takes."""
+    due = iter(files)
     while some := list(islice(due, _FILES_IN_ONE_COMMAND)):
         yield some
 

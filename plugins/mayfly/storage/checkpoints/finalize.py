@@ -154,9 +154,10 @@ class RunCheckpoints:
         """
         Returns the files that the script closed with no sign that they are complete, unless their paths are taken.
         """
+        parts = self.store.parts(self.attempt, self.size, known=[newest])
         taken = {each for entry in newest.entries for each in names.lineage(entry.path)}
         unproven: dict[str, Entry] = {}
-        for rank, part in self.store.parts(self.attempt, self.size, known=[newest]).items():
+        for rank, part in parts.items():
             agreed = newest.agreed_in(self.attempt).get(rank, {})
             later = [
                 each for each in part.layers if each.stream and each.cut > getattr(agreed.get(each.stream), "id", 0)

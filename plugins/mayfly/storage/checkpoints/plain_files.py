@@ -9,6 +9,7 @@ from mayfly.checkpoints.model import Entry
 from mayfly.checkpoints.store import CheckpointStore
 from mayfly.storage import joining
 from mayfly.transfer import large_files
+from mayfly.transfer.rclone import in_batches
 
 _LONGEST_CHAIN = 8  # of links that point to links
 
@@ -37,14 +38,15 @@ def copy_files(store: CheckpointStore, files: Iterable[Entry], destination: str 
     """Copies the files that exist, and leaves checking them to the caller. No pod may be writing a large one."""
     rclone, entries = store.rclone, [each for each in files if not each.link]
     joining.join(rclone, {f"{store.root}/{each.stored_at}" for each in entries if each.pieces_sha256})
-    unmoved = {path for path, _, _ in rclone.inspect(store.root, sorted({each.stored_at for each in entries}))}
-    pairs = []
-    for entry in entries:
-        path = names.storable(entry.path)
-        pairs.append(
-            (f"{store.root}/{entry.stored_at if entry.stored_at in unmoved else path}", f"{destination}/{path}")
-        )
-    rclone.transfer("copy", [(source, target) for source, target in pairs if source != target])
+    for some in in_batches(entries):
+        unmoved = {path for path, _, _ in rclone.inspect(store.root, sorted({each.stored_at for each in some}))}
+        pairs = []
+        for entry in some:
+            path = names.storable(entry.path)
+            pairs.append(
+                (f"{store.root}/{entry.stored_at if entry.stored_at in unmoved else path}", f"{destination}/{path}")
+            )
+        rclone.transfer("copy", [(source, target) for source, target in pairs if source != target])
 
 
 def place_of(store: CheckpointStore, entry: Entry) -> str:
