@@ -24,7 +24,6 @@ from mayfly.gang.base import Gang
 from mayfly.gang.watch import API_OUTAGE_SECONDS
 from mayfly.job.units import size_text
 from mayfly.lease import Lease
-from mayfly.lifecycle.cluster import provision
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.lifecycle.step import rescue, restart_policy
 from mayfly.lifecycle.step.checkpoints import checkpoints_of
@@ -62,7 +61,9 @@ def running_gang(run: str, runtime: Runtime) -> Gang[Any]:
     elif was_rejected:
         _undo_launch(lease, waits)
     if step.is_restart_due or was_rejected:
-        waits.through_an_api_outage(partial(provision.ensure_nodes, run, runtime))
+        from mayfly.lifecycle.cluster.provision import ensure_nodes  # Pulumi takes a second to import
+
+        waits.through_an_api_outage(partial(ensure_nodes, run, runtime))
     return _launch(run, runtime, waits)
 
 
@@ -74,7 +75,7 @@ class _Waits:
     runtime: Runtime
 
     def raise_if_over(self) -> None:
-        self.runtime.engine.raise_if_stopped()
+        self.runtime.raise_if_stopped()
         if (lease := LeaseStore().get(self.run)).is_stopping:
             raise StoppedError("the run is ending. To train again, clear the whole run or start a new one.")
         if self.runtime.clock.now() >= lease.limits.stop:
@@ -113,9 +114,11 @@ def _close_attempt(lease: Lease, waits: _Waits) -> None:
 
 def _undo_launch(lease: Lease, waits: _Waits) -> None:
     """Destroys the cluster that has rejected the gang, so that the same attempt can be launched on another."""
+    from mayfly.lifecycle.cluster.provision import destroy_failed_cluster
+
     if lease.is_stopping:  # a cap is left to the failover, whose message says more
         waits.raise_if_over()
-    waits.through_an_api_outage(partial(provision.destroy_failed_cluster, lease.run, waits.runtime))
+    waits.through_an_api_outage(partial(destroy_failed_cluster, lease.run, waits.runtime))
     with LeaseStore().edit(lease.run) as stored:
         stored.step.forget_launch()
     # A rank that came up too late may have left a receipt, which must not vouch for the next gang's.

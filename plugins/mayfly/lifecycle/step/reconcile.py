@@ -13,6 +13,7 @@ from mayfly.gang.watch import AttemptResult, GangWatch
 from mayfly.lifecycle import phases
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.lifecycle.step import restart_policy
+from mayfly.lifecycle.step.launch import running_gang
 from mayfly.lifecycle.step.lookup import current_gang
 from mayfly.state.leases import LeaseStore
 
@@ -68,9 +69,6 @@ def reconcile(
     gang: Gang[Any] | None = None
     try:
         while not _has_succeeded(run, result, runtime):
-            # Imported here, since parsing a DAG must not import Pulumi.
-            from mayfly.lifecycle.step.launch import running_gang
-
             gang = None  # its cluster may be given up
             try:
                 gang = running_gang(run, runtime)
