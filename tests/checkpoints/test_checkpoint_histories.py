@@ -33,6 +33,11 @@ class UnsteadyRclone(Rclone):
             self.before(["copy", "--copy-links", remote])
         super().copy_files(folder, paths, remote, **options)
 
+    def fetch_files(self, remote, paths, destination):
+        if paths := list(paths):
+            self.before(["copy", "--files-from-raw", remote])
+        super().fetch_files(remote, paths, destination)
+
     def copy_file(self, source, destination):
         self.before(["copyto", str(destination)])
         super().copy_file(source, destination)
