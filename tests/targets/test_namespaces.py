@@ -6,7 +6,7 @@ import pytest
 
 from mayfly.gang.kubernetes.api import KubernetesApi
 from mayfly.records import now
-from mayfly.targets.kubernetes.namespaces import Namespaces
+from mayfly.targets.common.namespaces import Namespaces
 
 pytestmark = pytest.mark.unit
 

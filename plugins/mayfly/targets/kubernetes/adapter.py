@@ -33,12 +33,12 @@ from mayfly.targets.base import (
     Traits,
 )
 from mayfly.targets.common.helpers import connection_of, image_notes, images_of_pods, kubeconfig_for
+from mayfly.targets.common.kubeconfigs import Kubeconfigs, usual_files
 from mayfly.targets.common.kubernetes import ClusterAccess, PodTarget
 from mayfly.targets.common.pools import OLDEST_KUBERNETES
-from mayfly.targets.kubernetes.kubeconfigs import Kubeconfigs, usual_files
 
 if TYPE_CHECKING:
-    from mayfly.targets.kubernetes.namespaces import Namespaces
+    from mayfly.targets.common.namespaces import Namespaces
 
 KUBECONFIG_VARIABLE = "MAYFLY_KUBECONFIG"  # passes it to the Pulumi plugin, and keeps it out of the state
 _LABEL_PART = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
@@ -260,7 +260,7 @@ class KubernetesTarget(PodTarget):
 
 
 def _namespaces(cluster: Cluster) -> "Namespaces":
-    from mayfly.targets.kubernetes.namespaces import Namespaces
+    from mayfly.targets.common.namespaces import Namespaces
 
     return Namespaces(KubernetesAccess(cluster).kubeconfig)
 

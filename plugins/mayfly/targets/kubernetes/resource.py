@@ -4,8 +4,8 @@ import json
 import os
 from typing import Any
 
+from mayfly.targets.common.namespaces import Namespaces
 from mayfly.targets.kubernetes.adapter import KUBECONFIG_VARIABLE
-from mayfly.targets.kubernetes.namespaces import Namespaces
 
 
 def create(inputs: dict[str, Any]) -> tuple[str, dict[str, str]]:
