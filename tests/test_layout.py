@@ -86,7 +86,10 @@ def test_adapters_never_import_each_other_and_nobody_else_names_one():
 
 def test_targets_and_gangs_see_no_lease():
     for path in (*PACKAGE.glob("targets/**/*.py"), *PACKAGE.glob("gang/**/*.py")):
-        assert [name for name in imports_of(path) if name.startswith(("mayfly.lease.", "mayfly.state."))] == [], path
+        stored = [name for name in imports_of(path) if name.startswith(("mayfly.lease.", "mayfly.state."))]
+        # `pulumi` has no cloud to ask, and so reads the records of its stacks.
+        allowed = ("mayfly.state.programs.",) * (path.parent.name == "pulumi")
+        assert [name for name in stored if not name.startswith(allowed)] == [], path
 
 
 def test_the_kubernetes_client_and_its_errors_stay_in_the_gang_and_the_targets():

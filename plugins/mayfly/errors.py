@@ -166,6 +166,10 @@ class LeakError(MayflyError):
     reason: str = Reason.DESTROY_FAILED
 
 
+class UnconfirmedError(LeakError):
+    """Only a person can tell whether an interrupted create has left something behind."""
+
+
 class StoppedError(MayflyError):
     """The work was told to stop before it ended."""
 

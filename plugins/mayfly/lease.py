@@ -93,6 +93,8 @@ class Lease(Record):
         NewField(path="coded_causes", default=[], version=6),
         NewField(path="clusters.*.choices", default=[], version=6),
         NewField(path="clusters.*.unclassified", default=[], version=6),
+        # An older reaper would look for a namespace of the run's own, find none, and call the run's pods gone.
+        NewField(path="clusters.*.placement.namespace", default=None, version=7),
         NewField(path="job.stop_grace", default="30s", version=6),
         NewField(path="job.artifacts_from_checkpoints", default=[], version=6, decides_outcome=True),
         NewField(path="job.cpus", default=None, version=6),

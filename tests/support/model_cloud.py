@@ -22,8 +22,8 @@ from mayfly.errors import (
     UnreachableError,
 )
 from mayfly.gang.error_patterns import ErrorPattern, ScaleUpPolicy
-from mayfly.gang.kubernetes.options import PodOptions
-from mayfly.gang.kubernetes.pods import GANG_LABEL, PLACEHOLDERS, SIDECAR_CONTAINER
+from mayfly.gang.kubernetes.options import PLACEHOLDERS, PodOptions
+from mayfly.gang.kubernetes.pods import GANG_LABEL, SIDECAR_CONTAINER
 from mayfly.job import Placement
 from mayfly.stacks import Engine
 from mayfly.storage.manifest import Receipt

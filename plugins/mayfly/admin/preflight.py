@@ -15,9 +15,11 @@ from mayfly.lifecycle.run.start import new_lease
 from mayfly.mount_source import MountSource
 from mayfly.records import now
 from mayfly.stacks import Backend, Engine
+from mayfly.state.programs import folder_of
 from mayfly.storage.run_storage import RunStorage
 from mayfly.targets.base import CheckResult
 from mayfly.targets.registry import target_of
+from mayfly.util import files
 
 
 def preview(job: Job, placement: Placement, inputs: dict[str, MountSource] | None = None) -> list[str]:
@@ -27,11 +29,15 @@ def preview(job: Job, placement: Placement, inputs: dict[str, MountSource] | Non
     try:
         prepare(lease, cluster)
         with tempfile.TemporaryDirectory(prefix="mayfly-preview-") as scratch:
-            return Engine(replace(Backend.of_mayfly(), url=Path(scratch).as_uri())).planned(
-                stack_of(lease, cluster, lease.deadline)
-            )
+            engine = Engine(replace(Backend.of_mayfly(), url=Path(scratch).as_uri()))
+            stack = stack_of(lease, cluster, lease.deadline)
+            if stack.work_dir:
+                engine.install(stack)
+            return engine.planned(stack)
     except MayflyError as error:
         raise explained(error, placement) from None
+    finally:
+        files.remove_tree(folder_of(cluster))
 
 
 def check(job: Job, placement: Placement) -> Iterator[CheckResult]:

@@ -214,11 +214,17 @@ def cancel(run: RunArgument) -> None:
 
 
 @app.command(cls=_Command)
-def down(run: RunArgument) -> None:
+def down(
+    run: RunArgument,
+    confirm_gone: Annotated[
+        bool,
+        typer.Option("--confirm-gone", help="Say that nothing is left of your own Pulumi program, if Mayfly asks."),
+    ] = False,
+) -> None:
     """Destroy a run's cluster at once. What its pods have not stored is lost."""
     from mayfly.cli.stopping import stop_run
 
-    stop_run(run, saving=False)
+    stop_run(run, saving=False, is_confirmed_gone=confirm_gone)
 
 
 @app.command(cls=_Command)
@@ -276,11 +282,18 @@ def ui(
 @app.command(cls=_Command)
 def init(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to start the project.")] = Path(),
+    program: Annotated[
+        str | None,
+        typer.Option(metavar="TARGET", help="Only copy the Pulumi program of gke, aks or azureml, for you to change."),
+    ] = None,
 ) -> None:
     """Start a project with the demo job. Overwrites nothing."""
-    from mayfly.cli.project import create_project
+    from mayfly.cli.project import copy_program, create_project
 
-    create_project(folder)
+    if program is None:
+        create_project(folder)
+    else:
+        copy_program(folder, program)
 
 
 @app.command(cls=_Command)

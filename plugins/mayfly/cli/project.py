@@ -27,6 +27,7 @@ _STARTER_FILES = (
     "include/job.schema.json",
     "include/training/digits/train.py",
 )
+_REPLACEABLE_PROGRAMS = ("gke", "aks", "azureml")
 
 
 def current_project() -> Path | None:
@@ -63,13 +64,29 @@ def request_from(assignments: Sequence[str], target: str | None) -> RunRequest:
 
 
 def create_project(folder: Path) -> None:
+    _copy_from_the_package(_STARTER_FILES, folder)
+    say(f"\nNext{'' if folder == Path() else f', in {folder}'}: mayfly run demo")
+
+
+def copy_program(folder: Path, target: str) -> None:
+    """Copies a target's Pulumi program into a project, which by default is the current one."""
+    if target not in _REPLACEABLE_PROGRAMS:
+        raise BadInputError(
+            f"--program: `{target}` has no program to copy. Name one of: {', '.join(_REPLACEABLE_PROGRAMS)}. "
+            "For any other cloud, use `target: pulumi` with a program of your own."
+        )
+    project = current_project() if folder == Path() else None
+    _copy_from_the_package([Path("include", "pulumi_programs", f"{target}.py")], project or folder)
+    say(f"\nTo use it, add this to a `{target}` placement in {JOBS}/:\n  program: ../pulumi_programs/{target}.py")
+
+
+def _copy_from_the_package(names: Sequence[Path | str], folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise BadInputError(f"{folder} is a file. Name a folder for the project.")
-    for name in _STARTER_FILES:
+    for name in names:
         if (folder / name).exists():
             say(f"kept     {folder / name}")
         else:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(settings.bundled() / name, folder / name)
             say(f"created  {folder / name}")
-    say(f"\nNext{'' if folder == Path() else f', in {folder}'}: mayfly run demo")

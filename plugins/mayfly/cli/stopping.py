@@ -10,7 +10,7 @@ from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import MayflyError, Reason, StoppedError, UnrecordedError
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
-from mayfly.lifecycle.cluster import destroy
+from mayfly.lifecycle.cluster import destroy, own_stack
 from mayfly.lifecycle.run import terminate
 from mayfly.state import locks
 from mayfly.state.leases import LeaseStore
@@ -19,11 +19,18 @@ from mayfly.storage.run_storage import layout_of
 from mayfly.util.text import outcome_word
 
 
-def stop_run(name: str, *, saving: bool) -> None:
-    """Ends a run and destroys its cluster. With `saving`, as for `cancel`, its work is stored first."""
+def stop_run(name: str, *, saving: bool, is_confirmed_gone: bool = False) -> None:
+    """
+    Ends a run and destroys its cluster.
+
+    :param saving: Whether its work is stored first, as for `cancel`.
+    :param is_confirmed_gone: Whether the user has seen that nothing is left of what their own program created.
+    """
     lease, command = lease_named(name), "cancel" if saving else "down"
     run, why = lease.run, f"stopped with `mayfly {command}` by {settings.user()}."
     destroy.require_this_machine(lease)
+    if is_confirmed_gone:
+        own_stack.confirm_gone(run, lease.clusters, settings.user())
     if saving and terminate.must_be_saved_elsewhere(lease):
         raise MayflyError(
             f"The storage of {run} is a folder on {lease.owner.host}. Cancel it there, or give up its work with "

@@ -62,9 +62,14 @@ def _parse_dollars(value: Any) -> Any:
     return amount
 
 
+def _parse_price(value: Any) -> Any:
+    return 0.0 if re.fullmatch(r"\$?0+(\.0+)?", str(value).strip()) else _parse_dollars(value)
+
+
 Size = Annotated[str, BeforeValidator(_parse_size)]
 Cores = Annotated[float, BeforeValidator(_parse_cores), BeforeValidator(_without_a_plus, float | str)]
 LeastSize = Annotated[Size, BeforeValidator(_without_a_plus)]
 _DurationText = Annotated[str, Field(pattern=r"^\s*\.?\d[\d.]*\s*[A-Za-z]")]
 Duration = Annotated[timedelta, BeforeValidator(parse_duration, _DurationText), PlainSerializer(duration_text)]
 Dollars = Annotated[float, BeforeValidator(_parse_dollars, str)]
+Price = Annotated[float, BeforeValidator(_parse_price, str)]  # which may be zero

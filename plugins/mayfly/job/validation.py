@@ -31,6 +31,8 @@ EXAMPLES = {
     "labels": "labels: {team: vision}",
     "artifacts_from_checkpoints": 'artifacts_from_checkpoints: ["*.safetensors", "final"]',
     "pools": "pools: [{name: eval, accelerators: T4, max_nodes: 2}]",
+    "program": "program: ../pulumi_programs/my-cluster",
+    "config": "config: {aws:region: us-east-1}",
     "zones": "zones: [one, another]",
     "service_account_annotations": "service_account_annotations: {name: value}",
 }

@@ -71,6 +71,10 @@ def check_limits(job: Job, placement: Placement) -> None:
     """Raises PlacementError for a cap that cannot be kept, or that leaves no time to train."""
     price = plan_of(job, placement).price_per_hour()
     if job.max_cost is not None and price is None:
+        if "usd_per_hour" in target_of(placement).options.model_fields:
+            raise PlacementError(
+                "without a price this cap could not be kept. Give the placement a `usd_per_hour`.", "max_cost"
+            )
         problem = f"the catalog has no price for a machine on {placement.target}, so this cap could not be kept."
         raise PlacementError(f"{problem} Drop it, and `mayfly plan` shows the row to add.", "max_cost")
     allowed = time_limit(job, placement, price)

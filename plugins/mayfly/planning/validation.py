@@ -215,8 +215,8 @@ def _meant_target(name: str) -> str | None:
 def _unknown_target(name: str) -> str:
     if name.lower() in _REACHED_AS_AN_EXISTING_CLUSTER and not is_a_target("eks"):
         return (
-            f"unknown target `{name}`. Mayfly creates no cluster there. `kubernetes` runs on one that you have. "
-            "If another package provides this target, install it."
+            f"unknown target `{name}`. `pulumi` creates a cluster there with a program of yours, and `kubernetes` runs "
+            "on one that you have. If another package provides this target, install it."
         )
     hint = f"Did you mean `{meant}`? " if (meant := _meant_target(name)) else ""
     return f"unknown target `{name}`. {hint}The installed targets are: {', '.join(target_names())}."

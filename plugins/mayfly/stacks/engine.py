@@ -13,11 +13,12 @@ from typing import Any
 from pulumi import automation
 
 from mayfly import names, settings
-from mayfly.errors import StackError, StackLockedError, StoppedError
+from mayfly.errors import MachineError, StackError, StackLockedError, StoppedError
 from mayfly.stacks import orphans
 from mayfly.stacks.command import StoppableCommand
 from mayfly.stacks.events import EventLog
 from mayfly.stacks.project import ScratchProject
+from mayfly.stacks.resources import mark_secret
 from mayfly.stacks.spec import Backend, StackSpec
 
 log = logging.getLogger(__name__)
@@ -90,10 +91,36 @@ class Engine:
             outputs = self._run(session.project, "stack", "output", "--json", "--stack", spec.name)
         return dict(json.loads(outputs))
 
-    def create(self, spec: StackSpec) -> None:
-        """Runs `up` without reading the outputs, which saves a process."""
-        with self._session(spec, "up", create=True) as session:
+    def create(self, spec: StackSpec, events: EventLog | None = None) -> None:
+        """Runs `up` without reading the outputs, which saves a process. `events` gets the engine's events."""
+        with self._session(spec, "up", create=True, events=events) as session:
             session.stack.up(**session.arguments)
+
+    def install(self, spec: StackSpec) -> None:
+        """Installs a project's dependencies into its folder, unless the project is to run in this process."""
+        with self._session(spec, "install") as session:
+            if session.stack.workspace.program:
+                return
+            if not session.project.has_a_language_host(self._command.search_path(spec.env)):
+                raise MachineError(
+                    f"the project's runtime is {session.project.runtime}, and {self._command.command} has no language "
+                    "host for it. Put Pulumi's official release on PATH."
+                )
+            self._command.run(["install"], str(spec.work_dir), self._backend.environment() | dict(spec.env))
+
+    def secret_outputs(self, spec: StackSpec) -> dict[str, Any]:
+        """Returns a stack's outputs with their secrets in clear. Never log them."""
+        with self._session(spec, "stack output") as session:
+            arguments = ("stack", "output", "--json", "--show-secrets", "--stack", spec.name)
+            return dict(json.loads(self._run(session.project, *arguments)))
+
+    def encrypt(self, spec: StackSpec, output: str, texts: Collection[str]) -> bool:
+        """Encrypts an output in the state, and any value that holds one of the texts. Returns whether any was plain."""
+        with self._session(spec, "state") as session:
+            state = json.loads(self._run(session.project, "stack", "export", "--stack", spec.name))
+            if was_plain := mark_secret(state["deployment"]["resources"], output, texts):
+                self._run(session.project, "stack", "import", "--stack", spec.name, stdin=json.dumps(state))
+        return was_plain
 
     def preview(self, spec: StackSpec, *, refresh: bool = False) -> dict[str, int]:
         """Previews an `up`, and returns the number of resources by operation, as `refresh` and `destroy` do."""
@@ -109,17 +136,26 @@ class Engine:
         return session.events.changes
 
     def destroy(
-        self, spec: StackSpec, *, refresh: bool = False, remove: bool = False, must_exist: bool = False
+        self,
+        spec: StackSpec,
+        *,
+        refresh: bool = False,
+        remove: bool = False,
+        must_exist: bool = False,
+        continue_on_error: bool = False,
     ) -> dict[str, int]:
         """
         Destroys a stack's resources, and returns their number by operation.
 
         :param remove: Whether to remove the empty stack afterwards.
         :param must_exist: Whether a missing stack is an error.
+        :param continue_on_error: Whether to go on with the other resources after one has failed.
         """
         with self._session(spec, "destroy") as session:
             try:
-                session.stack.destroy(refresh=refresh or None, **session.arguments)
+                session.stack.destroy(
+                    refresh=refresh or None, continue_on_error=continue_on_error or None, **session.arguments
+                )
                 if remove:
                     self._run(session.project, "stack", "rm", "--yes", "--remove-backups", spec.name)
             except automation.StackNotFoundError:
@@ -177,8 +213,10 @@ class Engine:
         return session.events
 
     @contextmanager
-    def _session(self, spec: StackSpec, verb: str, *, create: bool = False) -> Iterator[_Session]:
-        events = EventLog()
+    def _session(
+        self, spec: StackSpec, verb: str, *, create: bool = False, events: EventLog | None = None
+    ) -> Iterator[_Session]:
+        events = events or EventLog()
         with tempfile.TemporaryDirectory(prefix="mayfly-pulumi-") as scratch:
             project = ScratchProject(spec, Path(scratch))
             env = self._backend.environment() | dict(spec.env) | {orphans.MARK: self._process_marker(spec.name)}

@@ -1,18 +1,17 @@
 """Copies a Pulumi project's settings to a scratch folder, so that config and secrets never go to the user's folder."""
 
 import json
-import runpy
 import shlex
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from mayfly.errors import BadInputError
+from mayfly.stacks.python_program import python_program
 from mayfly.stacks.spec import StackSpec
 
 
@@ -41,36 +40,27 @@ class ScratchProject:
         script.chmod(0o755)
         return script.parent
 
+    @property
+    def runtime(self) -> str:
+        runtime = self._settings.get("runtime")
+        return str(runtime.get("name") if isinstance(runtime, dict) else runtime)
+
+    def has_a_language_host(self, search_path: str) -> bool:
+        return bool(shutil.which(f"pulumi-language-{self.runtime}", path=search_path))
+
     def program_without_a_language_host(self, search_path: str) -> Callable[[], None] | None:
         """
         Returns a function that runs a Python project in this process, or None if that is not needed.
 
         It is needed with a CLI that was built from source, which has no language hosts.
         """
-        runtime = self._settings.get("runtime")
-        runtime = runtime.get("name") if isinstance(runtime, dict) else runtime
-        if not self._source or runtime != "python" or shutil.which("pulumi-language-python", path=search_path):
+        if not self._source or self.runtime != "python" or self.has_a_language_host(search_path):
             return None
         main = (self._source / self._settings.get("main", ".")).resolve()
-        folder = main if main.is_dir() else main.parent
-
-        def program() -> None:
-            sys.path.insert(0, str(folder))
-            try:
-                with chdir(folder):
-                    runpy.run_path(str(main / "__main__.py" if main.is_dir() else main), run_name="__main__")
-            finally:
-                sys.path.remove(str(folder))
-
-        return program
+        return python_program(main / "__main__.py" if main.is_dir() else main)
 
     def _read_settings(self, spec: StackSpec) -> dict[str, Any]:
-        if self._source is None:
-            return {"name": spec.project, "runtime": "python"}
-        for path in (self._source / "Pulumi.yaml", self._source / "Pulumi.yml"):
-            if path.is_file():
-                return _read_mapping(path)
-        raise BadInputError(f"{self._source} has no Pulumi.yaml. Give a Pulumi project's folder as `work_dir`.")
+        return settings_of(self._source) if self._source else {"name": spec.project, "runtime": "python"}
 
     def _stack_settings(self, spec: StackSpec) -> str:
         """
@@ -85,6 +75,14 @@ class ScratchProject:
         project = self._settings.get("name")
         sections["config"] = _mapping({key if ":" in key else f"{project}:{key}": value for key, value in entries})
         return str(yaml.serialize(_mapping(sections)))
+
+
+def settings_of(project: Path) -> dict[str, Any]:
+    """Returns the content of a project's Pulumi.yaml."""
+    for path in (project / "Pulumi.yaml", project / "Pulumi.yml"):
+        if path.is_file():
+            return _read_mapping(path)
+    raise BadInputError(f"{project} has no Pulumi.yaml. Give a Pulumi project's folder as `work_dir`.")
 
 
 def _entries(node: yaml.Node | None) -> dict[str, yaml.Node]:

@@ -1,12 +1,18 @@
 """The installation's id and secrets, which are generated once per state and shared by every machine that uses it."""
 
+import base64
+import hashlib
 import re
 import secrets
+from typing import TYPE_CHECKING
 
 from mayfly import settings
 from mayfly.errors import RecordError
 from mayfly.state import locks, store
 from mayfly.util import files
+
+if TYPE_CHECKING:
+    from cryptography.fernet import Fernet
 
 PASSPHRASE = "pulumi/passphrase"
 
@@ -28,6 +34,13 @@ def _checked(text: str) -> str:
             f"{store.current()}/installation is damaged. Write into it the `owner.installation` of any lease."
         )
     return text[:12]
+
+
+def cipher() -> "Fernet":
+    """Returns the cipher for secrets in the state. Its key comes from the random passphrase of Pulumi's stacks."""
+    from cryptography.fernet import Fernet
+
+    return Fernet(base64.urlsafe_b64encode(hashlib.sha256(persistent_secret(PASSPHRASE).encode()).digest()))
 
 
 def persistent_secret(path: str) -> str:

@@ -68,6 +68,7 @@ class Recheck(_ScanRecord):
     additions = (
         NewField(path="cluster.choices", default=[], version=1),
         NewField(path="cluster.unclassified", default=[], version=1),
+        NewField(path="cluster.placement.namespace", default=None, version=2),
     )
 
     run: str

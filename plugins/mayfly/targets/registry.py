@@ -11,7 +11,7 @@ ENTRY_POINT_GROUP = "mayfly.targets"
 # These need no installed metadata, so that a stale install can never stop the reaper from deleting a cluster.
 _BUILT_IN = {
     name: EntryPoint(name, f"mayfly.targets.{name}.adapter:TARGET", ENTRY_POINT_GROUP)
-    for name in ("aks", "azureml", "gke", "kubernetes", "local")
+    for name in ("aks", "azureml", "gke", "kubernetes", "local", "pulumi")
 }
 
 

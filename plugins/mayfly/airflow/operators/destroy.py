@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowFailException
 
 from mayfly import alerts
 from mayfly.airflow.operators.cluster import ClusterOperator
@@ -17,7 +18,7 @@ from mayfly.airflow.task_context import (
     warn_of_a_failed_try,
 )
 from mayfly.causes import describe
-from mayfly.errors import MayflyError, StoppedError
+from mayfly.errors import MayflyError, StoppedError, UnconfirmedError
 from mayfly.lifecycle import phases
 from mayfly.lifecycle.run import keep
 from mayfly.lifecycle.step.collect import collect_if_skipped
@@ -35,6 +36,8 @@ class DestroyOperator(ClusterOperator):
                 keep.wait_for_keep_expiry(run, self.raise_if_stopped)
                 with _alerting(run, context), phases.recorded(run, "destroy"):
                     destroy(run, self.engine)
+        except UnconfirmedError as error:  # no retry could settle it
+            raise AirflowFailException(str(error)) from None
         except MayflyError as error:
             warn_of_a_failed_try(context, self.retries, error)
             raise

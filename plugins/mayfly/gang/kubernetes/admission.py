@@ -72,7 +72,8 @@ class Admission:
 
     def note(self, user: User) -> None:
         """Stores the image's user in the namespace, for the gang's pods."""
-        metadata = {"name": _USER, "namespace": self.pod_options.namespace}
+        options = self.pod_options
+        metadata = {"name": options.own_name(_USER), "namespace": options.namespace, "labels": options.tenant_labels}
         data = {"user": json.dumps(asdict(user))}
         self.api.create([{"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}])
 
@@ -85,7 +86,7 @@ class Admission:
                 raise
 
     def _noted_user(self) -> User | None:
-        found = retry_api(self.api.unless_missing)("GET", f"{self._here}/configmaps/{_USER}")
+        found = retry_api(self.api.unless_missing)("GET", f"{self._here}/configmaps/{self.pod_options.own_name(_USER)}")
         return User(**json.loads(found["data"]["user"])) if found else None
 
     def _rules(self, kind: str) -> list[KubernetesObject]:

@@ -16,7 +16,7 @@ from mayfly.agent.protocol import NO_API, RELEASE, SAVE_AGAIN, STOP
 from mayfly.errors import StorageError, UnreachableError
 from mayfly.gang.kubernetes.api import ClusterApiError, KubernetesApi, retry_api, translated_errors
 from mayfly.gang.kubernetes.options import PodOptions
-from mayfly.gang.kubernetes.pods import GANG_LABEL, PLACEHOLDERS, SIDECAR_CONTAINER, gang_name
+from mayfly.gang.kubernetes.pods import GANG_LABEL, SIDECAR_CONTAINER, gang_name
 from mayfly.gang.kubernetes.status import PodRank, status_of
 from mayfly.gang.spec import GangSpec
 from mayfly.gang.status import GangStatus
@@ -41,7 +41,7 @@ class GangClient:
 
     def __init__(self, api: KubernetesApi, spec: GangSpec, pod_options: PodOptions) -> None:
         self._api = api
-        self._name = gang_name(spec)
+        self._name = gang_name(spec, pod_options.tenant)
         self._size = spec.job.num_nodes
         self._pod_options = pod_options
         self._here = f"/api/v1/namespaces/{pod_options.namespace}"
@@ -74,7 +74,9 @@ class GangClient:
 
         Raises UnreachableError until one has printed all of it.
         """
-        for pod in self._api.items(f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={PLACEHOLDERS}"):
+        for pod in self._api.items(
+            f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={self._pod_options.placeholders}"
+        ):
             if "deletionTimestamp" not in pod["metadata"]:
                 path = f"{self._here}/pods/{pod['metadata']['name']}/log"
                 log = self._api.request("GET", path, None, container=TRAIN_CONTAINER).decode(errors="replace")
@@ -83,7 +85,7 @@ class GangClient:
         raise UnreachableError("no placeholder has said who the image's user is")
 
     def placeholders_hold_a_node(self) -> bool:
-        pods = self._api.items(f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={PLACEHOLDERS}")
+        pods = self._api.items(f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={self._pod_options.placeholders}")
         return any(pod["spec"].get("nodeName") for pod in pods)
 
     def _last_event(self, name: str, reason: str) -> str | None:
@@ -93,7 +95,7 @@ class GangClient:
     @retry_api
     def evict_placeholders(self) -> bool:
         """Deletes the placeholders, and returns whether there were any."""
-        path = f"/apis/batch/v1/namespaces/{self._pod_options.namespace}/jobs/{PLACEHOLDERS}"
+        path = f"/apis/batch/v1/namespaces/{self._pod_options.namespace}/jobs/{self._pod_options.placeholders}"
         return self._api.unless_missing("DELETE", path, {"propagationPolicy": "Background"}) is not None
 
     def node_answers(self, pod: str) -> bool:

@@ -144,6 +144,7 @@ class PodGang(Gang[PodRank]):
             scale_up_policy,
             self.spec.clock.timestamp,
             self.unclassified,
+            self.pod_options.placeholders,
         )
         if self.spec.has_had_attempts or self.spec.follows_a_failure:
             watch.pass_over_old_events()

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from mayfly.agent import inputs, protocol
-from mayfly.gang.kubernetes.options import KubernetesObject, PodOptions
-from mayfly.gang.kubernetes.pods import GANG_LABEL, PLACEHOLDERS, PULL_SECRET, Pods, account_of, code_key
+from mayfly.gang.kubernetes.options import ACCOUNT, KubernetesObject, PodOptions
+from mayfly.gang.kubernetes.pods import GANG_LABEL, PULL_SECRET, Pods, code_key
 from mayfly.gang.payload import agent_files, copy_specs, scripts_of
 from mayfly.gang.spec import GangSpec
 from mayfly.job.pod_config import overlay
@@ -31,11 +31,13 @@ class GangManifests:
 
     def shared_objects(self, docker_config: str | None) -> list[KubernetesObject]:
         """Returns the objects that the placeholders and every attempt's gang share."""
-        account = self._object("v1", "ServiceAccount", account_of(self.spec.job))
+        account = self._object("v1", "ServiceAccount", self.pods.account)
         account["metadata"]["annotations"] = dict(self.pod_options.account_annotations)
-        objects = [*self.pod_options.cluster_objects, account]
+        # In a shared namespace, an account that the job names is the user's own. Other runs may be using it.
+        is_the_users = self.pod_options.tenant and self.pods.account != self.pod_options.own_name(ACCOUNT)
+        objects = [*self.pod_options.cluster_objects, *([] if is_the_users else [account])]
         if docker_config:
-            secret = self._secret(PULL_SECRET, {".dockerconfigjson": docker_config})
+            secret = self._secret(self.pod_options.own_name(PULL_SECRET), {".dockerconfigjson": docker_config})
             objects.append(secret | {"type": "kubernetes.io/dockerconfigjson"})
         return objects
 
@@ -53,7 +55,7 @@ class GangManifests:
             "backoffLimit": 1000,  # a spot node may go while another is awaited
             "template": self.placeholder(),
         }
-        return self._object("batch/v1", "Job", PLACEHOLDERS, spec=spec)
+        return self._object("batch/v1", "Job", self.pod_options.placeholders, spec=spec)
 
     def prerequisites(self, secrets: Mapping[str, str], remote: Remote | None) -> list[KubernetesObject]:
         """Returns what must exist before the pods: the status store, code, scripts, secrets and permissions."""
@@ -80,7 +82,7 @@ class GangManifests:
                 subjects=[
                     {
                         "kind": "ServiceAccount",
-                        "name": account_of(self.spec.job),
+                        "name": self.pods.account,
                         "namespace": self.pod_options.namespace,
                     }
                 ],
@@ -118,7 +120,8 @@ class GangManifests:
         return self._object("v1", "Secret", name, data=encoded, immutable=True)
 
     def _object(self, api_version: str, kind: str, name: str, **body: Any) -> KubernetesObject:
-        metadata = {"name": name, "namespace": self.pod_options.namespace, "labels": {GANG_LABEL: self.name}}
+        labels = {**self.pod_options.tenant_labels, GANG_LABEL: self.name}
+        metadata = {"name": name, "namespace": self.pod_options.namespace, "labels": labels}
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
 

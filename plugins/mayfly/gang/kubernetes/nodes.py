@@ -13,7 +13,8 @@ from mayfly.errors import BadImageError, ProvisionError, StockOutError, Unreacha
 from mayfly.gang.error_patterns import ScaleUpPolicy
 from mayfly.gang.kubernetes import scale_ups
 from mayfly.gang.kubernetes.api import KubernetesApi
-from mayfly.gang.kubernetes.pods import GANG_LABEL, PLACEHOLDERS
+from mayfly.gang.kubernetes.options import PLACEHOLDERS
+from mayfly.gang.kubernetes.pods import GANG_LABEL
 from mayfly.gang.kubernetes.rejections import lacks_room, refusal_in
 from mayfly.gang.kubernetes.status import containers_of
 from mayfly.job.pod_config import TRAIN_CONTAINER
@@ -53,6 +54,7 @@ class NodeWatch:
     scale_up_policy: ScaleUpPolicy
     clock: Callable[[], float] = time.time
     unclassified: list[str] = field(default_factory=list)  # the cloud's messages that match no error pattern
+    placeholders: str = PLACEHOLDERS  # the name of their Job
     lacks_a_node: bool = False  # at the last poll
     _told: set[str] = field(default_factory=set)
     _failing_since: dict[str, float] = field(default_factory=dict)
@@ -117,13 +119,13 @@ class NodeWatch:
 
     def _look(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         here = f"/api/v1/namespaces/{self.namespace}"
-        pods = self.api.items(f"{here}/pods", labelSelector=f"{GANG_LABEL}={PLACEHOLDERS}")
+        pods = self.api.items(f"{here}/pods", labelSelector=f"{GANG_LABEL}={self.placeholders}")
         pods = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
         alive = {pod["metadata"]["name"] for pod in pods}  # the others may have been for another pool
         events = [
             each
             for each in self.api.items(f"{here}/events")
-            if (about := each["involvedObject"].get("name", "")).startswith(PLACEHOLDERS)
+            if (about := each["involvedObject"].get("name", "")).startswith(self.placeholders)
             and (about in alive or each.get("reason") not in scale_ups.FAILURES)
         ]
         if elsewhere := self.scale_up_policy.autoscaler_namespace:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mayfly import names
 from mayfly.gang.credentials import StorageAccess
 from mayfly.gang.payload import EXEC_PACKAGE
 
@@ -12,6 +13,8 @@ KubernetesObject = dict[str, Any]
 Kubeconfig = Callable[[], dict[str, Any]]  # builds one afresh
 
 ACCOUNT = "mayfly"  # the pods' ServiceAccount
+PLACEHOLDERS = "placeholders"
+TENANT_LABEL = "mayfly-cluster"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class PodOptions:
     What a target adds to a gang's pods.
 
     :param namespace: The namespace of all the gang's objects.
+    :param tenant: The cluster's name, if the namespace is shared with others. Every object then has a name that no
+        other run uses, and a label by which it is deleted.
     :param train_image: The image that runs the script.
     :param image_mirror: The registry from which Mayfly's own images are pulled, if not their usual one.
     :param train_env: More variables for the script. The job's own override them.
@@ -71,6 +76,7 @@ class PodOptions:
 
     namespace: str
     train_image: str
+    tenant: str | None = None
     image_mirror: str | None = None
     train_env: Mapping[str, str] = field(default_factory=dict)
     this_machine: ThisMachine | None = None
@@ -91,6 +97,20 @@ class PodOptions:
     pod_annotations: Mapping[str, str] = field(default_factory=dict)
     rank_annotations: Mapping[str, str] = field(default_factory=dict)
     cluster_objects: Sequence[KubernetesObject] = ()
+
+    def own_name(self, name: str) -> str:
+        """Returns the name of an object of which a run has only one."""
+        return f"{name}-{names.digest(self.tenant, length=8)}" if self.tenant else name
+
+    @property
+    def placeholders(self) -> str:
+        """The name of the placeholders' Job, and the value of their gang label."""
+        return self.own_name(PLACEHOLDERS)
+
+    @property
+    def tenant_labels(self) -> dict[str, str]:
+        """The labels that every object in a shared namespace must have."""
+        return {**self.pod_labels, TENANT_LABEL: self.tenant} if self.tenant else {}
 
     @property
     def storage_access(self) -> StorageAccess:

@@ -22,7 +22,6 @@ from mayfly.storage.run_storage import layout_of
 GANG_LABEL = "mayfly/gang"
 SIDECAR_CONTAINER = "mayfly"
 OWN_CONTAINERS = ("mayfly-shell", "mayfly-rclone", "mayfly-inputs", SIDECAR_CONTAINER)
-PLACEHOLDERS = "placeholders"
 PULL_SECRET = "mayfly-registry"
 GPU, TPU = "nvidia.com/gpu", "google.com/tpu"
 _SECONDS_TO_UPLOAD_WHEN_DELETED = 90
@@ -39,12 +38,13 @@ _IDLE_SCRIPT = (
 Volumes = dict[str, KubernetesObject]
 
 
-def gang_name(spec: GangSpec) -> str:
-    return f"gang-{names.digest(spec.run, length=8)}-a{spec.attempt}"
+def gang_name(spec: GangSpec, tenant: str | None = None) -> str:
+    # Two Airflows give the same name to their runs of one schedule, and may share a namespace.
+    return f"gang-{names.digest(tenant or spec.run, length=8)}-a{spec.attempt}"
 
 
-def account_of(job: Job) -> str:
-    return str(job.pod_config.get("spec", {}).get("serviceAccountName", ACCOUNT))
+def account_of(job: Job, usual: str = ACCOUNT) -> str:
+    return str(job.pod_config.get("spec", {}).get("serviceAccountName", usual))
 
 
 def code_key(path: str) -> str:
@@ -60,7 +60,11 @@ class Pods:
 
     @cached_property
     def name(self) -> str:
-        return gang_name(self.spec)
+        return gang_name(self.spec, self.pod_options.tenant)
+
+    @property
+    def account(self) -> str:
+        return account_of(self.spec.job, self.pod_options.own_name(ACCOUNT))
 
     @property
     def relays_files(self) -> bool:
@@ -110,11 +114,12 @@ class Pods:
             "initContainers": [*self._tool_copiers(volumes), sidecar],
             "containers": [train | {"volumeMounts": _mounts(volumes, {protocol.TOOLS: _SCRATCH})}],
         }
-        return self._built(PLACEHOLDERS, self._template(PLACEHOLDERS, pod_spec, volumes))
+        group = self.pod_options.placeholders
+        return self._built(group, self._template(group, pod_spec, volumes))
 
     def _built(self, group: str, template: KubernetesObject) -> KubernetesObject:
         """Returns the template after the spec's `build_pod`. That may change all but the pods' names and group."""
-        in_its_group = {"metadata": {"labels": {GANG_LABEL: group}}}
+        in_its_group = {"metadata": {"labels": {**self.pod_options.tenant_labels, GANG_LABEL: group}}}
         as_a_pod = {
             "apiVersion": "v1",
             "kind": "Pod",
@@ -142,7 +147,7 @@ class Pods:
             },
             "spec": {
                 "restartPolicy": "Never",
-                "serviceAccountName": account_of(job),
+                "serviceAccountName": self.account,
                 "automountServiceAccountToken": False,  # the sidecar alone gets the token
                 "enableServiceLinks": False,
                 "affinity": affinity,
@@ -150,7 +155,7 @@ class Pods:
                 "tolerations": [
                     {"key": key, "operator": "Exists"} for key in (*self._accelerators, *pod_options.tolerated_taints)
                 ],
-                "imagePullSecrets": [{"name": PULL_SECRET}]
+                "imagePullSecrets": [{"name": pod_options.own_name(PULL_SECRET)}]
                 if job.registry_auth and not pod_options.this_machine
                 else [],
                 "volumes": [{"name": name, **source} for name, source in volumes.items()],

@@ -16,6 +16,7 @@ from mayfly.errors import ProvisionError, StackError, StateError, StoppedError
 from mayfly.job.units import size_text
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
+from mayfly.lifecycle.cluster import own_stack
 from mayfly.lifecycle.run import inputs
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.planning.limits import last_deadline, limits_of
@@ -49,7 +50,7 @@ def create_cluster(lease: Lease, cluster: Cluster, runtime: Runtime) -> None:
     stack = stack_of(lease, cluster, last_deadline(lease, cluster, clock) if cluster.choices[1:] else limits.deadline)
     if cluster.may_exist:  # the task was cleared, or its worker died
         engine.end_leftovers(cluster.name)
-        StackFile(cluster.name).fetch()
+        StackFile.of(cluster).fetch()
     account = {key: cluster.provider_data[key] for key in target.traits.account_keys if key in cluster.provider_data}
     ScanScope(target=target.name, provider_data=account, last_used=clock.now()).save()
     pending_writes.apply_pending(lease.run)
@@ -63,10 +64,16 @@ def create_cluster(lease: Lease, cluster: Cluster, runtime: Runtime) -> None:
         log.info("Pulumi has been creating %s for %s.", cluster.name, duration_text(clock.now() - began))
         target.exists(cluster)  # reports a cloud that does not answer, which Pulumi does not
 
+    def up() -> None:
+        if own_stack.is_used(cluster):
+            own_stack.create(cluster, lease.labels(limits.deadline), stack, engine)
+        else:
+            engine.create(stack)
+
     began, retry = clock.now(), retry_if_exception(another_up_may_work)
     with background.repeating(partial(copy_context().run, report_progress), _SECONDS_OF_A_QUIET_CREATE):
         stop, wait = stop_after_attempt(_TRIES_IN_TEN_MINUTES), wait_exponential_jitter(max=30)
-        Retrying(retry=retry, stop=stop, wait=wait, sleep=clock.sleep, reraise=True)(engine.create, stack)
+        Retrying(retry=retry, stop=stop, wait=wait, sleep=clock.sleep, reraise=True)(up)
     cluster.add_provider_data(program.describe())
 
 
@@ -93,6 +100,8 @@ def stack_of(lease: Lease, cluster: Cluster, deadline: datetime) -> StackSpec:
     """Returns the cluster's Pulumi stack, with its program bound to this run."""
     program = target_of(cluster.placement).program(cluster)
     spec = cluster_spec(lease, cluster, deadline)
+    if own_stack.is_used(cluster):
+        return own_stack.spec_for_a_create(cluster, spec)
     return StackSpec(cluster.name, PROJECT, program.load(spec), env=program.environment())
 
 
@@ -109,7 +118,7 @@ def mark_cluster(run: str, cluster: Cluster, state: Literal["creating", "ready"]
 @contextmanager
 def stopping_with_the_run(run: str, cluster: Cluster, runtime: Runtime) -> Iterator[None]:
     """Stops the engine when the run is ended from elsewhere or reaches a cap, and keeps the stack's state saved."""
-    engine, clock, stack, stopped_at = runtime.engine, runtime.clock, StackFile(cluster.name), 0.0
+    engine, clock, stack, stopped_at = runtime.engine, runtime.clock, StackFile.of(cluster), 0.0
     why: StoppedError | None = None
 
     def look() -> None:

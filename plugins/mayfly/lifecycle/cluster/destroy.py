@@ -12,6 +12,7 @@ from mayfly.cluster import Cluster
 from mayfly.errors import BusyError, LeakError, MachineError, StackError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
+from mayfly.lifecycle.cluster import own_stack
 from mayfly.records import now
 from mayfly.stacks import Engine, StackSpec
 from mayfly.state import locks
@@ -73,12 +74,21 @@ def destroy_clusters(run: str, engine: Engine) -> None:
 
 def destroy_cluster(cluster: Cluster, engine: Engine) -> None:
     """
-    Destroys one cluster, and raises LeakError unless the target confirms that it is gone.
+    Destroys one cluster, and raises LeakError unless it is confirmed to be gone.
 
     The caller must hold the lock of the cluster or of its run.
     """
-    target, stack = target_of(cluster.placement), StackFile(cluster.name)
+    stack = StackFile.of(cluster)
     engine.end_leftovers(cluster.name)
+    if own_stack.can_ask_the_cloud(cluster):
+        _delete_and_confirm(cluster, stack, engine)
+    own_stack.destroy(cluster, engine)
+    stack.discard()
+    log.info("%s is gone.", cluster.name)
+
+
+def _delete_and_confirm(cluster: Cluster, stack: StackFile, engine: Engine) -> None:
+    target = target_of(cluster.placement)
     try:
         stack.fetch()
         if stack.exists and target.program(cluster).deletes:
@@ -96,8 +106,6 @@ def destroy_cluster(cluster: Cluster, engine: Engine) -> None:
             target.delete(cluster)
     if still_there and target.exists(cluster):
         raise LeakError(f"{cluster.name} is still there after its destroy. `mayfly reap` tries again.")
-    stack.discard()
-    log.info("%s is gone.", cluster.name)
 
 
 def _let_pulumi_destroy(cluster: Cluster, engine: Engine) -> None:
@@ -107,7 +115,10 @@ def _let_pulumi_destroy(cluster: Cluster, engine: Engine) -> None:
     Pulumi's providers wait an hour for a cloud that does not answer, where our own calls fail and say so.
     """
     target = target_of(cluster.placement)
-    stack = StackSpec(cluster.name, PROJECT, env=target.program(cluster).environment())
+    if own_stack.is_used(cluster):
+        stack = own_stack.spec_for_a_destroy(cluster)
+    else:
+        stack = StackSpec(cluster.name, PROJECT, env=target.program(cluster).environment())
     pulumi = background.BackgroundCall(partial(_destroy_stack, stack, engine))
     if not pulumi.ends_within(SECONDS_FOR_PULUMI_ALONE):
         log.info("The delete of %s is taking long. Asking its target directly too.", cluster.name)

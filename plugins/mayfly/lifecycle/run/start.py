@@ -10,7 +10,7 @@ from mayfly import names, settings
 from mayfly.job import Job
 from mayfly.lease import Lease, Origin, Owner, Phase
 from mayfly.lifecycle import phases
-from mayfly.lifecycle.run import inputs, resume
+from mayfly.lifecycle.run import inputs, programs, resume
 from mayfly.mount_source import MountSource
 from mayfly.planning import access, workdir_report
 from mayfly.planning.candidates import candidates_of
@@ -47,6 +47,12 @@ def new_lease(
         resumed = LeaseStore().find(origin.resumes) if origin and origin.resumes else None
         found = inputs.look_up(job, resumed=resumed)
     started, installation = now(), identity.installation()
+    clusters = [
+        access.planned_cluster(names.cluster_name(installation, job.name, run, index), job, placement)
+        for index, placement in enumerate(candidates_of(job).placements)
+    ]
+    for cluster in clusters:
+        cluster.add_provider_data(programs.freeze(cluster))
     return Lease(
         run=run,
         job=job,
@@ -60,10 +66,7 @@ def new_lease(
         ),
         created=started,
         deadline=started + job.max_duration,
-        clusters=[
-            access.planned_cluster(names.cluster_name(installation, job.name, run, index), job, placement)
-            for index, placement in enumerate(candidates_of(job).placements)
-        ],
+        clusters=clusters,
         storage_conn_id=storage_conn_id,
         inputs=found,
         keep=keep,

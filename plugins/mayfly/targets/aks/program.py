@@ -1,6 +1,7 @@
 """The inputs of the Pulumi program for AKS, and the lookups before it runs."""
 
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,15 +16,16 @@ from mayfly.targets.aks.options import (
     REPOSITORY_READER,
 )
 from mayfly.targets.aks.plan import AksPlan, api_of, options_of
-from mayfly.targets.base import ClusterSpec, Program
+from mayfly.targets.base import ClusterSpec
 from mayfly.targets.common.azure_rules import role_id
 from mayfly.targets.common.managed_kubernetes import NAMESPACE
+from mayfly.targets.common.own_program import ReplaceableProgram
 from mayfly.targets.common.pools import Pool
 
 NODES_SUFFIX = "-nodes"
 
 
-class AksProgram(Program):
+class AksProgram(ReplaceableProgram):
     """Supplies the inputs of include/pulumi_programs/aks.py."""
 
     transient_failure = TRANSIENT_FAILURE
@@ -66,6 +68,11 @@ class AksProgram(Program):
 
     def environment(self) -> dict[str, str]:
         return api_of(self.cluster.provider_data).provider_environment()
+
+    def is_found_by_name(self, resource_type: str, inputs: Mapping[str, Any]) -> bool:
+        names = {self.cluster.name, *(grant["name"] for grant in grants(self.cluster).values())}
+        keys = ("resourceGroupName", "federatedIdentityCredentialResourceName", "roleAssignmentName")
+        return resource_type.startswith("azure-native:") and any(str(inputs.get(key)) in names for key in keys)
 
     def inputs(self, spec: ClusterSpec) -> dict[str, Any]:
         options, provider_data = options_of(self.cluster.placement), self.cluster.provider_data

@@ -1,5 +1,6 @@
 """The inputs of the Pulumi program for Azure ML, and the lookups before it runs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mayfly.cluster import DEADLINE_LABEL, INSTALLATION_LABEL, RUN_LABEL
@@ -7,8 +8,9 @@ from mayfly.job import Job
 from mayfly.targets.azureml import account, network
 from mayfly.targets.azureml.options import compute_name
 from mayfly.targets.azureml.plan import AzureMlPlan, has_secrets, options_of, workspace_of
-from mayfly.targets.base import ClusterSpec, Program
+from mayfly.targets.base import ClusterSpec
 from mayfly.targets.common import azure_network
+from mayfly.targets.common.own_program import ReplaceableProgram
 from mayfly.toolchain import NODE_BUNDLE
 
 # Azure's documentation is inconsistent on whether a compute keeps tags, so these are in its description too.
@@ -17,7 +19,7 @@ WITH_SECRETS = "with-secrets"
 _BYTES_FOR_THE_IMAGE = 20 * 2**30
 
 
-class AzureMlProgram(Program):
+class AzureMlProgram(ReplaceableProgram):
     """Supplies the inputs of include/pulumi_programs/azureml.py."""
 
     deletes = False
@@ -66,6 +68,9 @@ class AzureMlProgram(Program):
 
     def environment(self) -> dict[str, str]:
         return workspace_of(self.cluster.provider_data).api.provider_environment()
+
+    def is_found_by_name(self, resource_type: str, inputs: Mapping[str, Any]) -> bool:
+        return resource_type.endswith(":Compute") and inputs.get("computeName") == compute_name(self.cluster.name)
 
     def inputs(self, spec: ClusterSpec) -> dict[str, Any]:
         options, pool = (

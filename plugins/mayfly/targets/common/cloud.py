@@ -51,6 +51,8 @@ class CloudPlan(PlacementPlan):
                 f"pods on {self.placement.target} cannot reach a folder of this machine. Name a bucket: {FORMS}.",
                 "storage",
             )
+        if self.placement.options.get("check") and not self.placement.options.get("program"):
+            raise PlacementError("it confirms the destroy of your own `program`, and there is none. Drop it.", "check")
         if machine.accelerator and self.placement.options.get("accelerators") == "none":
             problem = f"{machine.instance_type} has {machine.accelerators}, and `accelerators` says none. Keep one."
             raise PlacementError(problem, "instance_type")
@@ -101,6 +103,10 @@ class CloudPlan(PlacementPlan):
         if 0 < self.job.gpus_per_node < machine.count:
             notes.append(
                 f"Warning: the job uses {self.job.gpus_per_node} of the {machine.count} GPUs that each node bills."
+            )
+        if program := self.placement.options.get("program"):
+            notes.append(
+                f"{program} replaces Mayfly's program. The resources and the price shown are those of Mayfly's."
             )
         if training.spot:
             notes.append(

@@ -1,6 +1,7 @@
 """Reads one context's server and user from the user's kubeconfig files, or from an Airflow connection."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ _PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFil
 def usual_files() -> list[Path]:
     named = filter(None, os.environ.get("KUBECONFIG", "").split(os.pathsep))
     return [Path(path).expanduser().absolute() for path in named] or [Path.home() / ".kube" / "config"]
+
+
+def credentials_in(kubeconfig: str) -> set[str]:
+    """Returns the tokens, keys and passwords in a kubeconfig's text, which may be YAML or JSON."""
+    return set(re.findall(r"""(?:token|client-key-data|password|secret)["']?:\s*["']?([^\s"',}]{8,})""", kubeconfig))
 
 
 class Kubeconfigs:
@@ -47,6 +53,16 @@ class Kubeconfigs:
                     raise BadInputError(
                         f"{path} cannot be read ({error.strerror}). Name another as `kubeconfig`."
                     ) from None
+
+    @classmethod
+    def in_text(cls, text: str, folder: Path, origin: str) -> "Kubeconfigs":
+        """Reads one kubeconfig, whose relative paths start at `folder`. Without a current context, its only one is."""
+        known = cls(Connection("none"), [])
+        known.origin = origin
+        known._add(text, folder)
+        if len(names := list(known._entries["context"])) == 1:
+            known.current = names[0]
+        return known
 
     @property
     def contexts(self) -> str:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from mayfly.cluster import Cluster
 from mayfly.errors import ProvisionError, UnreachableError
 from mayfly.gang.error_patterns import ScaleUpPolicy
-from mayfly.gang.kubernetes.options import KubernetesObject, PodOptions
-from mayfly.gang.kubernetes.pods import GANG_LABEL, PLACEHOLDERS
+from mayfly.gang.kubernetes.options import PLACEHOLDERS, TENANT_LABEL, KubernetesObject, PodOptions
+from mayfly.gang.kubernetes.pods import GANG_LABEL
 from mayfly.gang.spec import GangSpec
 from mayfly.job import Job
 from mayfly.targets.base import Target
@@ -44,6 +44,10 @@ class ClusterAccess(ABC):
     @abstractmethod
     def namespace(self) -> str:
         """Returns the namespace in which the gang runs."""
+
+    def tenant(self) -> str | None:
+        """Returns the cluster's name if others use the namespace too, and else None. See `PodOptions.tenant`."""
+        return None
 
     @abstractmethod
     def pod_options(self, spec: GangSpec) -> PodOptions:
@@ -89,11 +93,12 @@ class PodTarget(Target):
         from mayfly.gang.kubernetes.api import KubernetesApi
 
         access = self.access(cluster)
+        selector = f"{GANG_LABEL},{TENANT_LABEL}={tenant}" if (tenant := access.tenant()) else GANG_LABEL
         try:
             pods = KubernetesApi(access.kubeconfig).items(
-                f"/api/v1/namespaces/{access.namespace()}/pods",
-                labelSelector=f"{GANG_LABEL},{GANG_LABEL}!={PLACEHOLDERS}",
+                f"/api/v1/namespaces/{access.namespace()}/pods", labelSelector=selector
             )
         except ProvisionError:
             return False
-        return any(pod["status"].get("phase") not in {"Succeeded", "Failed"} for pod in pods)
+        ranks = (pod for pod in pods if not pod["metadata"]["labels"][GANG_LABEL].startswith(PLACEHOLDERS))
+        return any(pod["status"].get("phase") not in {"Succeeded", "Failed"} for pod in ranks)

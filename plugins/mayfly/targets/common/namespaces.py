@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
@@ -15,9 +15,10 @@ from mayfly.targets.common.helpers import wait_until_gone
 
 log = logging.getLogger(__name__)
 
-# What Airflow's identity does in the namespace, as group, resource and verbs. A pod's log and exec are subresources.
-_RIGHTS = (
-    ("", "namespaces", "create get list delete"),
+Right = tuple[str, str, str]  # an API group, a resource and verbs
+
+# What Airflow's identity does in the namespace. A pod's log and exec are subresources.
+RIGHTS_OF_A_GANG = (
     ("", "pods", "create get list delete"),
     ("", "pods/log", "get"),
     ("", "pods/exec", "create get"),
@@ -30,6 +31,7 @@ _RIGHTS = (
     ("rbac.authorization.k8s.io", "roles", "create"),
     ("rbac.authorization.k8s.io", "rolebindings", "create"),
 )
+RIGHTS = (("", "namespaces", "create get list delete"), *RIGHTS_OF_A_GANG)
 # Each is a group, a resource, a verb, the namespace if it is not the run's, and what is lost without the permission.
 _OPTIONAL_RIGHTS = (
     ("", "resourcequotas", "list", "", "the pods get none of the requests that a quota may demand"),
@@ -50,14 +52,14 @@ class Namespaces:
         self._api = KubernetesApi(kubeconfig)
 
     def create(self, name: str, labels: Mapping[str, str]) -> None:
-        with _asking(f"to create the namespace {name}"):
+        with asking(f"to create the namespace {name}"):
             self._api.create([{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}])
         if (self._get(name) or {}).get("metadata", {}).get("labels", {}).get(RUN_LABEL) != labels[RUN_LABEL]:
             raise ProvisionError(f"the namespace {name} exists already, and is not this run's.")
 
     def labelled(self, selector: str) -> dict[str, dict[str, str]]:
         """Returns the labels of the namespaces that match a selector, by the namespace's name."""
-        with _asking("for Mayfly's namespaces, which takes the right `list` on namespaces"):
+        with asking("for Mayfly's namespaces, which takes the right `list` on namespaces"):
             found = retry_api(self._api.items)("/api/v1/namespaces", labelSelector=selector)
         return {
             each["metadata"]["name"]: each["metadata"]["labels"] for each in found if not self._is_stuck_empty(each)
@@ -88,8 +90,8 @@ class Namespaces:
         is_blocked = "NamespaceDeletionDiscoveryFailure" in _true_conditions(namespace)
         if not (is_blocked or _is_overdue(namespace, _TIME_FOR_A_NAMESPACE)):
             return False
-        with _asking(f"for the pods in {name}"):
-            return not any(map(_may_be_running, retry_api(self._api.items)(f"/api/v1/namespaces/{name}/pods")))
+        with asking(f"for the pods in {name}"):
+            return not any(map(may_be_running, retry_api(self._api.items)(f"/api/v1/namespaces/{name}/pods")))
 
     def delete(self, name: str) -> None:
         if (namespace := self._get(name)) is None:
@@ -99,17 +101,17 @@ class Namespaces:
                 f"The namespace {name} lacks the label {RUN_LABEL}, so it is left alone. Delete it if it is yours."
             )
         if "deletionTimestamp" not in namespace["metadata"]:
-            with _asking(f"to delete the namespace {name}"):
+            with asking(f"to delete the namespace {name}"):
                 retry_api(self._api.unless_missing)("DELETE", f"/api/v1/namespaces/{name}")
         wait_until_gone(f"The namespace {name}", lambda: not self.exists(name))
 
     def version(self) -> tuple[int, int]:
-        with _asking("for its version"):
+        with asking("for its version"):
             told = json.loads(retry_api(self._api.request)("GET", "/version"))
         return int(told["major"]), int(told["minor"].rstrip("+"))
 
-    def missing_rights(self, namespace: str) -> list[str]:
-        rights = [(group, resource, verb) for group, resource, verbs in _RIGHTS for verb in verbs.split()]
+    def missing_rights(self, namespace: str, needed: Iterable[Right] = RIGHTS) -> list[str]:
+        rights = dict.fromkeys((group, resource, verb) for group, resource, verbs in needed for verb in verbs.split())
         return [
             f"{verb} {resource}" for group, resource, verb in rights if not self._may(group, resource, verb, namespace)
         ]
@@ -126,13 +128,13 @@ class Namespaces:
         main, _, below = resource.partition("/")
         asked = {"group": group, "resource": main, "subresource": below, "verb": verb}
         asked |= {} if main == "namespaces" else {"namespace": namespace}
-        with _asking("what its user may do"):
+        with asking("what its user may do"):
             path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
             answer = self._api.request("POST", path, {"spec": {"resourceAttributes": asked}})
         return bool(json.loads(answer)["status"]["allowed"])
 
     def _get(self, name: str) -> dict[str, Any] | None:
-        with _asking(f"about the namespace {name}"):
+        with asking(f"about the namespace {name}"):
             return retry_api(self._api.unless_missing)("GET", f"/api/v1/namespaces/{name}")
 
 
@@ -146,7 +148,7 @@ def _is_overdue(deleted: Mapping[str, Any], by: timedelta) -> bool:
     return bool(due and now() > datetime.fromisoformat(due) + by)
 
 
-def _may_be_running(pod: Mapping[str, Any]) -> bool:
+def may_be_running(pod: Mapping[str, Any]) -> bool:
     """
     Returns whether a pod may still be running.
 
@@ -159,7 +161,7 @@ def _may_be_running(pod: Mapping[str, Any]) -> bool:
 
 
 @contextmanager
-def _asking(what: str) -> Iterator[None]:
+def asking(what: str) -> Iterator[None]:
     try:
         yield
     except UnreachableError as error:

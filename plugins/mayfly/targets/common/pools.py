@@ -18,6 +18,7 @@ from mayfly.job.fields import ConnectionId, Strict
 from mayfly.job.model import PlacementOptions
 from mayfly.job.units import Size, megabytes
 from mayfly.targets.base import PlacementError
+from mayfly.targets.common.own_program import CheckScript, ProgramFile
 
 TRAIN_POOL, SYSTEM_POOL = "train", "system"
 OLDEST_KUBERNETES = (1, 29)  # native sidecars, and a Job's limit of retries per index
@@ -60,6 +61,8 @@ class CloudOptions(PlacementOptions):
     use_spot: bool = False
     min_nodes: int = Field(default=0, ge=0, le=1000)
     max_nodes: int | None = Field(default=None, ge=1, le=1000)
+    program: ProgramFile | None = None
+    check: CheckScript | None = None
 
 
 class ManagedKubernetesOptions(CloudOptions):

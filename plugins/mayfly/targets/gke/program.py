@@ -1,12 +1,14 @@
 """The inputs of the Pulumi program for GKE, and the lookups before and after it runs."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from mayfly.errors import ProvisionError, UnreachableError
 from mayfly.job import Job
-from mayfly.targets.base import ClusterSpec, Program
+from mayfly.targets.base import ClusterSpec
+from mayfly.targets.common.own_program import ReplaceableProgram
 from mayfly.targets.gke import network, node_pools
 from mayfly.targets.gke.plan import GkePlan, api_of, is_queued, options_of, path_of
 from mayfly.transfer import uniform_access
@@ -14,7 +16,7 @@ from mayfly.transfer import uniform_access
 _LONGEST_EXCLUSION = timedelta(days=30)
 
 
-class GkeProgram(Program):
+class GkeProgram(ReplaceableProgram):
     """Supplies the inputs of include/pulumi_programs/gke.py."""
 
     def objection(self, job: Job) -> str | None:
@@ -37,6 +39,11 @@ class GkeProgram(Program):
         return api_of(self.cluster.provider_data).provider_environment() | {
             "GOOGLE_PROJECT": self.cluster.provider_data["project"]
         }
+
+    def is_found_by_name(self, resource_type: str, inputs: Mapping[str, Any]) -> bool:
+        is_the_cluster = (resource_type, inputs.get("name")) == ("gcp:container/cluster:Cluster", self.cluster.name)
+        is_a_pool = resource_type == "gcp:container/nodePool:NodePool"
+        return is_the_cluster or (is_a_pool and str(inputs.get("cluster")).endswith(self.cluster.name))
 
     def inputs(self, spec: ClusterSpec) -> dict[str, Any]:
         options = options_of(self.cluster.placement)

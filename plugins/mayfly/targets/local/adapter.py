@@ -21,7 +21,7 @@ from mayfly.gang.spec import GangSpec
 from mayfly.job import Job, Placement
 from mayfly.job.model import JobPath, PlacementOptions
 from mayfly.job.mounts import overlap
-from mayfly.job.units import megabytes, size_text
+from mayfly.job.units import Price, megabytes, size_text
 from mayfly.mount_source import MountSource
 from mayfly.targets.base import (
     Admin,
@@ -62,6 +62,7 @@ class LocalOptions(PlacementOptions):
 
     python: Annotated[JobPath, AfterValidator(_check_python)] | None = None
     host_tools: bool = True
+    usd_per_hour: Price | None = None
 
 
 class LocalPlan(PlacementPlan):
@@ -79,7 +80,7 @@ class LocalPlan(PlacementPlan):
         return self.placement
 
     def price_per_hour(self) -> float:
-        return 0.0
+        return _options(self.placement).usd_per_hour or 0.0
 
     def resources(self) -> list[str]:
         nodes = f"{self.job.num_nodes} node{'s' if self.job.num_nodes > 1 else ''}"

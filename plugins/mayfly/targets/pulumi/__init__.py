@@ -1,0 +1,1 @@
+"""The `pulumi` target: any cluster that a user's own Pulumi program creates."""
