@@ -112,6 +112,7 @@ bench-speed: setup
 	$(BIN)/python -m benchmarks.idle
 	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.parsing
+	$(BIN)/python -m benchmarks.groups
 	$(BIN)/python -m benchmarks.gangs
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.sweep

@@ -14,6 +14,7 @@ from mayfly.job import Job
 from mayfly.lease import WORK_PHASES, Lease, Phase
 from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.run.start import new_lease
+from mayfly.names import RunKey
 from mayfly.planning import limits
 from mayfly.records import now
 from mayfly.stacks import StackSpec
@@ -46,7 +47,7 @@ class Figures:
 def add_run(name: str, *, closed: bool = False) -> Lease:
     job = Job(name="bench", run="torchrun train.py", num_nodes=2)
     Path(job.storage).mkdir(parents=True, exist_ok=True)
-    lease = new_lease(job, name, job.name, name)
+    lease = new_lease(job, name, RunKey(job.name, name))
     [cluster] = lease.clusters
     cluster.state, cluster.since, cluster.limits = "ready", now(), limits.limits_of(lease, cluster)
     lease.phases = {phase: Phase(started=now(), ended=now()) for phase in (PHASES if closed else WORK_PHASES)}

@@ -55,6 +55,8 @@ def test_imports_point_down_the_list_in_the_architecture_page():
 
     assert layers
     for path in PACKAGE.rglob("*.py"):
+        if path == PACKAGE / "__init__.py":  # it exports the public names, on first use
+            continue
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         forbidden = [f"mayfly.{above}." for above in layers[: layers.index(part) if part in layers else None]]
         forbidden += ["airflow."] * (part not in ("airflow", "ui", "standalone"))

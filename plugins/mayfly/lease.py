@@ -1,5 +1,6 @@
 """The lease: a run's record, written before anything is created. Every later task works from it alone."""
 
+import datetime as dt
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal, cast
@@ -13,12 +14,14 @@ from mayfly.errors import Reason, StoppedError
 from mayfly.job import Job, Placement, newer_keys
 from mayfly.job.units import Duration
 from mayfly.mount_source import MountSource
-from mayfly.records import STORED_UNDER_ALIASES, Json, NewField, NewValue, Record, now
+from mayfly.names import RunKey
+from mayfly.records import STORED_UNDER_ALIASES, Json, NewField, NewMapping, NewValue, Record, now
 from mayfly.step import Step
 
 WORK_PHASES = ("lease", "provision", "train")
 # Prefixes a manifest's checksum. A Mayfly that cannot join pieces then sees a mismatch, and does not report success.
 _IN_PIECES = "in pieces: "
+_KEPT_FROM_OLDER_WRITERS = ("owner.group", "owner.map_index", "origin.date")
 NOTHING_MORE_IS_CREATED = "the run is ending, so nothing more is created. To run it again, clear the lease task."
 
 
@@ -31,6 +34,12 @@ class Owner(BaseModel):
     dag_run_id: str
     installation: str = ""
     airflow_url: str | None = None  # for the links in alerts
+    group: str = ""
+    map_index: int = -1
+
+    @property
+    def key(self) -> RunKey:
+        return RunKey(self.dag_id, self.dag_run_id, self.group, self.map_index)
 
 
 class Phase(BaseModel):
@@ -77,6 +86,7 @@ class Origin(BaseModel):
     overrides: dict[str, str] = {}
     target: str | None = None
     resumes: str | None = None  # the run whose checkpoint it starts from
+    date: dt.date | None = None  # if it is not the day on which the run was created
 
 
 class Lease(Record):
@@ -95,6 +105,10 @@ class Lease(Record):
         NewField(path="clusters.*.unclassified", default=[], version=6),
         # An older reaper would look for a namespace of the run's own, find none, and call the run's pods gone.
         NewField(path="clusters.*.placement.namespace", default=None, version=7),
+        NewField(path="owner.group", default="", version=6),
+        NewField(path="owner.map_index", default=-1, version=6),
+        NewField(path="origin.date", default=None, version=6),
+        NewMapping(path="job.schedule", version=6),
         NewField(path="job.stop_grace", default="30s", version=6),
         NewField(path="job.artifacts_from_checkpoints", default=[], version=6, decides_outcome=True),
         NewField(path="job.cpus", default=None, version=6),
@@ -135,6 +149,7 @@ class Lease(Record):
     def _before_writing(cls, data: Json) -> None:
         data |= data.pop("step")
         newer_keys.set_aside(data, cls.additions)
+        newer_keys.set_aside_fields(data, _KEPT_FROM_OLDER_WRITERS)
         for cluster in data["clusters"]:
             newer_keys.set_aside_placement_keys(cluster)
         if data.pop("awaits_a_join", False):
@@ -142,6 +157,7 @@ class Lease(Record):
 
     @classmethod
     def _after_reading(cls, data: Json) -> None:
+        newer_keys.put_back_fields(data, _KEPT_FROM_OLDER_WRITERS)
         newer_keys.put_back(data, cast(type[Job], cls.model_fields["job"].annotation))
         for cluster in data["clusters"]:
             newer_keys.put_back_placement_keys(cluster)
@@ -187,6 +203,11 @@ class Lease(Record):
     def failed_rank(self) -> int:
         """The rank whose log to read first."""
         return next((each.rank or 0 for each in self.causes), 0)
+
+    @property
+    def date(self) -> dt.date:
+        """The value of MAYFLY_DATE."""
+        return self.origin.date or self.job.date_at(self.created)
 
     @property
     def owner_host(self) -> str:

@@ -3,7 +3,8 @@
 import hashlib
 import re
 from datetime import UTC, datetime
-from urllib.parse import quote
+from typing import NamedTuple
+from urllib.parse import quote, urlencode
 
 REAPER_DAG = "mayfly_reaper"
 MOST_CLUSTERS_OF_A_RUN = 1000
@@ -24,13 +25,59 @@ def run_name(dag_id: str, dag_run_id: str, due: datetime) -> str:
     return f"{slug(dag_id, 30)}-{due.astimezone(UTC):%Y%m%d-%H%M%S}-{digest(dag_id, dag_run_id, length=6)}"
 
 
-def run_page(airflow_url: str, dag_id: str, dag_run_id: str) -> str:
-    run = f"dags/{quote(dag_id, safe='')}/runs/{quote(dag_run_id, safe='')}"
-    return f"{airflow_url.rstrip('/')}/{run}/plugin/{RUN_TAB}"
+class RunKey(NamedTuple):
+    """
+    What identifies a run in Airflow.
+
+    :param group: The id of its task group in a user's DAG. It is empty in a job's own DAG.
+    :param map_index: The group's index if it is mapped, and else -1.
+    """
+
+    dag_id: str
+    dag_run_id: str
+    group: str = ""
+    map_index: int = -1
+
+    @classmethod
+    def of_task(cls, dag_id: str, dag_run_id: str, task_id: str, map_index: int | None) -> "RunKey":
+        return cls(dag_id, dag_run_id, task_id.rpartition(".")[0], -1 if map_index is None else map_index)
+
+    def task_id(self, task: str) -> str:
+        """Returns the id in Airflow of one of the run's tasks, such as `train`."""
+        return f"{self.group}.{task}" if self.group else task
+
+    def digest(self, *more: object, length: int) -> str:
+        return digest(*(self if self.group else self[:2]), *more, length=length)
+
+    def run_name(self, due: datetime) -> str:
+        if not self.group:
+            return run_name(self.dag_id, self.dag_run_id, due)
+        # The index is spelled out, since among a thousand short digests two could well be the same.
+        index = f"-{self.map_index}" * (self.map_index >= 0)
+        stem = f"{slug(self.dag_id, 13)}-{slug(self.group.rpartition('.')[2], 16 - len(index))}{index}"
+        return f"{stem}-{due.astimezone(UTC):%Y%m%d-%H%M%S}-{self.digest(length=6)}"
+
+    @property
+    def title(self) -> str:
+        """The DAG and the group, as people read them."""
+        index = f"[{self.map_index}]" * (self.map_index >= 0)
+        return f"{self.dag_id} / {self.group}{index}" if self.group else self.dag_id
+
+    @property
+    def query(self) -> str:
+        """What selects the run on the page of its DAG run."""
+        return "?" + urlencode({"group": self.group, "map_index": self.map_index}) if self.group else ""
+
+    def page(self, airflow_url: str) -> str:
+        """Returns the run's address. A group's is outside Airflow's tab, which can show only a whole DAG run."""
+        base, dag, run = airflow_url.rstrip("/"), quote(self.dag_id, safe=""), quote(self.dag_run_id, safe="")
+        if self.group:
+            return f"{base}/mayfly/jobs/{dag}/runs/{run}{self.query}"
+        return f"{base}/dags/{dag}/runs/{run}/plugin/{RUN_TAB}"
 
 
-def asset_uri(dag_id: str) -> str:
-    return f"mayfly://{quote(dag_id, safe='')}"
+def asset_uri(job: str) -> str:
+    return f"mayfly://{quote(job, safe='')}"
 
 
 def cluster_name(installation: str, job: str, run: str, placement: int) -> str:

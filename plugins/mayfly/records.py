@@ -72,6 +72,17 @@ class NewValue(Addition):
         parent[key] = self.substitute
 
 
+@dataclass(frozen=True, kw_only=True)
+class NewMapping(Addition):
+    """A mapping as the value of an old field that took none. An older Mayfly sees null."""
+
+    def is_used(self, value: JsonValue) -> bool:
+        return isinstance(value, dict)
+
+    def hide(self, parent: Json, key: str) -> None:
+        parent[key] = None
+
+
 def _places(data: Any, path: Sequence[str]) -> Iterator[tuple[Json, str]]:
     key, *rest = path
     if key == "*":

@@ -89,7 +89,7 @@ def green_run(run, files):
 
 def opened(folder, origin=None, **keys):
     run = names.run_name("job", os.urandom(4).hex(), now())
-    open_run(new_lease(load_job(write_job(folder, **keys)), run, "job", "manual", origin=origin))
+    open_run(new_lease(load_job(write_job(folder, **keys)), run, names.RunKey("job", "manual"), origin=origin))
     return LeaseStore().get(run)
 
 

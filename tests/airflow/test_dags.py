@@ -84,7 +84,7 @@ def test_bad_files_are_reported_and_keep_their_tasks(tmp_path):
     assert {name: dag.task_ids for name, dag in dags.items()} == dict.fromkeys(
         ["binary", "dangling", "good", "renamed"], TASKS
     )
-    assert dags["good"].task_dict["lease"].job_file == str(tmp_path / "good.yaml")
+    assert dags["good"].task_dict["lease"].source.find() == tmp_path / "good.yaml"
     with pytest.raises(BadInputError) as report:
         raise_for_bad_job_files(tmp_path)
     for problem in ("a-copy.yaml: ", "typo.yaml:4: ", "binary.yml:2: ", "dangling.yaml: cannot be read"):
@@ -97,7 +97,7 @@ def test_a_copy_of_a_job_does_not_take_its_name(tmp_path, copy):
     job_dags(tmp_path)
     (tmp_path / "train-copy.yaml").write_text(f"name: nightly\n{copy}")
 
-    assert job_dags(tmp_path)["nightly"].task_dict["lease"].job_file == str(tmp_path / "train.yaml")
+    assert job_dags(tmp_path)["nightly"].task_dict["lease"].source.find() == tmp_path / "train.yaml"
     with pytest.raises(BadInputError, match=r"train-copy\.yaml: .* has the name `nightly` already"):
         raise_for_bad_job_files(tmp_path)
 
@@ -177,6 +177,8 @@ def test_parsing_imports_neither_pulumi_nor_a_cloud_sdk():
         "import runpy, sys, mayfly.airflow.operators\n"
         "assert 'job demo' in runpy.run_path('dags/mayfly_jobs.py')\n"
         "runpy.run_path('dags/mayfly_bad_job_files.py')\n"
+        "assert 'digits.train' in runpy.run_path('dags/mayfly_pipeline.py')['dag'].task_ids\n"
+        "from mayfly.targets.registry import target_named, target_names; [*map(target_named, target_names())]\n"
         "heavy = ('pulumi', 'azure', 'google.cloud', 'boto', 'rattler')\n"
         "print('heavy:', [name for name in sys.modules if name.startswith(heavy)])"
     )

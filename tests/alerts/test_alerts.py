@@ -10,6 +10,7 @@ from mayfly.airflow.task_context import alert_on_refused_login
 from mayfly.alerts import channels, outbox, rules
 from mayfly.cluster import Limits
 from mayfly.errors import UnreachableError
+from mayfly.names import RunKey
 from mayfly.reaper.report import Finding
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore
@@ -152,7 +153,7 @@ def test_the_reapers_own_problem_is_told_when_it_is_seen_again(sent):
 def test_a_state_that_is_gone_is_told_without_it(sent, monkeypatch, tmp_path):
     monkeypatch.setenv("MAYFLY_STATE", str(tmp_path / "unmounted"))
 
-    rules.notify_run_without_lease("nightly", "one", None, "The state is gone.", None, is_refusal=False)
+    rules.notify_run_without_lease(RunKey("nightly", "one"), None, "The state is gone.", None, is_refusal=False)
 
     assert [alert.title for _, alert in sent] == ["nightly ended without a verdict"]
 
@@ -179,7 +180,9 @@ def test_alerts_outlast_an_outage_of_the_state_and_a_dead_server_gets_one_try_a_
     monkeypatch.setenv("MAYFLY_STATE", str(tmp_path / "unmounted"))
     monkeypatch.setattr(channels, "send", hang)
     for dag_run_id in "abc":
-        rules.notify_run_without_lease("nightly", dag_run_id, None, "The state is gone.", None, is_refusal=False)
+        rules.notify_run_without_lease(
+            RunKey("nightly", dag_run_id), None, "The state is gone.", None, is_refusal=False
+        )
     rules.process_outbox(no_connections)
     assert len(tries) == 3 + 1
 

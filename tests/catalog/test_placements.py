@@ -12,6 +12,7 @@ from mayfly.errors import BadInputError
 from mayfly.job import Job, Placement, job_files_in
 from mayfly.lifecycle.cluster.create import cluster_spec
 from mayfly.lifecycle.run.start import new_lease
+from mayfly.names import RunKey
 from mayfly.planning.validation import load_job
 from mayfly.records import now
 from mayfly.targets.aks.plan import AksPlan
@@ -262,9 +263,11 @@ def test_any_job_and_run_id_give_valid_distinct_names_on_each_cloud(monkeypatch,
     made = []
     for run_id in {one, other}:
         run = f"{names.run_name(job, run_id, now())}-r999"
-        on_gke = new_lease(described, run, job, run_id)
+        on_gke = new_lease(described, run, RunKey(job, run_id))
         on_aks = new_lease(
-            described.model_copy(update={"storage": "az://acme/models", "placements": placements[1:]}), run, job, run_id
+            described.model_copy(update={"storage": "az://acme/models", "placements": placements[1:]}),
+            run,
+            RunKey(job, run_id),
         )
         gke = [program_inputs(on_gke, each) for each in on_gke.clusters]
         aks = program_inputs(on_aks, on_aks.clusters[0])

@@ -8,8 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import partial
 
 import psutil
@@ -30,11 +29,11 @@ from mayfly.targets.common.azure_api import AzureApi
 from mayfly.targets.gke import api as google_api
 from mayfly.targets.registry import target_of
 from mayfly.util import files, processes
-from mayfly.util.clock import SYSTEM_CLOCK, Clock
+from mayfly.util.clock import SYSTEM_CLOCK
 from tests.standins.emulators import emulator
 from tests.standins.google import gke
 from tests.standins.kubernetes import Pool, StandInKubernetes
-from tests.support import labels_of, needs_local_clusters, stacks_in, wait_for
+from tests.support import ClockAfter, labels_of, needs_local_clusters, stacks_in, wait_for
 from tests.support.clouds import AKS, GKE, Run
 from tests.support.project import MAYFLY
 
@@ -89,14 +88,6 @@ def reap(*arguments, code=0):
     answer = subprocess.run([MAYFLY, "reap", *arguments], capture_output=True, text=True, timeout=180)
     assert answer.returncode == code, answer.stdout + answer.stderr
     return " ".join(answer.stdout.split())
-
-
-@dataclass
-class ClockAfter(Clock):
-    moment: datetime
-
-    def now(self):
-        return self.moment + timedelta(seconds=1)
 
 
 def swept(clock=SYSTEM_CLOCK):

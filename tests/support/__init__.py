@@ -1,6 +1,7 @@
 import time
 from contextlib import suppress
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psutil
@@ -11,10 +12,20 @@ from mayfly.errors import MachineError
 from mayfly.job import Job
 from mayfly.lifecycle.run.start import new_lease
 from mayfly.lifecycle.step.lookup import gang_spec
+from mayfly.names import RunKey
 from mayfly.targets.local import machine
 from mayfly.util import processes
+from mayfly.util.clock import Clock
 
 CHECKOUT = Path(__file__).parents[2]
+
+
+@dataclass
+class ClockAfter(Clock):
+    moment: datetime
+
+    def now(self):
+        return self.moment + timedelta(seconds=1)
 
 
 def wait_for(condition, what, seconds=180, pause=0.05):
@@ -29,7 +40,7 @@ def wait_for(condition, what, seconds=180, pause=0.05):
 def make_lease(dag_run_id="manual", **keys):
     job = Job.model_validate({"name": "job", "run": "true"} | keys)
     run = names.run_name(job.name, dag_run_id, datetime(2026, 1, 2, tzinfo=UTC))
-    return new_lease(job, run, job.name, dag_run_id)
+    return new_lease(job, run, RunKey(job.name, dag_run_id))
 
 
 def needs_local_clusters():

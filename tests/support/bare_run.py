@@ -16,6 +16,7 @@ from mayfly.lifecycle.step import launch, restart_policy
 from mayfly.lifecycle.step.checkpoints import checkpoints_of
 from mayfly.lifecycle.step.collect import collect
 from mayfly.lifecycle.step.lookup import gang_of
+from mayfly.names import RunKey
 from mayfly.planning.validation import load_job
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore
@@ -32,7 +33,7 @@ class BareRun:
         path.write_text(yaml.safe_dump(keys))
         job, run_id = load_job(path), str(time.time_ns())
         self.name, self._watch = names.run_name(job.name, run_id, now()), None
-        open_run(new_lease(job, self.name, job.name, run_id))
+        open_run(new_lease(job, self.name, RunKey(job.name, run_id)))
 
     def __enter__(self):
         return self

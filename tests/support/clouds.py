@@ -13,6 +13,7 @@ from mayfly.lifecycle.cluster.destroy import destroy
 from mayfly.lifecycle.cluster.provision import provision
 from mayfly.lifecycle.run.start import new_lease
 from mayfly.lifecycle.runtime import Runtime
+from mayfly.names import RunKey
 from mayfly.planning.validation import load_job
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore
@@ -117,7 +118,7 @@ class Run:
         path.write_text(yaml.safe_dump({"run": "train"} | keys))
         job = load_job(path)
         self.name = names.run_name(job.name, run_id, now())
-        LeaseStore().add(new_lease(job, self.name, job.name, run_id))
+        LeaseStore().add(new_lease(job, self.name, RunKey(job.name, run_id)))
 
     @property
     def lease(self):

@@ -12,6 +12,7 @@ from mayfly.lifecycle.run.keep import wait_for_keep_expiry
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.lifecycle.step.collect import collect, collect_if_skipped
 from mayfly.lifecycle.step.reconcile import Failed, follow_to_the_end, reconcile
+from mayfly.names import RunKey
 from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
 from mayfly.state.stacks import new_engine
@@ -82,7 +83,7 @@ class Run:
             task = self.task
             self.lose_a_try(retried=isinstance(error, _RETRIED.get(task, ())))
             if task in self.states and isinstance(error, StateError):
-                RunRequestFile(self.job.name, self.name).note_a_failure(f"{task}: {error}")
+                RunRequestFile(RunKey(self.job.name, self.name)).note_a_failure(f"{task}: {error}")
         else:
             self.end_task("success")
 
@@ -92,7 +93,7 @@ class Run:
 
     def _lease(self):
         self.cap_at = self._now + self.job.max_duration.total_seconds()
-        start.open_run(start.new_lease(self.job, self.name, self.job.name, self.name, self._keep))
+        start.open_run(start.new_lease(self.job, self.name, RunKey(self.job.name, self.name), self._keep))
         self.note_attendance()
 
     def _provision(self):

@@ -90,7 +90,7 @@ def _make_a_first_cluster(placement: Placement) -> None:
         if earlier.owner.dag_id == _PROJECT:  # its bootstrap was killed
             _end(earlier.run, "bootstrap was killed.")
     job = Job(name=_PROJECT, run="true", placements=[placement])
-    lease = new_lease(job, names.run_name(job.name, "first", now()), job.name, "first")
+    lease = new_lease(job, names.run_name(job.name, "first", now()), names.RunKey(job.name, "first"))
     store.add(lease)
     cause: str | None = "bootstrap could not make its first cluster."
     try:

@@ -65,4 +65,6 @@ def explained(error: MayflyError, placement: Placement) -> MayflyError:
 
 def _unrecorded_lease(job: Job, placement: Placement, inputs: dict[str, MountSource] | None = None) -> Lease:
     only_there = job.model_copy(update={"placements": [placement]})
-    return new_lease(only_there, names.run_name(job.name, "rehearsal", now()), job.name, "rehearsal", found=inputs)
+    return new_lease(
+        only_there, names.run_name(job.name, "rehearsal", now()), names.RunKey(job.name, "rehearsal"), found=inputs
+    )

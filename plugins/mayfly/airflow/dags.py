@@ -1,37 +1,23 @@
 """Builds one DAG for each job file. The files in dags/ call this module."""
 
 import logging
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import DAG, Asset, TriggerRule, conf, get_parsing_context
+from airflow.sdk import DAG, Asset, AssetAny, conf, get_parsing_context
 
 from mayfly import names
-from mayfly.airflow.operators.collect import CollectOperator
-from mayfly.airflow.operators.destroy import DestroyOperator
-from mayfly.airflow.operators.lease import LeaseOperator
-from mayfly.airflow.operators.provision import ProvisionOperator
-from mayfly.airflow.operators.train import TrainOperator
-from mayfly.airflow.operators.verdict import VerdictOperator
+from mayfly.airflow.job_source import OwnFile, jobs_folder
 from mayfly.airflow.params import params_of
-from mayfly.airflow.task_context import record_state_failure
+from mayfly.airflow.task_group import RunTaskGroup
 from mayfly.airflow.timetable import PunctualCron
 from mayfly.errors import BadInputError, MayflyError
 from mayfly.job import Job
-from mayfly.lifecycle.phases import RETRIES
+from mayfly.job.schedule import AssetSchedule
 from mayfly.planning.discovery import JobIndex, is_served_from
 from mayfly.state.leases import LeaseStore
-from mayfly.targets.registry import target_of
 
 __all__ = ["job_dags", "raise_for_bad_job_files"]
-
-_RETRY_BACKOFF: dict[str, Any] = {
-    "retry_delay": timedelta(seconds=5),
-    "retry_exponential_backoff": 2.0,
-    "max_retry_delay": timedelta(minutes=5),
-}
-_DEFAULT_ARGS = {"on_failure_callback": record_state_failure}
 
 
 def job_dags(folder: Path) -> dict[str, DAG]:
@@ -45,8 +31,8 @@ def job_dags(folder: Path) -> dict[str, DAG]:
     :param folder: The folder of job files. The Airflow option `[mayfly] jobs_folder` replaces it, if set.
     """
     if dag_id := get_parsing_context().dag_id:  # a task is about to run, and must find itself whatever has changed
-        return {dag_id: _dag_or_fallback(dag_id, JobIndex.for_one(dag_id, _jobs_folder(folder)))}
-    index = JobIndex.of(_jobs_folder(folder))
+        return {dag_id: _dag_or_fallback(dag_id, JobIndex.for_one(dag_id, jobs_folder(folder)))}
+    index = JobIndex.of(jobs_folder(folder))
     index.remember()
     return {dag_id: _dag_or_fallback(dag_id, index) for dag_id in sorted({*index.paths, *_dags_with_live_runs(folder)})}
 
@@ -59,7 +45,7 @@ def raise_for_bad_job_files(folder: Path) -> None:
 
     :param folder: The folder of job files. The Airflow option `[mayfly] jobs_folder` replaces it, if set.
     """
-    index = JobIndex.of(_jobs_folder(folder))
+    index = JobIndex.of(jobs_folder(folder))
     for dag_id in index.jobs:
         _dag_or_fallback(dag_id, index)
     if index.problems:
@@ -77,8 +63,11 @@ def _dags_with_live_runs(folder: Path) -> list[str]:
         return [
             lease.owner.dag_id
             for lease in LeaseStore().open()
-            if conf.get("mayfly", "jobs_folder", fallback="")
-            or is_served_from(folder, lease.owner.dag_id, lease.origin.job_file)
+            if not lease.owner.group  # whose DAG is the user's
+            and (
+                conf.get("mayfly", "jobs_folder", fallback="")
+                or is_served_from(folder, lease.owner.dag_id, lease.origin.job_file)
+            )
         ]
     except MayflyError as error:
         logging.getLogger(__name__).warning("%s", error)
@@ -97,46 +86,30 @@ def _dag_or_fallback(dag_id: str, index: JobIndex) -> DAG:
     return dag
 
 
-def _jobs_folder(folder: Path) -> Path:
-    return Path(conf.get("mayfly", "jobs_folder", fallback="") or folder)
-
-
 def _build(dag_id: str, path: Path | None, job: Job | None) -> DAG:
     """Returns the DAG of six tasks. If the job's file is broken or gone, it keeps them so that live runs can end."""
-    with DAG(
-        dag_id, auto_register=False, catchup=False, tags={"mayfly"}, default_args=_DEFAULT_ARGS, **_settings(job)
-    ) as dag:
-        job_file, asset = str(path) if path else None, Asset(names.asset_uri(dag_id))
-        lease = LeaseOperator(task_id="lease", job_file=job_file, retries=RETRIES["lease"])
-        provision = ProvisionOperator(task_id="provision", train_task_id="train", retries=RETRIES["provision"])
-        deferrable = conf.getboolean("mayfly", "deferrable", fallback=True)
-        linked = any(target_of(each).traits.has_a_console for each in (job.placements if job else ()))
-        train = TrainOperator(
-            task_id="train", deferrable=deferrable, has_a_console=linked, retries=RETRIES["train"], **_RETRY_BACKOFF
-        )
-        collect = CollectOperator(task_id="collect", retries=RETRIES["collect"], **_RETRY_BACKOFF)
-        destroy = DestroyOperator(task_id="destroy", retries=RETRIES["destroy"], **_RETRY_BACKOFF)
-        verdict = VerdictOperator(
-            task_id="verdict", job_file=job_file, asset=asset, retries=RETRIES["verdict"], **_RETRY_BACKOFF
-        )
-
-        lease >> provision >> train >> collect >> destroy >> verdict
-        # Marking a run as failed skips every pending task that is not a teardown.
-        collect.as_teardown(setups=provision)
-        destroy.as_teardown(setups=[lease, provision], on_failure_fail_dagrun=True)
-        verdict.as_teardown(setups=lease, on_failure_fail_dagrun=True)
-        # A teardown is skipped with its setup, and a run cancelled before its lease would then count as a success.
-        verdict.trigger_rule = TriggerRule.ALL_DONE
-    # Added last: otherwise each task copies the params and Airflow validates every copy, which doubles the parse time.
+    dag = DAG(dag_id, auto_register=False, catchup=False, tags={"mayfly"}, **_settings(job))
+    group = RunTaskGroup(group_id="run", prefix_group_id=False, dag=dag, parent_group=dag.task_group)
+    group.add_the_tasks(OwnFile(path), job, Asset(names.asset_uri(dag_id)))
     dag.params.update(params_of(job) if job else {})
     return dag
+
+
+def _timetable(job: Job) -> Any:
+    if not isinstance(job.schedule, AssetSchedule):
+        return job.schedule and PunctualCron(job.schedule, timezone=job.timezone)
+    # Another team's Asset is only referred to. Declaring it again under another name would deactivate one.
+    assets = [
+        Asset(uri) if uri.startswith("mayfly://") else Asset.ref(uri=Asset(uri).uri) for uri in job.schedule.assets
+    ]
+    return AssetAny(*assets)
 
 
 def _settings(job: Job | None) -> dict[str, Any]:
     if job is None:
         return {"schedule": None, "max_active_runs": 1, "description": "The job's file is broken or gone."}
     return {
-        "schedule": PunctualCron(job.schedule, timezone=job.timezone) if job.schedule else None,
+        "schedule": _timetable(job),
         "is_paused_upon_creation": None if job.schedule else False,
         "max_active_runs": job.max_active_runs,
         "max_consecutive_failed_dag_runs": 0,  # pausing a DAG would hold back the teardown of its live runs

@@ -1,5 +1,7 @@
 """The links that Airflow shows beside a task: to the run on Mayfly's page, and to the cloud's console."""
 
+from typing import Any
+
 from airflow.sdk import BaseOperator, BaseOperatorLink, Context, conf
 from airflow.sdk.types import TaskInstanceKey
 
@@ -20,16 +22,17 @@ class RunLink(BaseOperatorLink):
         return "Mayfly"
 
     def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
-        return _address(ti_key.dag_id, ti_key.run_id)
+        return _address(ti_key)
 
     def show_now(self, context: Context) -> None:
         """Publishes the link while the task runs. Airflow itself asks for it only when the task defers or ends."""
         ti = context["ti"]
-        ti.xcom_push(self.xcom_key, _address(ti.dag_id, ti.run_id))
+        ti.xcom_push(self.xcom_key, _address(ti))
 
 
-def _address(dag_id: str, dag_run_id: str) -> str:
-    return names.run_page(conf.get("api", "base_url", fallback="") or "", dag_id, dag_run_id)
+def _address(ti: Any) -> str:
+    key = names.RunKey.of_task(ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+    return key.page(conf.get("api", "base_url", fallback="") or "")
 
 
 class ConsoleLink(BaseOperatorLink):

@@ -1,6 +1,5 @@
 """Builds a job's trigger form, and reads a DAG run's conf as a `RunRequest`."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ from airflow.sdk import Param
 
 from mayfly.errors import BadInputError
 from mayfly.job import Job, nearest
+from mayfly.job.inline import as_text
 from mayfly.lifecycle.request import RunRequest
 from mayfly.planning import placements
 from mayfly.util.durations import duration_text, parse_duration
@@ -59,10 +59,12 @@ def request_from(conf: Mapping[str, Any], job: Job) -> RunRequest:
         raise BadInputError(
             f"The run's conf has the unknown key `{key}`. Did you mean `{meant}`? It takes: {', '.join(params)}."
         )
-    texts = {
-        key: "" if value is None else value if isinstance(value, str) else json.dumps(value)
-        for key, value in conf.items()
-    }
+    return request_of(conf)
+
+
+def request_of(values: Mapping[str, Any]) -> RunRequest:
+    """Returns the request for these overrides, among which `keep` and `resume` may be."""
+    texts = {str(key): as_text(str(key), value) for key, value in values.items()}
     keep, resume = texts.pop("keep", "").strip(), texts.pop("resume", "").strip()
     try:
         return RunRequest(overrides=texts, keep=parse_duration(keep) if keep else None, resume=resume or None)

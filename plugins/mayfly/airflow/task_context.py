@@ -16,18 +16,23 @@ from mayfly.errors import BadInputError, MayflyError, StateError, StoppedError
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
 from mayfly.lifecycle.request import RunRequestFile
+from mayfly.names import RunKey
 from mayfly.state import session
 from mayfly.state.leases import LeaseStore
 
 
+def run_key(context: Context) -> RunKey:
+    ti = context["ti"]
+    return RunKey.of_task(ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+
+
 def current_and_next_run(context: Context) -> tuple[Lease | None, str]:
-    """Returns the DAG run's current lease, if it has one, and the name that its next lease would get."""
-    dag_run = context["dag_run"]
-    return LeaseStore().current_and_next_run(dag_run.dag_id, dag_run.run_id, dag_run.run_after)
+    """Returns the task's current lease, if it has one, and the name that its next lease would get."""
+    return LeaseStore().current_and_next_run(run_key(context), context["dag_run"].run_after)
 
 
 def current_lease(context: Context) -> Lease:
-    """Returns the DAG run's lease. It never comes from an XCom, since those are wiped when a task is cleared."""
+    """Returns the task's lease. It never comes from an XCom, since those are wiped when a task is cleared."""
     if lease := current_and_next_run(context)[0]:
         return lease
     raise AirflowFailException("This run has no lease. Clear its lease task, or check that tasks share the state.")
@@ -68,7 +73,7 @@ def record_state_failure(context: Context) -> None:
 
 
 def request_file(context: Context) -> RunRequestFile:
-    return RunRequestFile(context["dag_run"].dag_id, context["dag_run"].run_id)
+    return RunRequestFile(run_key(context))
 
 
 def with_connections(context: Context) -> AbstractContextManager[None]:

@@ -2,7 +2,6 @@
 
 from pydantic import BaseModel
 
-from mayfly import names
 from mayfly.errors import Reason
 from mayfly.job.units import dollars
 from mayfly.lease import Lease
@@ -24,7 +23,12 @@ class Alert(BaseModel):
 def failure(lease: Lease, *, after_a_leak: bool) -> Alert:
     """Returns the alert for a failed run. With `after_a_leak` it also says that the leaked cluster is gone now."""
     run, cause = lease.run, lease.cause or ""
-    resuming = f"If it saved a checkpoint, `mayfly run {lease.owner.dag_id} --resume {run}` goes on from there."
+    how = (
+        f"the task group's override `resume: {run}`"
+        if lease.owner.group
+        else f"`mayfly run {lease.owner.dag_id} --resume {run}`"
+    )
+    resuming = f"If it saved a checkpoint, {how} goes on from there."
     if missed := [check.finding for check in lease.step.gate if not check.passed]:
         what = "missed its gate"
         cause = "\n".join(missed)
@@ -81,16 +85,16 @@ def all_clear(lease: Lease) -> Alert:
     )
 
 
-def refusal(dag_id: str, cause: str, link: str | None) -> Alert:
+def refusal(subject: str, cause: str, link: str | None) -> Alert:
     """Returns the alert for a run that was refused before anything was created."""
     step = "Fix the cause, and start the job again."
-    return Alert(title=f"{dag_id} could not start", cause=cause, cost=_NOTHING, next_step=step, link=link)
+    return Alert(title=f"{subject} could not start", cause=cause, cost=_NOTHING, next_step=step, link=link)
 
 
-def no_verdict(dag_id: str, cause: str, link: str | None) -> Alert:
+def no_verdict(subject: str, cause: str, link: str | None) -> Alert:
     """Returns the alert for a run whose outcome could not be decided."""
     return Alert(
-        title=f"{dag_id} ended without a verdict",
+        title=f"{subject} ended without a verdict",
         cause=cause,
         cost="Unknown. It may still have a cluster.",
         next_step="Fix the cause, and then run `mayfly ls` and `mayfly reap`.",
@@ -128,7 +132,7 @@ def _cost(lease: Lease) -> str:
     if lease.latest_cluster is None:
         return _NOTHING
     if (cost := lease.cost) is None:
-        return "Unknown: the catalog has no price for its machines."
+        return "Unknown: Mayfly has no price for its machines."
     rate = sum(each.usd_per_hour or 0 for each in lease.clusters if each.may_exist)
     if rate:
         return f"About {dollars(cost)} so far, and up to {dollars(rate)} more every hour."
@@ -139,4 +143,4 @@ def _cost(lease: Lease) -> str:
 
 def _link(lease: Lease) -> str | None:
     owner = lease.owner
-    return owner.airflow_url and names.run_page(owner.airflow_url, owner.dag_id, owner.dag_run_id)
+    return owner.airflow_url and owner.key.page(owner.airflow_url)

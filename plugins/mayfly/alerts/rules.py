@@ -83,12 +83,13 @@ def notify_no_room(run: str, cause: str, next_step: str) -> None:
 
 @_never_raising
 def notify_run_without_lease(
-    dag_id: str, dag_run_id: str, own: Alerts | None, cause: str, link: str | None, *, is_refusal: bool
+    key: names.RunKey, own: Alerts | None, cause: str, link: str | None, *, is_refusal: bool
 ) -> None:
     """Sends the alert for a run whose lease was never written, or cannot be read."""
-    alert = (messages.refusal if is_refusal else messages.no_verdict)(dag_id, cause, link)
-    key = f"{names.slug(dag_id, 30)}-{names.digest(dag_id, dag_run_id, cause, length=12)}.start"
-    outbox.post(key, alert, channels_of(own, and_the_teams=not is_refusal))
+    alert = (messages.refusal if is_refusal else messages.no_verdict)(key.title, cause, link)
+    # Without the index, so that one mistake in a mapped group is reported once.
+    posting = f"{names.slug(key.dag_id, 30)}-{key._replace(map_index=-1).digest(cause, length=12)}.start"
+    outbox.post(posting, alert, channels_of(own, and_the_teams=not is_refusal))
 
 
 @_never_raising

@@ -36,7 +36,7 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
     if with_preview:
         for shown, steps in zip(placements, previews, strict=True):
             shown["preview"] = steps
-    times = next_runs(job.schedule, job.timezone, now(), 3) if job.schedule else []
+    times = next_runs(job.cron, job.timezone, now(), 3) if job.cron else []
     shipped = workdir_report.WorkdirReport.of(workdir_report.contents_of(job)) if job.workdir else None
     warnings = job_warnings(job) + expiring_keys.warnings_about(job) + (shipped.warnings if shipped else [])
     if as_json:
@@ -62,7 +62,7 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
     _row("gate", "\n".join(map(str, job.gate)))
     _row("alerts", "\n".join(map(str, channels_of(job.alerts))) or ("none for this job" if job.alerts else ""))
     _row("recovery", _recovery(job))
-    _row("schedule", f"{job.schedule} ({job.timezone})" if job.schedule else "none: started by hand")
+    _row("schedule", f"{job.cron} ({job.timezone})" if job.cron else str(job.schedule or "none: started by hand"))
     _row("next runs", "\n".join(f"{time:%a %Y-%m-%d %H:%M %z}" for time in times))
     _row("tries", _order(job, tried, placements) if tried[1:] else "")
     _row("leaves out", "\n".join(candidates.passed_over))
@@ -164,7 +164,7 @@ def _previews(job: Job, tried: Sequence[Placement]) -> tuple[dict[str, MountSour
     set_up(job)
     logging.getLogger("mayfly.stacks").setLevel(logging.CRITICAL)  # the plan lists the steps, and an error is raised
     with in_a_command():
-        found = inputs.look_up(job, measure_all=True)
+        found = inputs.look_up(job.on(job.date_at(now())), measure_all=True)
         return found, [preflight.preview(job, placement, found) for placement in tried]
 
 

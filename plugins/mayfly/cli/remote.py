@@ -103,7 +103,7 @@ class _RemoteRun:
         self._api, self._dag_id = api, dag_id
         self._id = f"mayfly__{now():%Y-%m-%dT%H-%M-%S}_{secrets.token_hex(2)}"
         self._path = ("dags", dag_id, "dagRuns", self._id)
-        self._page = names.run_page(api.url, dag_id, self._id)
+        self._page = names.RunKey(dag_id, self._id).page(api.url)
         self._progress = Progress(LogsByApi(api, dag_id, self._id))
         self._interrupts = 0
 

@@ -27,7 +27,7 @@ from mayfly.lifecycle import pending_writes
 from mayfly.lifecycle.record import RunRecord
 from mayfly.lifecycle.request import RunRequest, RunRequestFile
 from mayfly.lifecycle.run.resume import check_resumable
-from mayfly.names import REAPER_DAG
+from mayfly.names import REAPER_DAG, RunKey
 from mayfly.planning import access
 from mayfly.planning.discovery import dag_id_for
 from mayfly.planning.validation import load_job
@@ -103,6 +103,11 @@ def _inherit_from_earlier_run(earlier: Lease, name: str | None, request: RunRequ
     The job file is read as it is now, so that a fixed script is picked up.
     """
     origin, request.resume = earlier.origin, earlier.run
+    if name is None and earlier.owner.group and not origin.job_file:
+        raise BadInputError(
+            f"The job of {earlier.run} is built in the DAG {earlier.owner.dag_id}. Give its task group the override "
+            f"`resume`, or name a JOB."
+        )
     own = origin.job_file if origin.job_file and Path(origin.job_file).is_file() else earlier.job.name
     if name is None or name == earlier.job.name or str(Path(name).resolve()) == origin.job_file:
         if carried := {key: value for key, value in origin.overrides.items() if key not in request.overrides}:
@@ -165,7 +170,7 @@ class _Run:
         conn_ids = access.connection_ids(job) | alerts.connection_ids(job.alerts)
         wanted = [*job.secrets, *map(connections.variable_of, conn_ids)]
         from_shell = {name: os.environ[name] for name in wanted if name in os.environ}
-        request_file = RunRequestFile(self._dag_id, self._id)
+        request_file = RunRequestFile(RunKey(self._dag_id, self._id))
         request_file.write(request, from_shell)
         if self._api.get("dags", self._dag_id, "dagRuns", state="running")["total_entries"] >= job.max_active_runs:
             say(f"{job.name} is running already. This run waits for its turn (max_active_runs: {job.max_active_runs}).")
@@ -233,4 +238,4 @@ class _Run:
         return True
 
     def _lease(self) -> Lease | None:
-        return LeaseStore().current_and_next_run(self._dag_id, self._id, self._due)[0]
+        return LeaseStore().current_and_next_run(RunKey(self._dag_id, self._id), self._due)[0]

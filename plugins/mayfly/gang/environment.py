@@ -25,7 +25,7 @@ def train_environment(spec: GangSpec, addresses: Sequence[str]) -> dict[str, str
 def job_variables(spec: GangSpec) -> dict[str, str]:
     """Returns the script's variables that are the same on every target. They override those that a target sets."""
     job = spec.job
-    identity = {"MAYFLY_RUN_ID": spec.run, "MAYFLY_ATTEMPT": str(spec.attempt)}
+    identity = {"MAYFLY_RUN_ID": spec.run, "MAYFLY_ATTEMPT": str(spec.attempt), "MAYFLY_DATE": spec.date.isoformat()}
     ours = {
         **identity,
         "NNODES": str(job.num_nodes),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import Any, Self
 
 from mayfly.cluster import Cluster, Limits
@@ -20,6 +20,7 @@ class GangSpec:
     All that one attempt's gang needs to know about its run.
 
     :param run: The run's name.
+    :param date: The run's date.
     :param job: The job, with the overrides of the cluster's placement applied.
     :param cluster: The cluster that the gang runs on.
     :param limits: When the gang must stop, and when the cluster must be gone.
@@ -43,6 +44,7 @@ class GangSpec:
     """
 
     run: str
+    date: date
     job: Job
     cluster: Cluster
     limits: Limits

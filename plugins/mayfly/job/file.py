@@ -9,11 +9,13 @@ from mayfly.errors import BadInputError
 from mayfly.job import foreign
 from mayfly.job.diagnostics.suggestions import nearest, unknown, unknown_key
 from mayfly.job.document import MAX_BYTES, Document, DocumentError, Location, Null
+from mayfly.job.inline import JobText
 from mayfly.job.model import Job
 from mayfly.job.validation import EXAMPLES, Model, Validation
 
 _KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs"}
 _STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config", "file_mounts", "gate", "alerts"}
+_MAY_BE_STRUCTURED = {"accelerators", "artifacts_from_checkpoints"}
 _KEEP_THEIR_NULLS = {"envs", "env", "labels", "secrets"}
 
 
@@ -28,25 +30,21 @@ class JobFile:
 
     It collects faults, so that they can all be reported together.
 
-    :param path: The YAML file.
+    :param source: The YAML file, or a job that was built in Python.
     :param overrides: Maps a top-level key, or `envs.NAME`, to the text that replaces its value.
     """
 
-    def __init__(self, path: Path, overrides: Mapping[str, str] | None = None) -> None:
-        self.path = path
+    def __init__(self, source: Path | JobText, overrides: Mapping[str, str] | None = None) -> None:
+        self.path = path = source if isinstance(source, Path) else source.path
+        self._only_line = None if isinstance(source, Path) else source.line
         self._overridden: dict[Location, str] = {}
         self._written_at: dict[Location, Location] = {}  # where the file has a value that was given another key
         self._faulty: set[Location] = set()
-        if path.suffix in {".py", ".sh", ".ipynb"}:
-            raise BadInputError(f"{path} is a script, not a job file. Write a YAML file whose `run` starts it.")
         try:
-            with path.open("rb") as file:
-                self._document = Document.parse(file.read(MAX_BYTES + 1))
-        except OSError as error:
-            raise BadInputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+            self._document = Document.parse(_read(source) if isinstance(source, Path) else source.to_yaml())
         except DocumentError as error:
-            raise BadInputError(f"{path}:{error.line}: {error}") from error
-        self._faults = [(line, f"{path}:{line}: {problem}") for line, problem in self._document.faults]
+            raise BadInputError(f"{self._place(error.line)}: {error}") from error
+        self._faults = [(line, f"{self._place(line)}: {problem}") for line, problem in self._document.faults]
         self._misread_lines = {line for line, _ in self._document.faults}
         if not isinstance(self._document.value, dict):
             self.report((), f"a job is a mapping of keys, with at least `{EXAMPLES['run']}`.")
@@ -91,7 +89,7 @@ class JobFile:
                 return
         written = self._as_written(location)
         if (line := self._document.line_of(written)) not in self._misread_lines:
-            self._faults.append((line, f"{self.path}:{line}: {problem}"))
+            self._faults.append((line, f"{self._place(line)}: {problem}"))
 
     def has(self, key: str) -> bool:
         return key in self._values or (key,) in self._written_at
@@ -108,6 +106,9 @@ class JobFile:
     def typed(self, location: Location) -> str:
         """Returns the last key of a location as the file spells it."""
         return str(self._written_at.get(location, location)[-1])
+
+    def _place(self, line: int) -> str:
+        return f"{self.path}:{self._only_line or line}"
 
     def _report_a_value(self, location: Location, problem: str) -> None:
         self._faulty.add(location)
@@ -156,7 +157,7 @@ class JobFile:
             self.report(location, f"`{key}` belongs to the job, not to one run. Change it in the file.")
         elif not text:
             self._values.pop(key, None)
-        elif key in _STRUCTURED_KEYS:
+        elif key in _STRUCTURED_KEYS or (key in _MAY_BE_STRUCTURED and text.startswith(('["', '{"'))):
             try:
                 document = Document.parse(text)
             except DocumentError as error:
@@ -176,6 +177,16 @@ class JobFile:
             problem = f"the job has no {name}. Did you mean `envs.{meant}`? If not, add {name} to the file's `envs`."
             self.report(("envs", name), problem)
         self._values["envs"] = envs | {name: text}
+
+
+def _read(path: Path) -> bytes:
+    if path.suffix in {".py", ".sh", ".ipynb"}:
+        raise BadInputError(f"{path} is a script, not a job file. Write a YAML file whose `run` starts it.")
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
 
 
 def _without_nulls(value: Any) -> Any:

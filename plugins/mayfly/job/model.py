@@ -2,9 +2,10 @@
 
 import os
 import re
-from datetime import timedelta
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
@@ -14,9 +15,9 @@ from mayfly.job.alerts import Alerts
 from mayfly.job.bucket import FORMS, Bucket
 from mayfly.job.fields import ConnectionId, Strict, Text
 from mayfly.job.gate import Gate
-from mayfly.job.mounts import SOURCES, RunSource, check_mount_path
+from mayfly.job.mounts import DATE, SOURCES, RunSource, check_mount_path
 from mayfly.job.pod_config import PodConfig, overlay
-from mayfly.job.schedule import check_cron, check_timezone
+from mayfly.job.schedule import AssetSchedule, check_timezone, parse_schedule
 from mayfly.job.units import Cores, Dollars, Duration, LeastSize, Size
 from mayfly.util.durations import parse_duration
 
@@ -117,8 +118,8 @@ def _check_source(source: str, info: ValidationInfo) -> str:
         return source
     if re.match(r"(gs|az|s3|run):", source, re.IGNORECASE):
         raise ValueError("a URL has two slashes. For a folder of that name, start with ./")
-    if source.startswith("$"):
-        raise ValueError("variables are not expanded here. Write the path out, or start it with ~/.")
+    if source.removeprefix(DATE).startswith("$"):
+        raise ValueError(f"only {DATE} is expanded here. Write the path out, or start it with ~/.")
     if not source.strip():
         raise ValueError(f"it is empty. Give {SOURCES}.")
     return os.path.realpath(_from_job_folder(Path(source), info))
@@ -187,6 +188,16 @@ class FileMount(Strict):
             raise ValueError("only a bucket takes a `conn_id`. A run:// is read by `storage_conn_id`.")
         return self
 
+    def on(self, day: date) -> "FileMount":
+        """Returns the mount with the date in its source filled in."""
+        source = self.source.replace(DATE, day.isoformat())
+        is_a_path = self.is_dated and self.folder
+        return self.model_copy(update={"source": os.path.realpath(source) if is_a_path else source})
+
+    @property
+    def is_dated(self) -> bool:
+        return DATE in self.source
+
     @property
     def run(self) -> RunSource | None:
         """The source if it is another run's artifacts, or else None."""
@@ -237,8 +248,8 @@ class Job(Strict):
     that `JobFile` reads.
 
     :param name: The DAG's id, and the job's folder in storage.
-    :param schedule: Five cron fields, or a preset such as `@daily`. Without it, the job is started by hand.
-    :param timezone: The IANA time zone of `schedule`.
+    :param schedule: Five cron fields, a preset such as `@daily`, or Assets. Without it, the job is started by hand.
+    :param timezone: The IANA time zone of `schedule`, and of a run's date.
     :param max_active_runs: How many runs of this job may be live at once. Others queue.
     :param image: The container image. The default depends on the accelerators, and the `local` target ignores it.
     :param workdir: A folder that is archived once per run and unpacked on every node.
@@ -275,7 +286,7 @@ class Job(Strict):
     """
 
     name: Annotated[str, AfterValidator(_check_name)]
-    schedule: Annotated[str, AfterValidator(check_cron)] | None = None
+    schedule: Annotated[str | AssetSchedule | None, BeforeValidator(parse_schedule)] = None
     timezone: Annotated[str, AfterValidator(check_timezone)] = "UTC"
     max_active_runs: int = Field(default=1, ge=1, le=1000)
     image: Annotated[str, AfterValidator(_check_image)] | None = None
@@ -321,6 +332,18 @@ class Job(Strict):
         accelerators = None if own.accelerators == "none" else own.accelerators or self.accelerators
         pod_config = overlay(self.pod_config, own.pod_config)
         return self.model_copy(update={"accelerators": accelerators, "pod_config": pod_config})
+
+    def on(self, day: date) -> "Job":
+        """Returns the job as a run of that date reads its `file_mounts`."""
+        return self.model_copy(update={"file_mounts": {path: each.on(day) for path, each in self.file_mounts.items()}})
+
+    def date_at(self, moment: datetime) -> date:
+        """Returns the date of a run that is due at this moment."""
+        return moment.astimezone(ZoneInfo(self.timezone)).date()
+
+    @property
+    def cron(self) -> str | None:
+        return self.schedule if isinstance(self.schedule, str) else None
 
     def conn_id_of(self, mount: FileMount) -> str | None:
         """

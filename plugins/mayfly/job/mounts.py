@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 SOURCES = "gs://bucket/path, az://account/container/path, s3://bucket/path, run://JOB/latest, or a path"
 LATEST = "latest"
+DATE = "${MAYFLY_DATE}"  # in a source, it stands for the run's date
 
 _RESERVED_TREES = (
     *("/mayfly", "/proc", "/sys", "/dev", "/run", "/var/run", "/etc"),

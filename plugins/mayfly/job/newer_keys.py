@@ -52,6 +52,21 @@ def put_back(lease: Json, job_model: type[BaseModel]) -> None:
         del overrides[name]
 
 
+def set_aside_fields(lease: Json, paths: Iterable[str]) -> None:
+    """Moves fields such as `owner.group` into `origin.overrides`, since an older Mayfly would drop them."""
+    for path in paths:
+        part, key = path.split(".")
+        if key in lease[part]:
+            lease["origin"]["overrides"][_PREFIX + path] = json.dumps(lease[part].pop(key))
+
+
+def put_back_fields(lease: Json, paths: Iterable[str]) -> None:
+    overrides = lease["origin"]["overrides"] if "origin" in lease else {}
+    for path in (each for each in paths if _PREFIX + each in overrides):
+        part, key = path.split(".")
+        lease[part][key] = json.loads(overrides.pop(_PREFIX + path))
+
+
 def newer_placement_keys(target: str) -> set[str]:
     """Returns the placement keys of a target that an older Mayfly does not know."""
     return _OF_A_PLACEMENT | _OF_ONE_TARGET.get(target, set())

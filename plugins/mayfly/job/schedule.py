@@ -1,13 +1,55 @@
-"""Validates cron schedules and works out their next runs, without importing Airflow."""
+"""Validates schedules and works out the next runs of a cron schedule, without importing Airflow."""
 
 import difflib
+import re
 import zoneinfo
 from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import unquote
 
 from croniter import CroniterError, croniter
 
+from mayfly import names
+from mayfly.job.fields import Strict, Text
+
 _PRESETS = {"@quarterly": "0 0 1 */3 *"}  # Airflow has this one, and croniter has not
 _LONGEST_ABBREVIATION = 4
+_LONGEST_URI = 1500
+
+
+class AssetSchedule(Strict):
+    """A schedule that starts the job whenever one of these Airflow Assets is updated."""
+
+    assets: list[Text]
+
+    def __str__(self) -> str:
+        return f"whenever {' or '.join(self.assets)} is updated"
+
+
+def parse_schedule(value: Any) -> Any:
+    """Returns a cron expression in its normal form, or an `AssetSchedule`."""
+    if value is None or isinstance(value, AssetSchedule):
+        return value
+    if isinstance(value, str) and "://" not in value:
+        return check_cron(value)
+    uris = value["assets"] if isinstance(value, dict) and set(value) == {"assets"} else None
+    uris = [uris] if isinstance(uris, str) else uris
+    if not (isinstance(uris, list) and uris and all(isinstance(each, str) for each in uris)):
+        raise ValueError('write it as in `schedule: "0 2 * * *"`, or `schedule: {assets: [s3://bucket/data]}`.')
+    return AssetSchedule(assets=list(dict.fromkeys(map(_check_asset, uris))))
+
+
+def _check_asset(uri: str) -> str:
+    uri = uri.strip()
+    if run := re.match(r"run://([^/]*)", uri):
+        raise ValueError(f"{uri} is an input. The Asset of that job is mayfly://{run[1]}.")
+    if uri.lower().startswith("mayfly:"):
+        if not (job := re.fullmatch(r"mayfly://([\w.%-]+)/?", uri, re.IGNORECASE)):
+            raise ValueError(f"{uri} is not a job's Asset. Write mayfly://JOB.")
+        return names.asset_uri(unquote(job[1]))
+    if not uri or not uri.isprintable() or len(uri) > _LONGEST_URI:
+        raise ValueError(f"{uri[:80]!r} is not an Asset's URI. Copy it from the page Assets in Airflow.")
+    return uri
 
 
 def check_cron(expression: str) -> str:

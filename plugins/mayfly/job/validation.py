@@ -17,7 +17,6 @@ NO_TARGET = ""  # the target of an invalid placement, which keeps its index in t
 _PLACEHOLDER_VALUES = {"name": "job", "run": "true"}
 EXAMPLES = {
     "source": "source: gs://bucket/path",
-    "schedule": 'schedule: "0 2 * * *"',
     "registry_auth": "registry_auth: ID_OF_AN_AIRFLOW_CONNECTION",
     "metric": "metric: accuracy",
     "envs": "envs: {LR: 3e-4}",
@@ -121,7 +120,7 @@ def _explain(problem: ErrorDetails, location: Location) -> str:
             return f"`{location[-1]}` is missing. Add it, as in `{example}`."
         case "value_error":
             return f"{key}: {problem['ctx']['error']}"
-        case "string_type" if key in {"schedule", "registry_auth"} or location[0] == "artifacts_from_checkpoints":
+        case "string_type" if key == "registry_auth" or location[0] == "artifacts_from_checkpoints":
             return f"{key}: write it as in `{example}`."
         case "string_type" | "path_type":
             return f"{key}: expected text, not a list or mapping. Put it in quotes, or several lines after `|`."

@@ -11,10 +11,11 @@ from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from pathlib import Path
 
-from mayfly import names, settings
+from mayfly import settings
 from mayfly.errors import RecordError
 from mayfly.job.units import Duration
 from mayfly.lease import Lease
+from mayfly.names import RunKey
 from mayfly.records import Record, now
 from mayfly.util import files
 
@@ -35,16 +36,16 @@ class Failures(Record):
 
 
 class RunRequestFile:
-    """The files in MAYFLY_HOME for one Airflow run: its request, its secrets and its unrecorded failures."""
+    """The files in MAYFLY_HOME for one run: its request, its secrets and its unrecorded failures."""
 
-    def __init__(self, dag_id: str, dag_run_id: str) -> None:
-        stem: Path = settings.home() / "handoff" / names.digest(dag_id, dag_run_id, length=24)
+    def __init__(self, key: RunKey) -> None:
+        stem: Path = settings.home() / "handoff" / key.digest(length=24)
         self._request, self._secrets = stem.with_suffix(".json"), stem.with_suffix(".secrets")
         self._failures = stem.with_suffix(".failures")
 
     @classmethod
     def of(cls, lease: Lease) -> "RunRequestFile":
-        return cls(lease.owner.dag_id, lease.owner.dag_run_id)
+        return cls(lease.owner.key)
 
     def write(self, request: RunRequest, secrets: Mapping[str, str]) -> None:
         """Writes the request and the secrets, for the run's tasks to read."""

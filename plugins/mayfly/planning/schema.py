@@ -9,8 +9,8 @@ from mayfly.targets.registry import target_named, target_names
 
 _MEANINGS = {
     "name": "The DAG's id, and the job's folder in storage. Default: the file's name.",
-    "schedule": 'Five cron fields, as in "0 2 * * *", or "@daily". Without it, the job is started by hand.',
-    "timezone": "An IANA name, for the schedule.",
+    "schedule": 'Cron fields such as "0 2 * * *", "@daily", or {assets: [URI]}. Default: started by hand.',
+    "timezone": "An IANA name, for the schedule and a run's date.",
     "max_active_runs": "How many runs of this job may be live. Others queue.",
     "image": "Any Linux image. The target `local` ignores it.",
     "workdir": "A folder, relative to this file, that is frozen once per run and unpacked on every node.",

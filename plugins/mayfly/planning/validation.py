@@ -12,11 +12,13 @@ from mayfly.gang.images import default_mirror
 from mayfly.job import Job, JobFile, Placement, limits, nearest
 from mayfly.job.document import Location
 from mayfly.job.foreign.placements import TARGETS_OF_THE_CLOUDS
+from mayfly.job.inline import JobText
 from mayfly.job.model import FileMount
 from mayfly.job.mounts import overlap
 from mayfly.job.pod_config import mount_paths
+from mayfly.job.schedule import AssetSchedule
 from mayfly.job.validation import NO_TARGET
-from mayfly.names import REAPER_DAG
+from mayfly.names import REAPER_DAG, asset_uri
 from mayfly.planning import candidates
 from mayfly.planning.placements import KEYS, chosen_placements
 from mayfly.targets.base import PlacementError
@@ -31,14 +33,14 @@ _LIMITS_OF_A_CHOICE = {"cpus", "memory", "max_cost"}
 _MOST_OBJECTIONS = 20
 
 
-def load_job(path: Path, overrides: Mapping[str, str] | None = None, only_target: str | None = None) -> Job:
+def load_job(source: Path | JobText, overrides: Mapping[str, str] | None = None, only_target: str | None = None) -> Job:
     """
     Returns the validated job as it will run, or raises BadInputError.
 
     It reads only the file, the catalog and a few paths, since DAG parsing calls it.
     """
     overrides = overrides or {}
-    file = JobFile(path, {key: value for key, value in overrides.items() if key not in KEYS})
+    file = JobFile(source, {key: value for key, value in overrides.items() if key not in KEYS})
     job = file.valid_part()
     _check_job(file, job, overrides)
     try:
@@ -65,6 +67,8 @@ def check_secrets(job: Job, secrets: Mapping[str, str]) -> None:
 def _check_job(file: JobFile, job: Job, overrides: Mapping[str, str]) -> None:
     if job.name == REAPER_DAG:
         file.report(("name",), f"name: `{REAPER_DAG}` is the reaper's DAG. Give the job another.")
+    if isinstance(job.schedule, AssetSchedule) and asset_uri(job.name) in job.schedule.assets:
+        file.report(("schedule",), "schedule: each run would start the next, without end. Name another job's Asset.")
     if job.workdir and not job.workdir.is_dir():
         file.report(("workdir",), f"workdir: {job.workdir} is not a folder. The path is relative to the job file.")
     if not job.bucket and not file.has_refused(("storage",)):
@@ -223,7 +227,7 @@ def _unknown_target(name: str) -> str:
 
 
 def _source_problem(mount: FileMount) -> str | None:
-    if mount.folder and not mount.optional and not os.path.exists(mount.folder):  # noqa: PTH110
+    if mount.folder and not (mount.optional or mount.is_dated) and not os.path.exists(mount.folder):  # noqa: PTH110
         return f"there is no {mount.folder}. The path is relative to the job file. Or add `optional: true`."
     if mount.folder and settings.home().is_relative_to(mount.folder):
         return f"{mount.folder} holds MAYFLY_HOME, with its keys. Name a folder with just the data."

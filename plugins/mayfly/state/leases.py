@@ -8,9 +8,9 @@ from functools import partial
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from mayfly import names
 from mayfly.errors import RecordError, StateError
 from mayfly.lease import Lease
+from mayfly.names import RunKey
 from mayfly.state import heartbeats, locks, session, store
 from mayfly.state.overlay import Writes
 
@@ -47,13 +47,13 @@ class LeaseStore:
                 return self._parse(path, content)
         return None
 
-    def current_and_next_run(self, dag_id: str, dag_run_id: str, due: datetime) -> tuple[Lease | None, str]:
+    def current_and_next_run(self, key: RunKey, due: datetime) -> tuple[Lease | None, str]:
         """
-        Returns the current lease of an Airflow run, and the name that a rerun of it would get.
+        Returns the current lease of a DAG run or of one of its groups, and the name that a rerun of it would get.
 
         Clearing the `lease` task starts a rerun under a new name, so that it never overwrites what the last one stored.
         """
-        first = names.run_name(dag_id, dag_run_id, due)
+        first = key.run_name(due)
         current, run, number = None, first, 1
         while lease := self.find(run):
             number += 1

@@ -18,6 +18,7 @@ from mayfly.errors import MayflyError, Reason
 from mayfly.lease import Lease
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.step.metrics import metrics_of
+from mayfly.names import RunKey
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import RunStorage, layout_of
 from mayfly.ui import dag_runs, stored
@@ -38,30 +39,38 @@ def overview(viewer: CurrentViewer) -> Response:
 
 
 @app.get("/jobs/{dag_id}")
-def job(viewer: CurrentViewer, dag_id: str, metric: str = "", page: Annotated[int, Query(ge=1)] = 1) -> Response:
+def job(
+    viewer: CurrentViewer, dag_id: str, group: str = "", metric: str = "", page: Annotated[int, Query(ge=1)] = 1
+) -> Response:
     require(viewer.may_see(dag_id), f"see the runs of {dag_id}")
     if not (found := Overview(viewer, dag_id)).jobs:
         return render("notice", title=f"{dag_id} is not a Mayfly job", text="", is_live=not found.past.is_current)
-    [history] = found.jobs
+    history = next((each for each in found.jobs if each.group == group), found.jobs[0])
     bar = history.metrics.get(metric) or history.main_metric
     return render("job", viewer=viewer, overview=found, job=history, bar=bar, page=page)
 
 
 @app.get("/jobs/{dag_id}/runs/{dag_run_id:path}")
-def airflow_run(viewer: CurrentViewer, dag_id: str, dag_run_id: str) -> Response:
-    """Shows the run that belongs to a DAG run, or why there is none."""
+def airflow_run(
+    viewer: CurrentViewer, dag_id: str, dag_run_id: str, group: str | None = None, map_index: int = -1
+) -> Response:
+    """Shows the run that belongs to a DAG run or to one of its groups, or why there is none. It lists several."""
     require(viewer.may_see(dag_id), f"see the runs of {dag_id}")
     if not (dag_run := dag_runs.find(dag_id, dag_run_id)):
         raise HTTPException(404, f"{dag_id} has no run {dag_run_id}.")
-    lease, refusals = (
-        LeaseStore().current_and_next_run(dag_id, dag_run_id, dag_run.due)[0],
-        dag_runs.refusals(dag_id, dag_run_id),
-    )
+    keys = dag_runs.keys_in(dag_id, dag_run_id) if group is None else [RunKey(dag_id, dag_run_id, group, map_index)]
+    if keys[1:]:
+        found = Overview(viewer, dag_id)
+        newest = {line.key: line for each in found.jobs for line in reversed(each.lines)}
+        return render("dag_run", viewer=viewer, overview=found, lines={key: newest.get(key) for key in keys})
+    key = keys[0] if keys else RunKey(dag_id, dag_run_id)
+    lease = LeaseStore().current_and_next_run(key, dag_run.due)[0]
+    refusals = [each for each in dag_runs.refusals(dag_id, dag_run_id) if each.key == key]
     if lease and not (refusals and lease.ended and lease.ended.timestamp() < refusals[0].started):
         return _run_page(viewer, lease)
     if refusals:
         return render("notice", title="Refused before anything was created", text=refusals[0].cause, is_live=False)
-    if dag_id not in dag_runs.schedules():
+    if not keys and dag_id not in dag_runs.schedules():
         return render("notice", title=f"{dag_id} is not a Mayfly job", text="", is_live=False)
     is_live = dag_run.state in {"queued", "running"}
     title = "This run has created nothing yet" if is_live else "This run ended before anything was created"
@@ -150,10 +159,9 @@ def _run_page(viewer: Viewer, lease: Lease) -> Response:
 
 def _cancel(lease: Lease, why: str) -> str:
     """Cancels a run, through its DAG if that can still tear it down. Returns a message on what happens next."""
-    dag_run = (lease.owner.dag_id, lease.owner.dag_run_id)
     if lease.closed:
         return "The run has ended already."
-    if not dag_runs.will_tear_down(*dag_run):
+    if not dag_runs.will_tear_down(lease.owner.dag_id, lease.owner.dag_run_id):
         from mayfly.lifecycle.run.terminate import begin_termination  # not at the top: it imports Pulumi
 
         with _connections_of(lease):
@@ -161,7 +169,7 @@ def _cancel(lease: Lease, why: str) -> str:
         return "Its DAG is paused or has ended, so the reaper's next sweep saves the work and destroys the cluster."
     if not LeaseStore().request_cancel(lease.run, why):
         return "Only the clean-up is left, and is under way."
-    dag_runs.mark_failed(*dag_run)
+    dag_runs.mark_failed(lease.owner.key)
     return "Cancelling: the work is saved, and then the cluster is destroyed."
 
 

@@ -1,6 +1,7 @@
-"""The page's queries of Airflow's database, and its only change there: marking a DAG run as failed."""
+"""The page's queries of Airflow's database, and its only change there: marking a run's tasks as failed."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
@@ -9,11 +10,14 @@ from airflow.api.common.mark_tasks import set_dag_run_state_to_failed
 from airflow.models.dag import DagModel, DagTag
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
-from sqlalchemy import select
+from airflow.utils.state import State, TaskInstanceState
+from sqlalchemy import or_, select
 
-from mayfly.names import REFUSAL_XCOM
+from mayfly.lease import WORK_PHASES
+from mayfly.names import REFUSAL_XCOM, RunKey
 from mayfly.ui.history import RunSummary
 
 _REFUSALS_SHOWN = 500
@@ -22,6 +26,7 @@ _REFUSALS_SHOWN = 500
 class Schedule(NamedTuple):
     is_paused: bool
     next_run: datetime | None
+    follows_assets: bool = False
 
 
 class AirflowRun(NamedTuple):
@@ -29,27 +34,29 @@ class AirflowRun(NamedTuple):
     state: str
 
 
-def schedules() -> dict[str, Schedule]:
-    """Returns the schedule of every job that Airflow serves, by DAG id."""
-    query = (
-        select(DagModel.dag_id, DagModel.is_paused, DagModel.next_dagrun_create_after)
-        .join(DagTag)
-        .where(DagTag.name == "mayfly", ~DagModel.is_stale)
-    )
+def schedules(others: Collection[str] = ()) -> dict[str, Schedule]:
+    """Returns the schedule of every job that Airflow serves, and of the other DAGs that are named, by DAG id."""
+    is_wanted = or_(DagModel.tags.any(DagTag.name == "mayfly"), DagModel.dag_id.in_(others))
+    query = select(DagModel.dag_id, DagModel.is_paused, DagModel.next_dagrun_create_after, DagModel.asset_expression)
     with create_session() as session:
-        return {dag_id: Schedule(is_paused, next_run) for dag_id, is_paused, next_run in session.execute(query)}
+        rows = session.execute(query.where(is_wanted, ~DagModel.is_stale))
+        return {dag_id: Schedule(is_paused, next_run, bool(assets)) for dag_id, is_paused, next_run, assets in rows}
 
 
 def refusals(dag_id: str | None = None, dag_run_id: str | None = None) -> list[RunSummary]:
     """Returns the runs that the `lease` task refused, newest first. They have no lease, so they come from XComs."""
-    query = select(XComModel.dag_id, XComModel.run_id, XComModel.timestamp, XComModel.value)
+    query = select(
+        XComModel.dag_id, XComModel.run_id, XComModel.task_id, XComModel.map_index, XComModel.timestamp, XComModel.value
+    )
     query = query.where(XComModel.key == REFUSAL_XCOM).order_by(XComModel.timestamp.desc()).limit(_REFUSALS_SHOWN)
     query = query.where(XComModel.dag_id == dag_id) if dag_id else query
     query = query.where(XComModel.run_id == dag_run_id) if dag_run_id else query
     with create_session() as session:
         return [
-            RunSummary("", dag, run, at.timestamp(), at.timestamp(), "refused", _text(value))
-            for dag, run, at, value in session.execute(query)
+            RunSummary(
+                "", RunKey.of_task(dag, run, task, index), at.timestamp(), at.timestamp(), "refused", _text(value)
+            )
+            for dag, run, task, index, at, value in session.execute(query)
         ]
 
 
@@ -60,21 +67,37 @@ def find(dag_id: str, dag_run_id: str) -> AirflowRun | None:
         return AirflowRun(row[0], str(row[1])) if row else None
 
 
+def keys_in(dag_id: str, dag_run_id: str) -> list[RunKey]:
+    """Returns the keys of the runs that a DAG run has, or may yet have."""
+    query = select(TaskInstance.task_id, TaskInstance.map_index).filter_by(dag_id=dag_id, run_id=dag_run_id)
+    with create_session() as session:
+        rows = session.execute(query.where(TaskInstance.operator == "LeaseOperator"))
+        return sorted(RunKey.of_task(dag_id, dag_run_id, task_id, index) for task_id, index in rows)
+
+
 def will_tear_down(dag_id: str, dag_run_id: str) -> bool:
     """
     Returns whether Airflow would still run a DAG run's teardown tasks.
 
     It starts no task of a run that has ended, nor of a DAG that is paused or gone.
     """
-    schedule, run = schedules().get(dag_id), find(dag_id, dag_run_id)
+    schedule, run = schedules([dag_id]).get(dag_id), find(dag_id, dag_run_id)
     return bool(schedule and not schedule.is_paused and run and run.state == "running")
 
 
-def mark_failed(dag_id: str, dag_run_id: str) -> None:
+def mark_failed(key: RunKey) -> None:
+    """Fails a run's work, so that its teardown tasks start. In a user's DAG, all other tasks go on."""
+    where = {"dag_id": key.dag_id, "run_id": key.dag_run_id}
     with create_session() as session:
-        dag_run = session.scalar(select(DagRun).filter_by(dag_id=dag_id, run_id=dag_run_id))
-        if dag_run and (dag := DBDagBag().get_dag_for_run(dag_run, session=session)):
-            set_dag_run_state_to_failed(dag=dag, run_id=dag_run_id, commit=True, session=session)
+        if key.group:
+            query = select(TaskInstance).filter_by(**where, map_index=key.map_index)
+            work = session.scalars(query.where(TaskInstance.task_id.in_(map(key.task_id, WORK_PHASES))))
+            for each in [each for each in work if each.state not in State.finished]:
+                each.set_state(TaskInstanceState.FAILED, session=session)
+        elif (dag_run := session.scalar(select(DagRun).filter_by(**where))) and (
+            dag := DBDagBag().get_dag_for_run(dag_run, session=session)
+        ):
+            set_dag_run_state_to_failed(dag=dag, run_id=key.dag_run_id, commit=True, session=session)
 
 
 def _text(value: object) -> str:

@@ -16,6 +16,7 @@ from mayfly.errors import MayflyError, RecordError
 from mayfly.job.gate import Gate
 from mayfly.lease import Lease
 from mayfly.metrics.curves import STEP_NAMES
+from mayfly.names import RunKey
 from mayfly.state.leases import LeaseStore
 from mayfly.util import files
 from mayfly.util.text import outcome_word
@@ -42,8 +43,7 @@ class RunSummary(NamedTuple):
     """The summary of one run, as a row of the page shows it."""
 
     run: str  # empty for one that was refused, and so has no lease
-    dag_id: str
-    dag_run_id: str
+    key: RunKey
     started: float
     ended: float | None
     outcome: str
@@ -73,8 +73,7 @@ class RunSummary(NamedTuple):
         gates = sorted(lease.job.gate, key=lambda gate: (gate.metric not in missed, not gate.needs_the_latest))
         return cls(
             run=lease.run,
-            dag_id=lease.owner.dag_id,
-            dag_run_id=lease.owner.dag_run_id,
+            key=lease.owner.key,
             started=lease.created.timestamp(),
             ended=lease.ended.timestamp() if lease.ended else None,
             outcome=lease.outcome or "running",
@@ -151,7 +150,10 @@ class History:
         """Returns the summaries in the cache file. That only saves time, and may be missing or damaged."""
         with suppress(OSError, ValueError, TypeError, LookupError):
             lines = (RunSummary(*each) for each in json.loads(self._file.read_bytes()))
-            return {line.run: line._replace(bars=[MetricBounds(*each) for each in line.bars]) for line in lines}
+            return {
+                line.run: line._replace(key=RunKey(*line.key), bars=[MetricBounds(*each) for each in line.bars])
+                for line in lines
+            }
         return {}
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from mayfly.cluster import Cluster
 from mayfly.errors import RecordError
 from mayfly.lease import Lease
+from mayfly.names import RunKey
 from mayfly.records import now
 from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
@@ -67,11 +68,16 @@ class Trend(NamedTuple):
 
 @dataclass
 class JobHistory:
-    """One job's schedule and runs."""
+    """The schedule and the runs of one job, or of one task group in a user's DAG."""
 
     dag_id: str
+    group: str = ""
     schedule: Schedule | None = None  # None: Airflow does not serve it any more
     lines: list[RunSummary] = field(default_factory=list)  # the newest first
+
+    @property
+    def title(self) -> str:
+        return RunKey(self.dag_id, "", self.group).title
 
     @cached_property
     def last(self) -> RunSummary | None:
@@ -114,7 +120,7 @@ class JobHistory:
 
 
 class Overview:
-    """The live runs and the job histories that a viewer may see, for all jobs or `only` one."""
+    """The live runs and the job histories that a viewer may see, for all DAGs or `only` one."""
 
     def __init__(self, viewer: Viewer, only: str | None = None) -> None:
         def is_shown(dag_id: str) -> bool:
@@ -129,15 +135,24 @@ class Overview:
         self.past = history.past()
         self.alive = [LiveRun.of(each, is_unattended=each.run in silent) for each in leases if not each.closed]
         lines = {line.run: line for line in (*map(RunSummary.of, leases), *self.past.lines)}.values()
-        schedules, by_dag = dag_runs.schedules(), defaultdict(list)
+        by_job: dict[tuple[str, str], list[RunSummary]] = defaultdict(list)
         for line in lines:
-            by_dag[line.dag_id].append(line)
+            by_job[line.key.dag_id, line.key.group].append(line)
         for refusal in dag_runs.refusals(only):
-            if not any(_is_the_lease_of(each, refusal) for each in by_dag[refusal.dag_id]):
-                by_dag[refusal.dag_id].append(refusal)
+            of_its_job = by_job[refusal.key.dag_id, refusal.key.group]
+            if not any(_is_the_lease_of(each, refusal) for each in of_its_job):
+                of_its_job.append(refusal)
+        with_groups = {dag_id for dag_id, group in by_job if group}
+        schedules = dag_runs.schedules(with_groups)
+        without_runs = {(dag_id, "") for dag_id in schedules.keys() - with_groups}
         jobs = [
-            JobHistory(dag_id, schedules.get(dag_id), sorted(by_dag[dag_id], key=attrgetter("started"), reverse=True))
-            for dag_id in sorted({*schedules, *by_dag})
+            JobHistory(
+                dag_id,
+                group,
+                schedules.get(dag_id),
+                sorted(by_job[dag_id, group], key=attrgetter("started"), reverse=True),
+            )
+            for dag_id, group in sorted({*without_runs, *by_job})
             if is_shown(dag_id)
         ]
         self.jobs = sorted(jobs, key=lambda job: -job.lines[0].started if job.lines else 0)
@@ -178,4 +193,4 @@ def _is_the_lease_of(line: RunSummary, refusal: RunSummary) -> bool:
 
     A run that had ended before the refusal is an earlier one of the same, cleared DAG run.
     """
-    return line.dag_run_id == refusal.dag_run_id and (line.ended is None or line.ended >= refusal.started)
+    return line.key == refusal.key and (line.ended is None or line.ended >= refusal.started)

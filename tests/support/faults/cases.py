@@ -22,6 +22,11 @@ def waits(outcome):
     return f"{outcome}, waits"
 
 
+def confirmed(outcome):
+    """The run stays open until a person has confirmed that nothing is left."""
+    return f"{outcome}, confirmed"
+
+
 def told(outcome):
     """A task's log names the fault, and the cluster may stay for as long as the fault does."""
     return f"{outcome}, told"
@@ -96,6 +101,22 @@ ON_AZUREML = Table(
         "SIGKILL of all of Airflow": [reaped(FAILED), reaped(SUCCEEDED), reaped(SUCCEEDED), reaped(SUCCEEDED)],
         "The run is marked failed": [None, FAILED, None, None],
         "The task is cleared": [None, SUCCEEDED, None, None],
+        "The cloud fails a create that it accepted": [FAILED, None, None, None],
+    },
+)
+
+ON_PULUMI = Table(
+    ["pulumi provision", "pulumi train", "pulumi collect", "pulumi destroy"],
+    {
+        "SIGTERM of the task": [FAILED, FAILED, SUCCEEDED, SUCCEEDED],
+        "SIGKILL of the task": [confirmed(FAILED), SUCCEEDED, SUCCEEDED, SUCCEEDED],
+        "SIGKILL of the triggerer": [None, SUCCEEDED, None, None],
+        "SIGKILL of the Pulumi CLI": [confirmed(FAILED), None, None, SUCCEEDED],
+        "SIGKILL of Pulumi's plugin": [confirmed(FAILED), None, None, SUCCEEDED],
+        "SIGKILL of all of Airflow": [confirmed(FAILED), reaped(SUCCEEDED), None, reaped(SUCCEEDED)],
+        "The run is marked failed": [FAILED, FAILED, None, None],
+        "The job file is deleted": [SUCCEEDED, None, None, None],
+        "The task is cleared": [SUCCEEDED, SUCCEEDED, None, None],
         "The cloud fails a create that it accepted": [FAILED, None, None, None],
     },
 )

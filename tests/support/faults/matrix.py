@@ -31,6 +31,8 @@ def run_case(stage, name, target, task, expected):
         outcome, _, ended_by = expected.partition(", ")
         (stage.assert_something_is_left if ended_by else stage.assert_nothing_is_left)()
 
+        if ended_by == "confirmed":
+            stage.confirm(case)
         swept = project.start("reap").finish(0)
 
         assert f"Ended: {int(ended_by == 'reaper')}. Spared: {int(ended_by == 'waits')}." in swept

@@ -18,7 +18,8 @@ from mayfly.util import processes
 from tests.support import needs_local_clusters, processes_of, wait_for
 from tests.support.clouds import AKS, AZUREML, GKE
 from tests.support.faults.cases import FAILED, SUCCEEDED
-from tests.support.project import WAIT_FOR_GATE, Project
+from tests.support.own_programs import ON_ITS_CLOUD, delete_by_hand
+from tests.support.project import WAIT_FOR_GATE, WORKDIR, Project
 
 IMPATIENT = {"MAYFLY_SILENCE": "10s", "PYTHONPATH": str(Path(__file__).with_name("startup"))}
 RUN_ID = "struck"
@@ -277,6 +278,46 @@ class CloudStage(Stage):
     def clear_away(self, case):
         self.cloud(case).heal()
         super().clear_away(case)
+
+
+class OwnProgramStage(CloudStage):
+    """On `pulumi`, with a program for the stand-in Google that Mayfly knows nothing of."""
+
+    def __init__(self, world, inbox):
+        super().__init__(world)
+        self._inbox = inbox
+
+    def cloud(self, case):
+        return self.world.google
+
+    def job_keys(self, case):
+        run = SAVE if case.task in ("provision", "destroy") else f"{WAIT_FOR_GATE}; {SAVE}"
+        keys = {"run": run, "image": "python:3.13-slim", "placements": [ON_ITS_CLOUD]}
+        return keys | {"alerts": {"email": ["ml@example.com"]}} | self.world.storage("s3")
+
+    def gates(self):
+        with suppress(FileNotFoundError):
+            return [path.with_name("gate") for path in self.world.google.folder.glob(f"*/node*/{WORKDIR}/waiting-*")]
+        return []
+
+    def held(self, case):
+        return (CloudStage if case.task in ("provision", "destroy") else Stage).held(self, case)
+
+    def confirm(self, case):
+        """Checks that the reaper keeps the run open and has alerted, and then does what the alert asks for."""
+        self.project.start("reap").finish(1)
+        [lease] = self.leases(case, "open")
+        [alert] = self._inbox.about(f"{case.job}: a cluster could not be destroyed")
+        assert f"mayfly down {lease['run']} --confirm-gone" in alert
+        assert "gcp:container/cluster:Cluster training" in alert or not self.has_a_cluster()
+        delete_by_hand(self.world.google)
+        self.project.start("down", lease["run"], "--confirm-gone").finish(0)
+
+    def clear_away(self, case):
+        super().clear_away(case)
+        delete_by_hand(self.world.google)
+        for lease in self.leases(case, "open"):
+            self.project.start("down", lease["run"], "--confirm-gone").process.wait()
 
 
 class AzureMlStage(CloudStage):

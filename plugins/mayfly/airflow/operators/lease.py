@@ -5,36 +5,45 @@ The work is in `mayfly.lifecycle.run.start`.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from airflow.sdk import Context
 
 from mayfly import alerts, names
+from mayfly.airflow.job_source import JobSource
 from mayfly.airflow.links import airflow_url
 from mayfly.airflow.operators.cluster import ClusterOperator
-from mayfly.airflow.params import request_from
+from mayfly.airflow.params import request_from, request_of
 from mayfly.airflow.task_context import (
     current_and_next_run,
     no_retry_on_known_errors,
     request_file,
     resolve_secrets,
+    run_key,
     with_connections,
 )
 from mayfly.causes import Cause
 from mayfly.errors import BadInputError, MayflyError, Reason
+from mayfly.job import Job
 from mayfly.job.diagnostics.warnings import job_warnings
+from mayfly.job.inline import JobText
 from mayfly.job.model import is_valid_name
 from mayfly.lease import Origin
 from mayfly.lifecycle.request import RunRequest
 from mayfly.lifecycle.run import resume, start
 from mayfly.planning import expiring_keys
 from mayfly.planning.validation import check_secrets, load_job
+from mayfly.records import now
 from mayfly.state.leases import LeaseStore
+from mayfly.util.durations import duration_text
 
 log = logging.getLogger(__name__)
+
+_TIME_FOR_THE_VERDICT = timedelta(minutes=1)
 
 
 class LeaseOperator(ClusterOperator):
@@ -43,28 +52,40 @@ class LeaseOperator(ClusterOperator):
 
     Returns the run's name.
 
-    :param job_file: The path of the job file, or None if it is gone.
+    :param source: Where the job comes from.
+    :param overrides: The overrides of a task group. A job's own DAG takes them from its run's conf instead.
     """
 
-    def __init__(self, *, job_file: str | None, **kwargs: Any) -> None:
+    template_fields: Sequence[str] = ("overrides",)
+
+    def __init__(self, *, source: JobSource, overrides: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.job_file = job_file
+        self.source, self.overrides = source, overrides
 
     def operate(self, context: Context) -> str:
         with with_connections(context), no_retry_on_known_errors(), _publishing_refusal(context):
             earlier, run = current_and_next_run(context)
             if earlier and not earlier.closed:
                 self._end_cleared_run(earlier.run)
-            if self.job_file is None:
-                raise BadInputError("The job's file is gone. Put it back, and start the job again.")
-            requested, dag_run = _request(Path(self.job_file), context), context["dag_run"]
-            job = load_job(Path(self.job_file), requested.overrides, requested.target)
+            source, dag_run = self.source.find(), context["dag_run"]
+            requested = self._request(source, context)
+            job = self._within_the_dags_timeout(source, requested, context)
             check_secrets(job, resolve_secrets(job.secrets, context))
             origin = Origin(
-                job_file=self.job_file, overrides=requested.overrides, target=requested.target, resumes=requested.resume
+                job_file=str(source) if isinstance(source, Path) else None,
+                overrides=requested.overrides,
+                target=requested.target,
+                resumes=requested.resume,
             )
             lease = start.new_lease(
-                job, run, dag_run.dag_id, dag_run.run_id, requested.keep, origin, airflow_url=airflow_url()
+                job,
+                run,
+                run_key(context),
+                requested.keep,
+                origin,
+                airflow_url=airflow_url(),
+                due=dag_run.logical_date or dag_run.run_after,
+                triggers=_triggering_runs(context),
             )
             resume.check_resumable(lease.job, origin.resumes)
             start.open_run(lease)
@@ -84,24 +105,54 @@ class LeaseOperator(ClusterOperator):
         if terminate.begin_termination(run, cause):
             terminate.finish_termination(run, self.engine)
 
+    def _request(self, source: Path | JobText, context: Context) -> RunRequest:
+        """Returns the run's request: the request file of `mayfly run`, overridden by the conf or by the group."""
+        from_cli, dag_run = request_file(context).request(), context["dag_run"]
+        if not run_key(context).group:
+            requested = request_from(dag_run.conf or {}, load_job(source, from_cli.overrides, from_cli.target))
+        elif isinstance(self.overrides, Mapping | None):
+            requested = request_of(self.overrides or {})
+        else:
+            kind = type(self.overrides).__name__
+            raise BadInputError(f"overrides: it takes a mapping, as in {{'num_nodes': 4}}, not a {kind}.")
+        if requested.resume:
+            # Whoever may trigger one DAG must not get at the checkpoints of another.
+            earlier = LeaseStore().find(requested.resume) if is_valid_name(requested.resume) else None
+            if earlier is None or earlier.owner.dag_id != dag_run.dag_id:
+                raise BadInputError(
+                    f"resume: {dag_run.dag_id} has no run {requested.resume}. Mayfly's page has their names."
+                )
+        return RunRequest(
+            overrides=from_cli.overrides | requested.overrides,
+            target=from_cli.target,
+            keep=requested.keep or from_cli.keep,
+            resume=requested.resume or from_cli.resume,
+        )
 
-def _request(path: Path, context: Context) -> RunRequest:
-    """Returns the run's request: the request file of `mayfly run`, overridden by the DAG run's conf."""
-    from_cli, dag_run = request_file(context).request(), context["dag_run"]
-    requested = request_from(dag_run.conf or {}, load_job(path, from_cli.overrides, from_cli.target))
-    if requested.resume:
-        # Whoever may trigger one DAG must not get at the checkpoints of another.
-        earlier = LeaseStore().find(requested.resume) if is_valid_name(requested.resume) else None
-        if earlier is None or earlier.owner.dag_id != dag_run.dag_id:
-            raise BadInputError(
-                f"resume: {dag_run.dag_id} has no run {requested.resume}. Mayfly's page has their names."
-            )
-    return RunRequest(
-        overrides=from_cli.overrides | requested.overrides,
-        target=from_cli.target,
-        keep=requested.keep or from_cli.keep,
-        resume=requested.resume or from_cli.resume,
-    )
+    def _within_the_dags_timeout(self, source: Path | JobText, requested: RunRequest, context: Context) -> Job:
+        """Returns the job, with a `max_duration` that ends before the DAG run times out and skips the clean-up."""
+        job, timeout = load_job(source, requested.overrides, requested.target), self.dag.dagrun_timeout
+        if timeout is None:
+            return job
+        left = (context["dag_run"].start_date or now()) + timeout - _TIME_FOR_THE_VERDICT - now()
+        if left >= job.max_duration:
+            return job
+        cap = duration_text(max(left, timedelta(seconds=1)))
+        why = f"The DAG's dagrun_timeout of {duration_text(timeout)} leaves this run {cap}, with its clean-up."
+        try:
+            job = load_job(source, requested.overrides | {"max_duration": cap}, requested.target)
+        except BadInputError as error:
+            raise BadInputError(f"{why} Raise dagrun_timeout.\n{error}") from None
+        log.warning("%s That is its max_duration.", why)
+        return job
+
+
+def _triggering_runs(context: Context) -> dict[str, str]:
+    """Returns the runs whose Asset events have triggered this DAG run, by their job. Of several, the newest counts."""
+    events = (event for each in context["triggering_asset_events"].values() for event in each)
+    extras = [each.extra for each in events if each.asset.uri.startswith("mayfly://") and each.extra]
+    of_runs = [each for each in extras if all(is_valid_name(str(each.get(key, ""))) for key in ("job", "run"))]
+    return {each["job"]: each["run"] for each in sorted(of_runs, key=lambda each: str(each.get("ended")))}
 
 
 @contextmanager

@@ -5,26 +5,26 @@ The work is in `mayfly.lifecycle.run.verdict`.
 """
 
 import logging
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from airflow.sdk import Asset, Context
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 
 from mayfly import alerts, names
+from mayfly.airflow.job_source import JobSource
 from mayfly.airflow.links import RunLink, airflow_url
 from mayfly.airflow.operators.base import StoppableOperator
 from mayfly.airflow.task_context import (
     current_and_next_run,
     request_file,
+    run_key,
     with_connections,
 )
 from mayfly.causes import describe
-from mayfly.errors import BadInputError
-from mayfly.job import JobFile
-from mayfly.job.alerts import Alerts
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
+from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.record import RunRecord
 from mayfly.lifecycle.run import verdict
 from mayfly.state.leases import LeaseStore
@@ -39,19 +39,19 @@ class VerdictOperator(StoppableOperator):
 
     Returns the run's location in storage.
 
-    :param job_file: The path of the job file, or None if it is gone. It says whom to alert if the run has no lease.
+    :param source: Where the job comes from. It says whom to alert if the run has no lease.
     :param asset: The Asset that gets an event when the run succeeds.
     """
 
     operator_extra_links = (RunLink(),)
 
-    def __init__(self, *, job_file: str | None, asset: Asset, **kwargs: Any) -> None:
+    def __init__(self, *, source: JobSource, asset: Asset, **kwargs: Any) -> None:
         super().__init__(outlets=[asset], **kwargs)
-        self.job_file, self.asset = job_file, asset
+        self.source, self.asset = source, asset
 
     def operate(self, context: Context) -> str:
-        ti = context["ti"]
-        states = ti.get_task_states(dag_id=ti.dag_id, run_ids=[ti.run_id])[ti.run_id]
+        ti, key = context["ti"], run_key(context)
+        states = _states_of(context, {name: key.task_id(name) for name in PHASES})
         with with_connections(context):
             try:
                 lease = current_and_next_run(context)[0]
@@ -69,11 +69,13 @@ class VerdictOperator(StoppableOperator):
                 ti.xcom_push(names.RECORD_XCOM, RunRecord.of(lease).to_json())
                 alerts.notify_run_ended(lease)
             elif states.get("lease") == "failed":
-                why = ti.xcom_pull(task_ids="lease", key=names.REFUSAL_XCOM)
+                why = ti.xcom_pull(task_ids=key.task_id("lease"), key=names.REFUSAL_XCOM, map_indexes=key.map_index)
                 self._alert_without_a_lease(context, why or "The task `lease` failed: see its log.", is_refusal=True)
         # A retried destroy and the reaper need the secrets until the stored lease is closed.
         if lease is None or (lease.closed and LeaseStore().get(lease.run).closed):
             request_file(context).forget_secrets()
+        if lease is None and key.group and self._was_never_due(context, states["lease"]):
+            raise AirflowSkipException("The tasks before this group did not let it start, so nothing was created.")
         if lease is None:
             raise AirflowFailException("The run was refused or cancelled before anything was created: see `lease`.")
         if lease.outcome != "success":
@@ -81,25 +83,38 @@ class VerdictOperator(StoppableOperator):
         if faults := verdict.faults(lease, states):  # a task of a successful run was cleared, and then failed
             raise AirflowFailException("\n".join(each.text for each in faults))
         log.info("Every rank succeeded, the artifacts are verified and the cluster is gone.")
-        context["outlet_events"][self.asset].extra = _asset_event_extra(lease)
+        context["outlet_events"][self.asset].extra = result_of(lease)
         return layout_of(lease).root
 
+    def _was_never_due(self, context: Context, state_of_the_lease: str | None) -> bool:
+        """
+        Returns whether a branch or an earlier failure has kept the group from starting.
+
+        Marking a DAG run as failed skips the group too, along with all that follows. If this task were skipped as well,
+        Airflow would call that run a success. The sign of it is a failed task right before skipped ones.
+        """
+        if state_of_the_lease != "skipped":
+            return state_of_the_lease == "upstream_failed"
+        lease_task = self.dag.get_task(run_key(context).task_id("lease"))
+        states = _states_of(context, {each: each for each in lease_task.get_flat_relative_ids(upstream=True)})
+        skipped = [lease_task, *(self.dag.get_task(each) for each in states if states[each] == "skipped")]
+        return not any(states[earlier] == "failed" for each in skipped for earlier in each.upstream_task_ids)
+
     def _alert_without_a_lease(self, context: Context, cause: str, *, is_refusal: bool) -> None:
-        ti, url = context["ti"], airflow_url()
-        link = url and names.run_page(url, ti.dag_id, ti.run_id)
-        alerts.notify_run_without_lease(
-            ti.dag_id, ti.run_id, self._alerts_in_the_file(), cause, link, is_refusal=is_refusal
-        )
-
-    def _alerts_in_the_file(self) -> Alerts | None:
-        try:
-            return JobFile(Path(self.job_file)).job().alerts if self.job_file else None
-        except BadInputError:
-            return None
+        key, url = run_key(context), airflow_url()
+        alerts.notify_run_without_lease(key, self.source.alerts(), cause, url and key.page(url), is_refusal=is_refusal)
 
 
-def _asset_event_extra(lease: Lease) -> dict[str, Any]:
-    """Returns the `extra` of the Asset's event. Its keys are public: see docs/guides/gate.md."""
+def _states_of(context: Context, task_ids: Mapping[str, str]) -> dict[str, str | None]:
+    """Returns the states of tasks, by their keys in `task_ids`. Of a mapped task, this task's own index counts."""
+    ti = context["ti"]
+    found = ti.get_task_states(dag_id=ti.dag_id, run_ids=[ti.run_id], task_ids=list(task_ids.values()))
+    states = found.get(ti.run_id, {})
+    return {name: states.get(f"{each}_{ti.map_index}", states.get(each)) for name, each in task_ids.items()}
+
+
+def result_of(lease: Lease) -> dict[str, Any]:
+    """Returns the `extra` of the Asset's event, and a group's output. Its keys are public: see docs/guides/gate.md."""
     record = RunRecord.of(lease).model_dump(mode="json")
     fields = {key: record[key] for key in ("job", "run", "ended", "metrics", "estimated_cost_usd")}
     return {"uri": layout_of(lease).tree("artifacts"), **fields}

@@ -31,7 +31,7 @@ def job_warnings(job: Job) -> list[str]:
     found += _missing_script_warnings(job)
     if template := re.search(r"\$\{\{ *(?:secrets|dstack|run|env)\.\w+ *\}\}", " ".join([job.run, *job.envs.values()])):
         found.append(f"Mayfly does not fill in {template[0]}. Use a variable of `envs` or `secrets`, as in $NAME.")
-    return found + (cron_warnings(job.schedule) if job.schedule else []) + launcher_warnings(job)
+    return found + (cron_warnings(job.cron) if job.cron else []) + launcher_warnings(job)
 
 
 def _missing_script_warnings(job: Job) -> list[str]:

@@ -154,6 +154,8 @@ def take_foreign_keys(values: dict[str, Any]) -> Advised:
     found: dict[Location, Any] = {}
     advised: Advised = []
     for key, value in list(values.items()):
+        if key == "schedule" and isinstance(value, dict) and "cron" not in value:  # Mayfly's own, with `assets`
+            continue
         if key in _SHAPES and isinstance(value, _SHAPES[key][0]):
             advised.append(((key,), _SHAPES[key][1](values.pop(key))))
         elif key == "resources":

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from mayfly.errors import BadInputError, StorageError
@@ -10,6 +11,7 @@ from mayfly.gang.payload import copies_of
 from mayfly.job import Job, Placement
 from mayfly.job.bucket import Bucket
 from mayfly.job.model import FileMount
+from mayfly.job.mounts import LATEST
 from mayfly.job.units import megabytes, size_text
 from mayfly.lease import Lease
 from mayfly.mount_source import MountSource
@@ -28,11 +30,19 @@ log = logging.getLogger(__name__)
 Inputs = dict[str, MountSource]
 
 
-def look_up(job: Job, *, offline: bool = False, measure_all: bool = False, resumed: Lease | None = None) -> Inputs:
+def look_up(
+    job: Job,
+    *,
+    offline: bool = False,
+    measure_all: bool = False,
+    resumed: Lease | None = None,
+    triggers: Mapping[str, str] | None = None,
+) -> Inputs:
     """
     Resolves the sources of `file_mounts`. Raises BadInputError for one that is missing or does not fit a node.
 
     With `offline`, buckets are not checked. A bucket that no placement copies is measured only with `measure_all`.
+    `triggers` has the runs that have triggered this one, by their job. They take the place of `latest`.
     """
     inputs = {}
     for path, mount in job.file_mounts.items():
@@ -41,8 +51,12 @@ def look_up(job: Job, *, offline: bool = False, measure_all: bool = False, resum
             continue
         with _prefixing_errors(path):
             try:
-                is_assumed = offline and (mount.bucket or (mount.run and job.bucket))
-                inputs[path] = _assumed_source(job, mount) if is_assumed else _find(job, mount, measure_all=measure_all)
+                is_assumed = offline and (mount.is_dated or mount.bucket or (mount.run and job.bucket))
+                inputs[path] = (
+                    _assumed_source(job, mount)
+                    if is_assumed
+                    else _find(job, _pinned(mount, triggers or {}), measure_all=measure_all)
+                )
             except sources.MissingSourceError as error:
                 if not mount.optional:
                     raise BadInputError(f"{error} Check the source, or add `optional: true`.") from None
@@ -85,6 +99,12 @@ def what_is_left_out(found: MountSource) -> str:
 def _is_unchanged(path: str, job: Job, resumed: Lease) -> bool:
     before = resumed.job.file_mounts.get(path)
     return bool(before and (before.source, resumed.job.storage) == (job.file_mounts[path].source, job.storage))
+
+
+def _pinned(mount: FileMount, triggers: Mapping[str, str]) -> FileMount:
+    if not (source := mount.run) or source.run != LATEST or source.job not in triggers:
+        return mount
+    return mount.model_copy(update={"source": str(replace(source, run=triggers[source.job]))})
 
 
 def _assumed_source(job: Job, mount: FileMount) -> MountSource:

@@ -3,7 +3,8 @@
 import logging
 import socket
 import tempfile
-from datetime import timedelta
+from collections.abc import Mapping
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from mayfly import names, settings
@@ -12,6 +13,7 @@ from mayfly.lease import Lease, Origin, Owner, Phase
 from mayfly.lifecycle import phases
 from mayfly.lifecycle.run import inputs, programs, resume
 from mayfly.mount_source import MountSource
+from mayfly.names import RunKey
 from mayfly.planning import access, workdir_report
 from mayfly.planning.candidates import candidates_of
 from mayfly.records import now
@@ -27,25 +29,31 @@ log = logging.getLogger(__name__)
 def new_lease(
     job: Job,
     run: str,
-    dag_id: str,
-    dag_run_id: str,
+    key: RunKey,
     keep: timedelta | None = None,
     origin: Origin | None = None,
     *,
     found: dict[str, MountSource] | None = None,
     airflow_url: str | None = None,
+    due: datetime | None = None,
+    triggers: Mapping[str, str] | None = None,
 ) -> Lease:
     """
     Builds a run's lease, without storing it. Raises BadInputError for a missing extra, connection or source.
 
-    `found` gives the inputs, if the caller has looked them up already.
+    :param found: The inputs, if the caller has looked them up already.
+    :param due: The moment that gives the run its date, if not now. A run that resumes another takes that one's date.
+    :param triggers: The runs that have triggered this one, by their job.
     """
     access.check_offline(job)
     access.check_registry(job)
     storage_conn_id = access.storage_connection(job)
+    origin = origin or Origin()
+    resumed = LeaseStore().find(origin.resumes) if origin.resumes else None
+    day = resumed.date if resumed else job.date_at(due or now())
+    job = job.on(day)
     if found is None:
-        resumed = LeaseStore().find(origin.resumes) if origin and origin.resumes else None
-        found = inputs.look_up(job, resumed=resumed)
+        found = inputs.look_up(job, resumed=resumed, triggers=triggers)
     started, installation = now(), identity.installation()
     clusters = [
         access.planned_cluster(names.cluster_name(installation, job.name, run, index), job, placement)
@@ -59,8 +67,7 @@ def new_lease(
         owner=Owner(
             user=settings.user(),
             host=socket.gethostname(),
-            dag_id=dag_id,
-            dag_run_id=dag_run_id,
+            **key._asdict(),
             installation=installation,
             airflow_url=airflow_url,
         ),
@@ -70,7 +77,7 @@ def new_lease(
         storage_conn_id=storage_conn_id,
         inputs=found,
         keep=keep,
-        origin=origin or Origin(),
+        origin=origin.model_copy(update={"date": None if day == job.date_at(started) else day}),
         phases={"lease": Phase(started=started)},
     )
 

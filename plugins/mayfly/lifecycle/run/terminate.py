@@ -102,8 +102,7 @@ def _record_now(lease: Lease, clock: Clock) -> None:
 
 def forget_secrets(lease: Lease) -> None:
     """Deletes the secrets that `mayfly run` left for the run, unless it was cleared and a rerun needs them."""
-    open_dag_runs = {(each.owner.dag_id, each.owner.dag_run_id) for each in LeaseStore().open(lambda _: None)}
-    if (lease.owner.dag_id, lease.owner.dag_run_id) not in open_dag_runs:
+    if lease.owner.key not in {each.owner.key for each in LeaseStore().open(lambda _: None)}:
         RunRequestFile.of(lease).forget_secrets()
 
 

@@ -32,6 +32,7 @@ def gang_spec(lease: Lease, cluster: Cluster, runtime: Runtime | None = None) ->
     came_up = (each.started for each in step.attempts.values() if each.ended and each.had_started)
     return GangSpec(
         run=lease.run,
+        date=lease.date,
         job=lease.job.at(cluster.placement),
         cluster=cluster,
         limits=limits,
