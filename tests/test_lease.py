@@ -19,6 +19,7 @@ from mayfly.lifecycle.request import Failures, RunRequest
 from mayfly.state.heartbeats import Heartbeat
 from mayfly.state.leases import LeaseStore
 from mayfly.state.locks import LockRecord
+from mayfly.state.programs import FrozenProgram, OwnStack
 from mayfly.state.scan_scopes import Recheck, ScanScope
 from mayfly.storage.manifest import Manifest, Receipt
 from tests.support import make_lease, spec_of
@@ -39,6 +40,8 @@ FORMATS = {
     "posting": Posting,
     "failures": Failures,
     "pending-writes": PendingWrites,
+    "frozen-program": FrozenProgram,
+    "own-stack": OwnStack,
 }
 
 

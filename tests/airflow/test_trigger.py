@@ -70,7 +70,7 @@ def test_so_does_one_that_cannot_read_the_state_and_a_worker_that_cannot_either_
     assert "Mount it" in event["unreachable"]
     with pytest.raises(TaskDeferred):
         train.TrainOperator(task_id="train").trigger_reentry(
-            {"dag_run": SimpleNamespace(dag_id="a", run_id="b")}, event
+            {"ti": SimpleNamespace(dag_id="a", run_id="b", task_id="train", map_index=-1)}, event
         )
 
 

@@ -152,7 +152,7 @@ def test_accelerators(load, typed, understood):
         ("run: x\nimage: docker:nvcr.io/nvidia/pytorch:24.01", 2, "without `docker:`"),
         ("run: x\ntimeout: 2h", 2, "Did you mean `max_duration`?"),
         ("run: x\nschedule: {cron: '@daily'}", 2, 'Write `schedule: "@daily"`'),
-        ("run: x\nplacements: [{target: aws}]", 2, "creates no cluster there"),
+        ("run: x\nplacements: [{target: aws}]", 2, "`pulumi` creates a cluster there"),
         ("\u200brun: x", 1, "unknown key `\\u200brun`"),
         ("run: x\nmax_duration: 90", 2, "Give it a unit"),
         ("run: x\nuse_spot: true", 2, "It belongs in a placement"),

@@ -21,7 +21,7 @@ _OF_A_PLACEMENT = {
     *("private_cluster", "private_dns_zone", "outbound_type", "cluster_identity", "pod_cidr", "service_cidr", "tier"),
     *("usd_per_hour", "program", "check"),
 }
-_OF_ONE_TARGET = {"aks": {"subnet"}}  # newer only on this target
+_OF_ONE_TARGET = {"aks": {"subnet"}, "pulumi": {"config", "kubeconfig_output"}}  # newer only on this target
 
 
 def set_aside(lease: Json, additions: Iterable[Addition]) -> None:
