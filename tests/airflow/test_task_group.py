@@ -71,6 +71,14 @@ def test_what_follows_the_group_waits_for_the_verdict_and_clearing_it_makes_no_c
     assert list(dag.get_task("after").get_upstreams_only_setups()) == []
 
 
+def test_the_group_waits_for_a_setup_around_it():
+    with DAG("weekly") as dag, EmptyOperator(task_id="unmount").as_teardown(setups=EmptyOperator(task_id="mount")):
+        direct()
+
+    assert dag.get_task("train.lease").upstream_task_ids == {"mount"}
+    assert "train.output" in dag.get_task("unmount").upstream_task_ids
+
+
 def test_the_hosts_default_args_cannot_hold_up_the_clean_up_or_change_the_pods():
     theirs = {"execution_timeout": timedelta(seconds=1), "retries": 50, "retry_delay": timedelta(days=1), "pool": "one"}
     theirs |= {"depends_on_past": True, "trigger_rule": "none_failed", "queue": "ml", "on_failure_callback": print}
@@ -128,14 +136,14 @@ def test_a_job_in_python_is_validated_as_a_file_is_and_its_faults_name_its_line(
 
 
 def test_a_job_in_python_takes_pythons_values():
-    envs = {"LR": 3e-4, "ON": True, "ZIP": "010", "TEXT": "null", "FACE": "\N{GRINNING FACE} {{ ds }}"}
+    envs = {"LR": 3e-4, "ON": True, "ZIP": "010", "TEXT": "null", "UNSET": None, "FACE": "\N{GRINNING FACE} {{ ds }}"}
     script = "set -e\n\n  echo '{{ x }}' # not a comment: yes\n"
 
     job = loaded(
         mayfly.Job(run=script, envs=envs, workdir=Path(), max_duration=timedelta(hours=2), secrets=("A",), image=None)
     )
 
-    assert job.envs == envs | {"LR": "0.0003", "ON": "true"}
+    assert job.envs == envs | {"LR": "0.0003", "ON": "true", "UNSET": ""}
     assert (job.name, job.run, job.workdir) == ("usual", script, Path(__file__).parent)
     assert (job.max_duration, job.secrets) == (timedelta(hours=2), ["A"])
 

@@ -7,7 +7,7 @@ import pytest
 from airflow.sdk import Asset
 from airflow.serialization.serialized_objects import DagSerialization
 
-from mayfly.airflow.dags import job_dags, raise_for_bad_job_files
+from mayfly.airflow.dags import job_dags
 from mayfly.errors import BadInputError
 from mayfly.gang.environment import job_variables
 from mayfly.lease import Lease, Origin
@@ -64,19 +64,13 @@ def test_a_job_follows_any_of_its_assets_and_declares_nobody_elses(load, tmp_pat
         ("s3://a/b", r"schedule: \{assets: "),
         ("{assets: [run://base/latest]}", "The Asset of that job is mayfly://base"),
         ("{assets: [mayfly://base/latest]}", "Write mayfly://JOB"),
+        ("{assets: [airflow://reserved]}", "is not an Asset's URI"),
         ("{assets: [mayfly://job]}", "each run would start the next"),
     ],
 )
 def test_a_bad_schedule_is_refused_with_its_line(load, schedule, said):
     with pytest.raises(BadInputError, match=rf"job.yaml:2: schedule: .*{said}"):
         load(f"run: x\nschedule: {schedule}")
-
-
-def test_an_asset_that_airflow_refuses_is_reported(load, tmp_path):
-    load("run: x\nschedule: {assets: [airflow://reserved]}")
-
-    with pytest.raises(BadInputError, match="Airflow refuses this job"):
-        raise_for_bad_job_files(tmp_path)
 
 
 def test_the_date_is_that_of_the_jobs_time_zone_and_a_resume_keeps_it(load, tmp_path):

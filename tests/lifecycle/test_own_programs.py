@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,13 +20,15 @@ from tests.support import ClockAfter, needs_local_clusters, notes, stacks_in, wa
 from tests.support.bare_run import BareRun
 from tests.support.clouds import AKS, AZUREML, GKE, Run, add_workspace, created, use
 from tests.support.own_programs import ON_ITS_CLOUD, connection_to
+from tests.support.shared_cluster import shared_cluster
 
 pytestmark = [pytest.mark.integration, pytest.mark.slow, pytest.mark.targets]
 
 TOKEN = "sesame-0123456789"
+USER = {"token": TOKEN, "exec": {"command": "x", "env": [{"name": "AWS_SECRET_ACCESS_KEY", "value": f"{TOKEN}-2"}]}}
 KUBECONFIG = {
     "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:9"}}],
-    "users": [{"name": "u", "user": {"token": TOKEN}}],
+    "users": [{"name": "u", "user": USER}],
     "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
 }
 NOTE = """
@@ -58,7 +61,7 @@ def resources_in(cloud):
 
 
 def assert_nothing_is_left(cloud, home):
-    assert (resources_in(cloud), stacks_in(home / "pulumi/state"), OwnStack.all()) == ([], [], [])
+    assert (resources_in(cloud), stacks_in(home / "pulumi/state"), OwnStack.all(pytest.fail)) == ([], [], [])
     assert list(home.glob("unpacked-programs/[!.]*")) == []
 
 
@@ -110,7 +113,7 @@ def test_a_kubeconfig_that_the_program_leaves_in_clear_is_encrypted(cloud, home,
 
     cluster = run.provision()
 
-    assert target_of(cluster.placement).access(cluster).kubeconfig()["users"][0]["user"] == {"token": TOKEN}
+    assert target_of(cluster.placement).access(cluster).kubeconfig()["users"][0]["user"] == USER
     stored = (path for path in home.rglob("*") if path.is_file() and "unpacked-programs" not in path.parts)
     assert [path for path in stored if TOKEN.encode() in path.read_bytes()] == []
     assert TOKEN not in caplog.text + str(capfd.readouterr())
@@ -172,6 +175,42 @@ def test_a_check_confirms_in_place_of_a_person(cloud, home):
     run.destroy()
 
     assert_nothing_is_left(cloud, home)
+    (cloud / "slow").touch()
+    assert [each.action for each in sweep() if "still there" in each.reason] == ["problem"], "it has appeared late"
+
+
+def test_callbacks_run_in_the_programs_folder_and_a_workers_own_settings_hide_no_stack(cloud, home, monkeypatch):
+    monkeypatch.setenv("PULUMI_DIY_BACKEND_GZIP", "true")
+    project = {"Pulumi.yaml": "name: infra\nruntime: python", "template.json": json.dumps(KUBECONFIG), "late.py": ""}
+    project["__main__.py"] = """
+from shared import *
+def render(_):
+    import late
+    return open("template.json").read()
+pulumi.export("kubeconfig", note("nodes").id.apply(render))
+"""
+    for name, text in project.items():
+        (cloud.parent / "infra" / name).write_text(text)
+    run, here = start(cloud, "", program="infra"), Path.cwd()
+
+    run.provision()
+
+    assert (resources_in(cloud), Path.cwd()) == (["nodes"], here)
+    run.destroy()
+    assert_nothing_is_left(cloud, home)
+
+
+def test_a_cluster_that_the_program_only_looks_up_is_left_without_the_runs_pods(tmp_path):
+    with shared_cluster(tmp_path) as cluster:
+        exported = f"pulumi.Output.secret(open({cluster.placement['kubeconfig']!r}).read())"
+        (tmp_path / "lookup.py").write_text(f"import pulumi\npulumi.export('kubeconfig', {exported})")
+        placement = {"target": "pulumi", "program": "lookup.py"}
+        with BareRun(tmp_path, run="true", image="python:3.13-slim", placements=[placement]) as run:
+            run.provision()
+            namespace = f"/api/v1/namespaces/{run.lease.ready_cluster.name}"
+            assert cluster.api.items(f"{namespace}/pods")
+
+        assert cluster.api.find(namespace) is None
 
 
 def test_a_resource_that_cannot_be_deleted_keeps_the_run_open_and_no_other_alive(cloud, home):
@@ -186,6 +225,33 @@ def test_a_resource_that_cannot_be_deleted_keeps_the_run_open_and_no_other_alive
     assert (resources_in(cloud), run.states) == (["stuck"], ["ready"])
     (cloud / "stuck").rmdir()
     run.destroy()
+    assert_nothing_is_left(cloud, home)
+
+
+def test_a_dynamic_provider_finds_its_own_modules_on_a_machine_that_never_ran_it(cloud, home):
+    (cloud.parent / "infra/files.py").write_text("from pathlib import Path\ndef at(name): return Path(name)")
+    code = f"""
+import files
+from pulumi import dynamic
+class Files(dynamic.ResourceProvider):
+    def create(self, props):
+        files.at(props["path"]).touch()
+        return dynamic.CreateResult(props["path"], {{}})
+    def delete(self, path, _):
+        files.at(path).unlink()
+class File(dynamic.Resource):
+    pass
+File(Files(), "nodes", {{"path": "{cloud}/nodes"}})
+{EXPORT}
+"""
+    run = start(cloud, code)
+    run.provision()
+    assert resources_in(cloud) == ["nodes"]
+    for folder in (cloud.parent / "infra", home / "unpacked-programs"):
+        shutil.rmtree(folder)
+
+    run.destroy()
+
     assert_nothing_is_left(cloud, home)
 
 
@@ -240,7 +306,7 @@ def test_another_machines_reaper_destroys_all_that_a_changed_program_created(
     provider = request.getfixturevalue("google" if placement is GKE else "azure")
     lasting = add_workspace(provider) if placement is AZUREML else []
     own = own_copy(mayfly, tmp_path, placement, "original(**inputs), note('extra')")
-    with emulator("s3", tmp_path / "s3") as store:
+    with emulator("az", tmp_path / "az") as store:
         for name in ("BUCKET", "MAYFLY_STATE"):
             monkeypatch.setenv(f"AIRFLOW_CONN_{name}", json.dumps(store.connection))
         monkeypatch.setenv("MAYFLY_STATE", f"{store.url}/state")
@@ -252,7 +318,7 @@ def test_another_machines_reaper_destroys_all_that_a_changed_program_created(
 
         assert "Ended: 1" in mayfly("reap", MAYFLY_HOME=str(tmp_path / "elsewhere"))
 
-        assert (resources_in(cloud), provider.inventory(), OwnStack.all()) == ([], lasting, [])
+        assert (resources_in(cloud), provider.inventory(), OwnStack.all(pytest.fail)) == ([], lasting, [])
 
 
 @pytest.fixture
@@ -292,13 +358,19 @@ def test_only_what_the_target_cannot_look_for_awaits_a_person(on_gke, google, cl
     assert google.inventory() == []
 
 
-def test_the_extras_of_a_cluster_whose_lease_is_lost_are_destroyed_too(on_gke, google, cloud, home):
+def test_the_extras_of_a_cluster_whose_lease_is_lost_are_destroyed_too(on_gke, google, cloud, home, mayfly):
     run = on_gke("original(**inputs), note('extra')")
     cluster = run.provision()
     (home / f"leases/open/{run.name}.json").unlink()
 
-    assert [each.action for each in sweep(clock=ClockAfter(cluster.limits.deadline))] == ["ended"]
+    (cloud / "extra").unlink()
+    (cloud / "extra").mkdir()
+
+    assert [each.action for each in sweep(clock=ClockAfter(cluster.limits.deadline))] == ["problem"]
     assert google.inventory() == []
+    mayfly("down", run.name, "--confirm-gone")
+    (cloud / "extra").rmdir()
+    assert [each.action for each in sweep()] == ["ended"]
     assert_nothing_is_left(cloud, home)
 
 

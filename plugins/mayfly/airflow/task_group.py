@@ -10,6 +10,7 @@ from typing import Any
 
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import Asset, TaskGroup, TriggerRule, XComArg, conf
+from airflow.sdk.definitions._internal.setup_teardown import SetupTeardownContext
 from airflow.sdk.definitions.param import ParamsDict
 
 from mayfly import names
@@ -70,6 +71,11 @@ class RunTaskGroup(TaskGroup):
             destroy = DestroyOperator(**task("destroy", every))
             verdict = VerdictOperator(source=source, asset=asset, **task("verdict", every))
 
+            # Inside `with setup >> teardown:`, Airflow would make only `train` wait, since `lease` is a setup itself.
+            if SetupTeardownContext.active:
+                lease.set_upstream(
+                    SetupTeardownContext._context_managed_setup_task or SetupTeardownContext._setup_upstream_of_teardown
+                )
             lease >> provision >> train >> collect >> destroy >> verdict
             # Marking a run as failed skips every pending task that is not a teardown.
             collect.as_teardown(setups=provision)
@@ -143,7 +149,7 @@ class MayflyTaskGroup(RunTaskGroup):
         # Without the edge from `train`, Airflow would take it for a last task of the group, beside `output`.
         [train, verdict] >> output
         # A DAG run takes its state from its last tasks, and the user's may succeed or be skipped after a failure.
-        watcher = EmptyOperator(task_id="watcher", **here).as_teardown(on_failure_fail_dagrun=True)
+        watcher = EmptyOperator(task_id="watcher", owner=output.owner, **here).as_teardown(on_failure_fail_dagrun=True)
         watcher.trigger_rule = TriggerRule.ALL_SUCCESS
         verdict >> watcher
 

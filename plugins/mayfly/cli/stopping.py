@@ -8,6 +8,7 @@ from mayfly.causes import Cause
 from mayfly.cli.live import connections_of, lease_named
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import MayflyError, Reason, StoppedError, UnrecordedError
+from mayfly.job.model import is_valid_name
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
 from mayfly.lifecycle.cluster import destroy, own_stack
@@ -26,11 +27,15 @@ def stop_run(name: str, *, saving: bool, is_confirmed_gone: bool = False) -> Non
     :param saving: Whether its work is stored first, as for `cancel`.
     :param is_confirmed_gone: Whether the user has seen that nothing is left of what their own program created.
     """
+    if is_confirmed_gone and is_valid_name(name) and not LeaseStore().find(name) and name in own_stack.runs():
+        own_stack.confirm_gone(name, settings.user())
+        say(f"{name} has no lease. The reaper's next sweep forgets its stack.")
+        return
     lease, command = lease_named(name), "cancel" if saving else "down"
     run, why = lease.run, f"stopped with `mayfly {command}` by {settings.user()}."
     destroy.require_this_machine(lease)
     if is_confirmed_gone:
-        own_stack.confirm_gone(run, lease.clusters, settings.user())
+        own_stack.confirm_gone(run, settings.user())
     if saving and terminate.must_be_saved_elsewhere(lease):
         raise MayflyError(
             f"The storage of {run} is a folder on {lease.owner.host}. Cancel it there, or give up its work with "

@@ -48,6 +48,8 @@ class JobText:
     def to_yaml(self) -> str:
         try:
             plain = {key: _plain(key, value) for key, value in self._keys.items()}
+            if isinstance(envs := plain.get("envs"), dict):  # in a file, `null` is the text that was typed
+                plain["envs"] = {name: "" if value is None else value for name, value in envs.items()}
         except BadInputError as error:
             advice = "To use the result of another task, put it in the group's `overrides`."
             raise BadInputError(f"{self.path}:{self.line}: {error} {advice}") from None

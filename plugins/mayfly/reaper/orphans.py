@@ -11,14 +11,16 @@ from mayfly.cluster import DEADLINE_LABEL, INSTALLATION_LABEL, RUN_LABEL, Cluste
 from mayfly.errors import BusyError, ProvisionError, UnreachableError
 from mayfly.job import Placement
 from mayfly.lease import Lease
-from mayfly.lifecycle.cluster import destroy
+from mayfly.lifecycle.cluster import destroy, own_stack
 from mayfly.reaper.report import Finding
 from mayfly.state import locks, store
 from mayfly.state.leases import LeaseStore
+from mayfly.state.programs import OwnStack, folder_of
 from mayfly.state.scan_scopes import Recheck, ScanScope
 from mayfly.state.stacks import new_engine
 from mayfly.targets.base import ListedCluster, owner_host
 from mayfly.targets.registry import target_of
+from mayfly.util import files
 from mayfly.util.clock import Clock
 
 _SCOPE_RETENTION = timedelta(days=30)
@@ -74,9 +76,23 @@ def recheck(record: Recheck, clock: Clock, *, dry_run: bool) -> Finding | None:
         finding = _remove(record.cluster, _CREATED_LATE, dry_run)
     except UnreachableError as error:
         raise UnreachableError(f"{error}\n{record.advice_if_gone}") from None
+    if finding is None and lease and not dry_run and record.cluster.placement.options.get("check"):
+        finding = _check_again(record, lease)
     if finding is None and is_the_last_look and not dry_run:
         record.forget()
     return finding
+
+
+def _check_again(record: Recheck, lease: Lease) -> Finding | None:
+    """Runs the `check` of a user's own program, which alone can find what has appeared late."""
+    cluster = record.cluster
+    if not own_stack.is_used(cluster):
+        return None
+    try:
+        objection = own_stack.run_the_check(cluster, lease.labels((cluster.limits or lease).deadline))
+    finally:
+        files.remove_tree(folder_of(cluster))
+    return Finding("problem", cluster.name, f"{objection}\n{record.advice_if_gone}") if objection else None
 
 
 def recheck_unrecorded(stored: Lease) -> Finding | None:
@@ -95,7 +111,8 @@ def recheck_unrecorded(stored: Lease) -> Finding | None:
 
 
 def _remove(cluster: Cluster, reason: str, dry_run: bool) -> Finding | None:
-    if not target_of(cluster.placement).exists(cluster):  # a listing may lag
+    has_a_stack = own_stack.is_used(cluster) and OwnStack.find(cluster.name)
+    if not (has_a_stack or target_of(cluster.placement).exists(cluster)):  # a listing may lag
         return None
     if dry_run:
         return Finding("due", cluster.name, reason)

@@ -18,7 +18,9 @@ from mayfly.reaper import orphans, runs
 from mayfly.reaper.report import Finding
 from mayfly.state import heartbeats, identity
 from mayfly.state.leases import LeaseStore
+from mayfly.state.programs import OwnStack
 from mayfly.state.scan_scopes import Recheck, ScanScope
+from mayfly.targets.base import ListedCluster
 from mayfly.util.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
@@ -80,6 +82,7 @@ class _Sweep:
     def look_at_everything(self) -> None:
         leases, beats = LeaseStore().open(self._report_damage), heartbeats.of_all_runs()
         scopes, rechecks = ScanScope.all(self._report_damage), Recheck.all(self._report_damage)
+        own_stacks = OwnStack.all(self._report_damage)
         for lease in leases:
             try:
                 needs_a_look = lease.closed or runs.may_have_ended_unrecorded(lease, beats.get(lease.run), self._clock)
@@ -102,6 +105,10 @@ class _Sweep:
             self._start(recheck.cluster.name, partial(orphans.recheck, recheck, self._clock, dry_run=self._dry_run))
         known = {cluster.name for lease in leases for cluster in lease.clusters if cluster.may_exist}
         known |= {recheck.cluster.name for recheck in rechecks}
+        # No cloud lists all that a user's own program has created.
+        for stack in (each for each in own_stacks if each.cluster.name not in known):
+            listed = ListedCluster(stack.cluster, stack.labels)
+            self._start(stack.cluster.name, partial(orphans.reap, listed, self._clock, dry_run=self._dry_run))
         for scope in scopes:
             self._start(scope.path, partial(self._take_inventory, scope, known))
 

@@ -18,6 +18,7 @@ from mayfly.stacks import orphans
 from mayfly.stacks.command import StoppableCommand
 from mayfly.stacks.events import EventLog
 from mayfly.stacks.project import ScratchProject
+from mayfly.stacks.python_program import PythonProgram
 from mayfly.stacks.resources import mark_secret
 from mayfly.stacks.spec import Backend, StackSpec
 
@@ -244,6 +245,9 @@ class Engine:
             except automation.CommandError as error:
                 reasons = events.errors or [str(error).partition(" stderr: ")[2].strip() or "the CLI was killed"]
                 raise StackError(f"pulumi {verb} failed: " + "\n".join(dict.fromkeys(reasons))) from None
+            finally:
+                if isinstance(workspace.program, PythonProgram):
+                    workspace.program.close()
 
     def _create_if_missing(self, spec: StackSpec, project: ScratchProject) -> None:
         provider = self._backend.secrets_provider

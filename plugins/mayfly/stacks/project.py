@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from mayfly.errors import BadInputError
-from mayfly.stacks.python_program import python_program
+from mayfly.stacks.python_program import PythonProgram
 from mayfly.stacks.spec import StackSpec
 
 
@@ -57,7 +57,7 @@ class ScratchProject:
         if not self._source or self.runtime != "python" or self.has_a_language_host(search_path):
             return None
         main = (self._source / self._settings.get("main", ".")).resolve()
-        return python_program(main / "__main__.py" if main.is_dir() else main)
+        return PythonProgram(main / "__main__.py" if main.is_dir() else main)
 
     def _read_settings(self, spec: StackSpec) -> dict[str, Any]:
         return settings_of(self._source) if self._source else {"name": spec.project, "runtime": "python"}

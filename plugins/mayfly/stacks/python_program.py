@@ -4,40 +4,53 @@ import ast
 import inspect
 import runpy
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import chdir
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
 FUNCTION = "program"
 
 
-def python_program(main: Path, arguments: Mapping[str, Any] | None = None) -> Callable[[], None]:
+class PythonProgram:
     """
-    Returns a function that runs the file as Pulumi's language host would: as a script, in its own folder.
+    Runs a file as Pulumi's language host would: as a script, in its own folder.
+
+    The process stays in that folder until `close`, since the file's callbacks run after it has returned.
 
     :param arguments: If given, and the file defines a function `program` that it does not use itself, that function is
         called with those of the arguments that it takes.
     """
 
-    def program() -> None:
-        folder, loaded = main.parent, set(sys.modules)
-        sys.path.insert(0, str(folder))
+    def __init__(self, main: Path, arguments: Mapping[str, Any] | None = None) -> None:
+        self._main, self._arguments, self._entered = main, arguments, ExitStack()
+
+    def __call__(self) -> None:
+        self._entered.enter_context(_inside(self._main.parent))
         try:
-            with chdir(folder):
-                defined = runpy.run_path(str(main), run_name="__main__")
-                if arguments is not None and has_an_unused_function(ast.parse(main.read_bytes())):
-                    defined[FUNCTION](**_taken_by(defined[FUNCTION], arguments))
+            defined = runpy.run_path(str(self._main), run_name="__main__")
+            if self._arguments is not None and has_an_unused_function(ast.parse(self._main.read_bytes())):
+                defined[FUNCTION](**_taken_by(defined[FUNCTION], self._arguments))
         except SystemExit as error:  # which would end the thread, and leave the engine waiting
             if error.code:
-                raise RuntimeError(f"{main.name} exited with: {error.code}") from None
-        finally:
-            sys.path.remove(str(folder))
-            for name in set(sys.modules) - loaded:  # the next program may have other modules of the same names
-                if Path(vars(sys.modules[name]).get("__file__") or "/").is_relative_to(folder):
-                    del sys.modules[name]
+                raise RuntimeError(f"{self._main.name} exited with: {error.code}") from None
 
-    return program
+    def close(self) -> None:
+        self._entered.close()
+
+
+@contextmanager
+def _inside(folder: Path) -> Iterator[None]:
+    loaded = set(sys.modules)
+    sys.path.insert(0, str(folder))
+    try:
+        with chdir(folder):
+            yield
+    finally:
+        sys.path.remove(str(folder))
+        for name in set(sys.modules) - loaded:  # the next program may have other modules of the same names
+            if Path(vars(sys.modules[name]).get("__file__") or "/").is_relative_to(folder):
+                del sys.modules[name]
 
 
 def has_an_unused_function(module: ast.Module) -> bool:

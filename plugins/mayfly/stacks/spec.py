@@ -8,6 +8,11 @@ from typing import Any
 from mayfly import settings
 from mayfly.util import files
 
+_OTHER_LAYOUTS = (
+    *("PULUMI_DIY_BACKEND_GZIP", "PULUMI_DIY_BACKEND_ZSTD", "PULUMI_DIY_BACKEND_LEGACY_LAYOUT"),
+    *("PULUMI_SELF_MANAGED_STATE_GZIP", "PULUMI_SELF_MANAGED_STATE_LEGACY_LAYOUT", "PULUMI_SKIP_CHECKPOINTS"),
+)
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -28,6 +33,8 @@ class Backend:
         folder = settings.private_home() / "pulumi"
         (folder / "state").mkdir(parents=True, exist_ok=True)
         env = {"PULUMI_HOME": str(folder / "home"), "PULUMI_DISABLE_REGISTRY_RESOLVE": "true"}
+        # Mayfly reads the stacks' files itself, so a worker's own settings must not change how they are written.
+        env |= dict.fromkeys(_OTHER_LAYOUTS, "false")
         return cls((folder / "state").as_uri(), files.persistent_secret(folder / "passphrase"), "passphrase", env)
 
     def environment(self) -> dict[str, str]:

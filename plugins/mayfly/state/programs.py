@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
@@ -65,6 +65,7 @@ class OwnStack(Record):
 
     :param cluster: The cluster's record when its create began.
     :param labels: The run's labels.
+    :param created_on: The id of the MAYFLY_HOME in which the last create ran.
     :param is_creating: Whether a create has begun, and nobody has seen it end.
     :param was_interrupted: Whether an earlier create ended unseen.
     :param has_had_resources: Whether Pulumi's state has listed any. Its loss is then no proof that they are gone.
@@ -76,6 +77,7 @@ class OwnStack(Record):
 
     cluster: Cluster
     labels: dict[str, str]
+    created_on: str = ""
     is_creating: bool = False
     was_interrupted: bool = False
     has_had_resources: bool = False
@@ -90,9 +92,8 @@ class OwnStack(Record):
         return None if text is None else cls.parse(text, f"{store.current()}/{path}")
 
     @classmethod
-    def all(cls) -> list[Self]:
-        state = store.current()
-        return [cls.parse(text, f"{state}/{_STACKS}/{name}") for name, text in state.read_all(_STACKS).items()]
+    def all(cls, complain: Callable[[RecordError], object]) -> list[Self]:
+        return store.parse_all(cls, _STACKS, complain)
 
     @property
     def path(self) -> str:
@@ -105,7 +106,8 @@ class OwnStack(Record):
         files.remove_tree(folder_of(self.cluster))
         store.current().delete(self.path)
 
-    def begin_create(self) -> None:
+    def begin_create(self, home_id: str) -> None:
+        self.created_on = home_id
         self.was_interrupted, self.is_creating = self.was_interrupted or self.is_creating, True
 
     def add_pending(self, resources: Iterable[str]) -> None:

@@ -31,13 +31,7 @@ class _ScanRecord(Record):
 
     @classmethod
     def all(cls, complain: Callable[[RecordError], object]) -> list[Self]:
-        state, found = store.current(), []
-        for name, content in state.read_all(cls.folder).items():
-            try:
-                found.append(cls.parse(content, f"{state}/{cls.folder}/{name}"))
-            except RecordError as error:
-                complain(error)
-        return found
+        return store.parse_all(cls, cls.folder, complain)
 
     def save(self) -> None:
         store.current().write(self.path, self.to_json())

@@ -36,7 +36,7 @@ class StackFile:
 
     def __init__(self, name: str, project: str = PROJECT) -> None:
         self._name, self._project, self._store = name, project, store.current()
-        self._is_a_copy = isinstance(store.place(), store.BucketStore)
+        self.is_a_copy = isinstance(store.place(), store.BucketStore)
         self._path = f".pulumi/stacks/{project}/{name}.json"
         self._file = _working_folder() / self._path
         self._uploaded: str | None = None
@@ -74,13 +74,13 @@ class StackFile:
 
         That copy is this machine's own work, and may be ahead of the bucket.
         """
-        if self._is_a_copy and not self.exists and (content := self._store.read(f"{_FOLDER}/{self._path}")):
+        if self.is_a_copy and not self.exists and (content := self._store.read(f"{_FOLDER}/{self._path}")):
             # Without it, Pulumi would take a folder with stacks for one in its older layout.
             files.write_atomically(_working_folder() / ".pulumi" / "meta.yaml", "version: 1\n")
             files.write_atomically(self._file, content.decode(errors="replace"))
 
     def upload(self) -> None:
-        if self._is_a_copy and self.exists and (text := self._file.read_text()) != self._uploaded:
+        if self.is_a_copy and self.exists and (text := self._file.read_text()) != self._uploaded:
             self._store.write(f"{_FOLDER}/{self._path}", text)
             self._uploaded = text
 
@@ -108,10 +108,10 @@ class StackFile:
                 files.remove_tree(folder)
         except OSError:  # on a read-only disk, where the deletes may wait as pending writes
             for path in (
-                () if self._is_a_copy else (*versions, *(each for folder in folders for each in folder.glob("*")))
+                () if self.is_a_copy else (*versions, *(each for folder in folders for each in folder.glob("*")))
             ):
                 self._store.delete(f"{_FOLDER}/{path.relative_to(root)}")
-        if self._is_a_copy:
+        if self.is_a_copy:
             self._store.delete(f"{_FOLDER}/{self._path}")
 
 

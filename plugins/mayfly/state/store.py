@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from mayfly import connections, settings, watchdog
-from mayfly.errors import BadInputError, NoAnswerError, StateError, StorageError, WrongConnectionError
+from mayfly.errors import BadInputError, NoAnswerError, RecordError, StateError, StorageError, WrongConnectionError
 from mayfly.job.bucket import Bucket
+from mayfly.records import Record
 from mayfly.state.overlay import Overlay
 from mayfly.storage.remotes import remote_of
 from mayfly.toolchain import RCLONE
@@ -28,6 +29,7 @@ from mayfly.util import files
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+Stored = TypeVar("Stored", bound=Record)
 
 CONNECTION = "mayfly_state"
 # A DAG's parse reads the open leases, and Airflow gives it 30 s.
@@ -220,3 +222,14 @@ def _md5_of(content: bytes) -> str:
 @cache
 def _rclone() -> Path:
     return RCLONE.install()["rclone"]
+
+
+def parse_all(kind: type[Stored], folder: str, complain: Callable[[RecordError], object]) -> list[Stored]:
+    """Returns the records in a folder of the current state. Those that cannot be parsed go to `complain`."""
+    state, found = current(), []
+    for name, content in state.read_all(folder).items():
+        try:
+            found.append(kind.parse(content, f"{state}/{folder}/{name}"))
+        except RecordError as error:
+            complain(error)
+    return found

@@ -18,12 +18,17 @@ pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 HEADER = """
 from datetime import timedelta
 from airflow.sdk import DAG, Asset, TaskGroup, task, task_group
+from airflow.sdk.exceptions import AirflowSkipException
 from mayfly import Job
 from mayfly.airflow.task_group import MayflyTaskGroup
 
 @task
 def echo(value=None):
     return value
+
+@task
+def skip():
+    raise AirflowSkipException
 
 @task
 def fail():
@@ -158,6 +163,8 @@ def test_a_group_that_never_starts_creates_nothing_and_fails_nothing(project, ho
     branch = task.branch(lambda: "other", task_id="branch")()
     branch >> [MayflyTaskGroup("skipped", job=job), echo.override(task_id="other")()]
     task.short_circuit(lambda: False, task_id="stop")() >> MayflyTaskGroup("stopped", job=job) >> echo()
+    skip() >> echo() >> MayflyTaskGroup("no_data", job=job)
+    echo.override(task_id="each").expand(value=echo([])) >> MayflyTaskGroup("no_items", job=job)
     fail() >> MayflyTaskGroup("unfed", job=job) >> echo.override(task_id="fallback", trigger_rule="one_failed")()
     """
     run = host("branches", body)
@@ -172,12 +179,15 @@ def test_a_bad_job_or_override_fails_only_its_groups_first_task(project, host):
     MayflyTaskGroup("job", job=Job(run="true", num_node=2)) >> echo()
     MayflyTaskGroup("override", job="demo", overrides={"envs.EPOCH": 1})
     MayflyTaskGroup("hurried", job="demo")
+    MayflyTaskGroup("secret", job="demo", overrides={"envs.LR": "{{ var.value.hf_token }}"})
     """
+    project.api.call("POST", "variables", body={"key": "hf_token", "value": "hf_0123456789"})
     run = host("mistakes", body, "dagrun_timeout=timedelta(seconds=135)")
 
     assert run.ending() == "failed"
     assert "Did you mean `num_nodes`" in run.xcom("job.lease", "mayfly_refusal")
     assert "Did you mean `envs.EPOCHS`" in run.page("?group=override")
+    assert "envs.LR is a secret" in run.xcom("secret.lease", "mayfly_refusal")
     assert "Raise dagrun_timeout" in run.xcom("hurried.lease", "mayfly_refusal")
     assert (run.states["echo"], run.states["job.verdict"]) == ("upstream_failed", "failed")
     project.assert_nothing_is_left()
@@ -197,13 +207,15 @@ def test_marking_the_dag_run_while_it_trains_leaves_no_cluster_and_no_success(pr
     project.assert_nothing_is_left()
 
 
-def test_a_dag_run_that_is_marked_failed_before_its_group_does_not_succeed(project, host):
-    body = """
-    waiting = task(lambda: __import__("time").sleep(1000), task_id="waiting")()
+@pytest.mark.parametrize(("state", "arguments"), [("running", ""), ("scheduled", 'pool="closed"')])
+def test_a_dag_run_that_is_marked_failed_before_its_group_does_not_succeed(project, host, state, arguments):
+    project.api.call("POST", "pools", body={"name": "closed", "slots": 0})
+    body = f"""
+    waiting = task(lambda: __import__("time").sleep(1000), task_id="waiting", {arguments})()
     waiting >> echo() >> MayflyTaskGroup("train", job="demo") >> echo()
     """
-    run = host("early", body)
-    wait_for(lambda: run.states["waiting"] == "running", "the first task")
+    run = host(f"early-{state}", body)
+    wait_for(lambda: run.states["waiting"] == state, "the first task")
 
     run.mark("failed")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow.sdk import Context
+from airflow.sdk._shared.secrets_masker import redact
 
 from mayfly import alerts, names
 from mayfly.airflow.job_source import JobSource
@@ -44,6 +45,7 @@ from mayfly.util.durations import duration_text
 log = logging.getLogger(__name__)
 
 _TIME_FOR_THE_VERDICT = timedelta(minutes=1)
+_MASK = "***"
 
 
 class LeaseOperator(ClusterOperator):
@@ -112,6 +114,7 @@ class LeaseOperator(ClusterOperator):
             requested = request_from(dag_run.conf or {}, load_job(source, from_cli.overrides, from_cli.target))
         elif isinstance(self.overrides, Mapping | None):
             requested = request_of(self.overrides or {})
+            _refuse_secrets(requested.overrides)
         else:
             kind = type(self.overrides).__name__
             raise BadInputError(f"overrides: it takes a mapping, as in {{'num_nodes': 4}}, not a {kind}.")
@@ -145,6 +148,15 @@ class LeaseOperator(ClusterOperator):
             raise BadInputError(f"{why} Raise dagrun_timeout.\n{error}") from None
         log.warning("%s That is its max_duration.", why)
         return job
+
+
+def _refuse_secrets(overrides: Mapping[str, str]) -> None:
+    """Raises BadInputError for a value that Airflow masks, since Mayfly would store and show it."""
+    for key in (key for key, text in overrides.items() if text != _MASK and redact(text) == _MASK):
+        raise BadInputError(
+            f"overrides: the value of {key} is a secret, and overrides are stored in clear. Name its Airflow Variable "
+            "in the job's `secrets` instead."
+        )
 
 
 def _triggering_runs(context: Context) -> dict[str, str]:

@@ -5,7 +5,6 @@ The work is in `mayfly.lifecycle.run.verdict`.
 """
 
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 from airflow.sdk import Asset, Context
@@ -15,6 +14,7 @@ from mayfly import alerts, names
 from mayfly.airflow.job_source import JobSource
 from mayfly.airflow.links import RunLink, airflow_url
 from mayfly.airflow.operators.base import StoppableOperator
+from mayfly.airflow.skips import was_skipped_by_the_dag
 from mayfly.airflow.task_context import (
     current_and_next_run,
     request_file,
@@ -51,7 +51,7 @@ class VerdictOperator(StoppableOperator):
 
     def operate(self, context: Context) -> str:
         ti, key = context["ti"], run_key(context)
-        states = _states_of(context, {name: key.task_id(name) for name in PHASES})
+        states = _task_states(ti, key)
         with with_connections(context):
             try:
                 lease = current_and_next_run(context)[0]
@@ -87,30 +87,24 @@ class VerdictOperator(StoppableOperator):
         return layout_of(lease).root
 
     def _was_never_due(self, context: Context, state_of_the_lease: str | None) -> bool:
-        """
-        Returns whether a branch or an earlier failure has kept the group from starting.
-
-        Marking a DAG run as failed skips the group too, along with all that follows. If this task were skipped as well,
-        Airflow would call that run a success. The sign of it is a failed task right before skipped ones.
-        """
+        """Returns whether a branch or an earlier failure has kept the group from starting."""
         if state_of_the_lease != "skipped":
             return state_of_the_lease == "upstream_failed"
-        lease_task = self.dag.get_task(run_key(context).task_id("lease"))
-        states = _states_of(context, {each: each for each in lease_task.get_flat_relative_ids(upstream=True)})
-        skipped = [lease_task, *(self.dag.get_task(each) for each in states if states[each] == "skipped")]
-        return not any(states[earlier] == "failed" for each in skipped for earlier in each.upstream_task_ids)
+        return was_skipped_by_the_dag(self.dag.get_task(run_key(context).task_id("lease")), context["ti"])
 
     def _alert_without_a_lease(self, context: Context, cause: str, *, is_refusal: bool) -> None:
         key, url = run_key(context), airflow_url()
         alerts.notify_run_without_lease(key, self.source.alerts(), cause, url and key.page(url), is_refusal=is_refusal)
 
 
-def _states_of(context: Context, task_ids: Mapping[str, str]) -> dict[str, str | None]:
-    """Returns the states of tasks, by their keys in `task_ids`. Of a mapped task, this task's own index counts."""
-    ti = context["ti"]
-    found = ti.get_task_states(dag_id=ti.dag_id, run_ids=[ti.run_id], task_ids=list(task_ids.values()))
-    states = found.get(ti.run_id, {})
-    return {name: states.get(f"{each}_{ti.map_index}", states.get(each)) for name, each in task_ids.items()}
+def _task_states(ti: Any, key: names.RunKey) -> dict[str, str | None]:
+    """Returns the states of the run's other tasks, by their names."""
+    ids = {name: key.task_id(name) for name in PHASES}
+    states = ti.get_task_states(
+        dag_id=ti.dag_id, run_ids=[ti.run_id], task_ids=list(ids.values()), map_index=key.map_index
+    )
+    suffix = f"_{key.map_index}" * (key.map_index >= 0)
+    return {name: states.get(ti.run_id, {}).get(task_id + suffix) for name, task_id in ids.items()}
 
 
 def result_of(lease: Lease) -> dict[str, Any]:

@@ -65,8 +65,9 @@ def destroy_clusters(run: str, engine: Engine) -> None:
     store = LeaseStore()
     for index, cluster in enumerate(store.get(run).clusters):
         if cluster.may_exist:
+            is_settled = own_stack.is_confirmed_by_a_person(cluster) and not own_stack.can_ask_the_cloud(cluster)
             destroy_cluster(cluster, engine)
-            if cluster.state == "creating":
+            if cluster.state == "creating" and not is_settled:
                 Recheck(run=run, cluster=cluster, until=now() + _RECHECK_PERIOD).save()
             with store.edit(run) as lease:
                 lease.clusters[index].mark_gone(now())

@@ -5,16 +5,18 @@ No target knows all that such a program creates. So Pulumi's destroy must succee
 confirmed, by the placement's `check` or by a person.
 """
 
+import base64
 import json
 import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+from mayfly import settings
 from mayfly.cluster import RUN_LABEL, Cluster
 from mayfly.errors import (
     BadInputError,
@@ -28,7 +30,7 @@ from mayfly.errors import (
 )
 from mayfly.stacks import Engine, StackSpec
 from mayfly.stacks.events import EventLog
-from mayfly.stacks.python_program import python_program
+from mayfly.stacks.python_program import PythonProgram
 from mayfly.stacks.resources import Resource
 from mayfly.state.leases import retry_state
 from mayfly.state.programs import PROGRAM_KEY, FrozenProgram, OwnStack, folder_of
@@ -57,7 +59,7 @@ def can_ask_the_cloud(cluster: Cluster) -> bool:
 
 def spec_for_a_create(cluster: Cluster, spec: ClusterSpec) -> StackSpec:
     program, main = _program_of(cluster), FrozenProgram.unpacked_for(cluster).main
-    inline = python_program(folder_of(cluster) / main, program.inputs(spec)) if main else None
+    inline = PythonProgram(folder_of(cluster) / main, program.inputs(spec)) if main else None
     return replace(_spec_of(cluster), program=inline, config=program.config(spec))
 
 
@@ -85,11 +87,12 @@ def create(cluster: Cluster, labels: Mapping[str, str], spec: StackSpec, engine:
     """Runs `pulumi up`, and records whatever it leaves in doubt."""
     engine.install(spec)
     record, stack = OwnStack.find(cluster.name) or OwnStack(cluster=cluster, labels=labels), StackFile.of(cluster)
-    record.begin_create()
+    record.begin_create(settings.home_id())
     record.save()
     events = EventLog()
     try:
         engine.create(spec, events)
+        record.has_had_resources |= not stack.exists  # and Mayfly cannot tell which
     finally:
         _note_pending(record, [*events.unfinished_creates(was_stopped=engine.is_stopped), *stack.pending_creates()])
         record.is_creating, record.has_had_resources = False, record.has_had_resources or bool(stack.resources())
@@ -113,7 +116,7 @@ def _keep_the_kubeconfig(record: OwnStack, output: str, spec: StackSpec, engine:
             "output as `kubeconfig_output`."
         )
     text = value if isinstance(value, str) else json.dumps(value)
-    if engine.encrypt(spec, output, credentials_in(text)):
+    if engine.encrypt(spec, output, {text, base64.b64encode(text.encode()).decode(), *credentials_in(text)}):
         StackFile.of(record.cluster).discard_history()
         log.warning(
             "The kubeconfig was in Pulumi's state in clear until the create ended, and is encrypted now. To prevent "
@@ -139,6 +142,7 @@ def destroy(cluster: Cluster, engine: Engine) -> None:
         _note_pending(record, stack.pending_creates())
         _empty_the_stack(record, stack, engine)
         if not record.confirmed_by:
+            _program_of(record.cluster).after_the_destroy()
             _confirm(record, stack)
     except (LeakError, RecordError) as error:
         if not record.confirmed_by:
@@ -153,8 +157,7 @@ def destroy(cluster: Cluster, engine: Engine) -> None:
 
 def _empty_the_stack(record: OwnStack, stack: StackFile, engine: Engine) -> None:
     cluster, failure = record.cluster, None
-    if stack.resources() and not can_ask_the_cloud(cluster):
-        target_of(cluster.placement).delete(cluster)
+    _program_of(cluster).before_the_destroy()
     # A refresh drops the resources that are gone already, which some providers fail to delete again.
     for refresh in (True, False) if can_ask_the_cloud(cluster) else (False, True):
         if stack.resources():
@@ -182,7 +185,7 @@ def _confirm(record: OwnStack, stack: StackFile) -> None:
     """Raises LeakError if the check finds something, or if there is no check and Pulumi's state proves nothing."""
     cluster, doubt = record.cluster, _doubt(record, stack)
     if cluster.placement.options.get("check"):
-        if objection := _run_the_check(record):
+        if objection := run_the_check(cluster, record.labels, record.pending):
             raise LeakError(" ".join(filter(None, [doubt, objection])))
         log.info("The check has confirmed that nothing of %s is left.", cluster.name)
     elif doubt:
@@ -196,7 +199,8 @@ def _doubt(record: OwnStack, stack: StackFile) -> str | None:
         return f"The create of {name} was interrupted, and these resources may exist: {_listed(record.pending)}."
     if record.has_had_resources and not stack.exists:
         return f"Pulumi's state of {name} is lost, so all that its program created may still exist."
-    if (record.is_creating or record.was_interrupted) and not can_ask_the_cloud(record.cluster):
+    may_be_behind = stack.is_a_copy and record.created_on != settings.home_id()  # its worker died before an upload
+    if (record.is_creating or record.was_interrupted) and (may_be_behind or not can_ask_the_cloud(record.cluster)):
         return (
             f"The create of {name} was interrupted. Pulumi has deleted all that it recorded and lists no resource as "
             "pending, but it may have missed one."
@@ -204,12 +208,11 @@ def _doubt(record: OwnStack, stack: StackFile) -> str | None:
     return None
 
 
-def _run_the_check(record: OwnStack) -> str | None:
+def run_the_check(cluster: Cluster, labels: Mapping[str, str], pending: Sequence[str] = ()) -> str | None:
     """Runs the placement's `check`. Returns None if it confirms that nothing is left, and else what it said."""
-    cluster = record.cluster
     script = folder_of(cluster) / str(FrozenProgram.unpacked_for(cluster).check)
     facts: dict[str, Any] = {"MAYFLY_CONFIG": cluster.placement.options.get("config", {})}
-    facts |= {"MAYFLY_LABELS": record.labels, "MAYFLY_PENDING": record.pending}
+    facts |= {"MAYFLY_LABELS": labels, "MAYFLY_PENDING": pending}
     variables = {name: json.dumps(value) for name, value in facts.items()} | {"MAYFLY_CLUSTER": cluster.name}
     try:
         answer = subprocess.run(
@@ -229,14 +232,23 @@ def _run_the_check(record: OwnStack) -> str | None:
     )
 
 
-def confirm_gone(run: str, clusters: Iterable[Cluster], user: str) -> None:
+def confirm_gone(run: str, user: str) -> None:
     """Records a person's word that nothing is left of a run's own programs. The next destroy then accepts it."""
-    records = [record for each in clusters if each.may_exist and (record := OwnStack.find(each.name))]
-    if not (waiting := [each for each in records if each.awaits_confirmation]):
+    records = OwnStack.all(lambda _: None)
+    if not (waiting := [each for each in records if each.labels[RUN_LABEL] == run and each.awaits_confirmation]):
         raise BadInputError(f"--confirm-gone: no destroy of {run} awaits that. Run `mayfly down {run}` without it.")
     for record in waiting:
         record.confirmed_by = user
         record.save()
+
+
+def runs() -> set[str]:
+    """Returns the names of the runs that still have a stack of a user's own program."""
+    return {each.labels[RUN_LABEL] for each in OwnStack.all(lambda _: None)}
+
+
+def is_confirmed_by_a_person(cluster: Cluster) -> bool:
+    return is_used(cluster) and bool((record := OwnStack.find(cluster.name)) and record.confirmed_by)
 
 
 def _listed(resources: list[Resource] | list[str]) -> str:

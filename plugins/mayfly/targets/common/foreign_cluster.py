@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator
 
@@ -19,6 +19,10 @@ from mayfly.storage.remotes import USUAL_CONNECTIONS
 from mayfly.targets.base import PlacementError, PlacementPlan
 from mayfly.targets.common.helpers import image_notes, images_of_pods
 from mayfly.targets.common.kubernetes import ClusterAccess
+
+if TYPE_CHECKING:
+    from mayfly.targets.common.namespaces import Namespaces
+    from mayfly.targets.common.shared_namespace import SharedNamespace
 
 _LABEL_PART = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _QUIET_HEARTBEAT_SECONDS = 5  # each heartbeat passes through a shared cluster's webhooks, audit log and etcd
@@ -107,6 +111,13 @@ class ForeignClusterAccess(ClusterAccess):
 
     def tenant(self) -> str | None:
         return self.cluster.name if self.cluster.placement.options.get("namespace") else None
+
+    def objects_of_runs(self) -> "Namespaces | SharedNamespace":
+        """Returns the client that finds and deletes what runs have created, by the name of their cluster's record."""
+        from mayfly.targets.common.namespaces import Namespaces
+        from mayfly.targets.common.shared_namespace import SharedNamespace
+
+        return SharedNamespace(self.kubeconfig, self.namespace()) if self.tenant() else Namespaces(self.kubeconfig)
 
     def pod_options(self, spec: GangSpec) -> PodOptions:
         options = options_of(self.cluster.placement)

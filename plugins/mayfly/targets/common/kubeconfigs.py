@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from mayfly.errors import BadInputError
 
 _IN_CLUSTER = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_NAME_OF_A_CREDENTIAL = re.compile(r"(token|key-data|password|secret|secret_access_key)$", re.IGNORECASE)
+_SHORTEST_CREDENTIAL = 8
 
 
 def usual_files() -> list[Path]:
@@ -21,8 +25,17 @@ def usual_files() -> list[Path]:
 
 
 def credentials_in(kubeconfig: str) -> set[str]:
-    """Returns the tokens, keys and passwords in a kubeconfig's text, which may be YAML or JSON."""
-    return set(re.findall(r"""(?:token|client-key-data|password|secret)["']?:\s*["']?([^\s"',}]{8,})""", kubeconfig))
+    """Returns the tokens, keys and passwords in a kubeconfig's text, including those that it gives to a plugin."""
+    found: list[tuple[object, object]] = []
+    with suppress(yaml.YAMLError, AttributeError, KeyError, TypeError):  # `Kubeconfigs` reports a malformed one
+        for user in (each["user"] for each in yaml.safe_load(kubeconfig)["users"]):
+            found += [*user.items(), *(user.get("auth-provider") or {}).get("config", {}).items()]
+            plugin = user.get("exec") or {}
+            found += [(each["name"], each["value"]) for each in plugin.get("env") or ()]
+            words = [word for each in plugin.get("args") or () for word in str(each).split("=", 1)]
+            found += [(flag, value) for flag, value in pairwise(words) if flag.startswith("--")]
+    named = (str(value) for name, value in found if _NAME_OF_A_CREDENTIAL.search(str(name)))
+    return {each for each in named if len(each) >= _SHORTEST_CREDENTIAL}
 
 
 class Kubeconfigs:

@@ -91,11 +91,16 @@ class Namespaces:
         if not (is_blocked or _is_overdue(namespace, _TIME_FOR_A_NAMESPACE)):
             return False
         with asking(f"for the pods in {name}"):
-            return not any(map(may_be_running, retry_api(self._api.items)(f"/api/v1/namespaces/{name}/pods")))
+            return not any(map(_may_be_running, retry_api(self._api.items)(f"/api/v1/namespaces/{name}/pods")))
 
     def delete(self, name: str) -> None:
+        if self.begin_delete(name):
+            wait_until_gone(f"The namespace {name}", lambda: not self.exists(name))
+
+    def begin_delete(self, name: str) -> bool:
+        """Asks the cluster to delete a namespace, and returns whether there was one."""
         if (namespace := self._get(name)) is None:
-            return
+            return False
         if RUN_LABEL not in namespace["metadata"].get("labels", {}):
             raise LeakError(
                 f"The namespace {name} lacks the label {RUN_LABEL}, so it is left alone. Delete it if it is yours."
@@ -103,7 +108,7 @@ class Namespaces:
         if "deletionTimestamp" not in namespace["metadata"]:
             with asking(f"to delete the namespace {name}"):
                 retry_api(self._api.unless_missing)("DELETE", f"/api/v1/namespaces/{name}")
-        wait_until_gone(f"The namespace {name}", lambda: not self.exists(name))
+        return True
 
     def version(self) -> tuple[int, int]:
         with asking("for its version"):
@@ -148,7 +153,12 @@ def _is_overdue(deleted: Mapping[str, Any], by: timedelta) -> bool:
     return bool(due and now() > datetime.fromisoformat(due) + by)
 
 
-def may_be_running(pod: Mapping[str, Any]) -> bool:
+def is_stuck(pod: Mapping[str, Any]) -> bool:
+    """Returns whether a deleted pod runs nothing, but stays because its node is dead or a finalizer holds it."""
+    return _is_overdue(pod, _TIME_FOR_A_POD) and not _may_be_running(pod)
+
+
+def _may_be_running(pod: Mapping[str, Any]) -> bool:
     """
     Returns whether a pod may still be running.
 

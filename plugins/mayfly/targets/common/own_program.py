@@ -69,6 +69,12 @@ class ReplaceableProgram(Program):
         """Returns the stack's Pulumi config."""
         return {}
 
+    def before_the_destroy(self) -> None:
+        """Begins to delete what the run has added to the cluster. It never raises."""
+
+    def after_the_destroy(self) -> None:
+        """Deletes what the run has added to a cluster that outlives the stack. Raises LeakError if that fails."""
+
     @abstractmethod
     def is_found_by_name(self, resource_type: str, inputs: Mapping[str, Any]) -> bool:
         """Returns whether `Target.exists` and `Target.delete` cover a resource, even if Pulumi has no record of it."""

@@ -6,7 +6,7 @@ from typing import Any
 from mayfly.gang.kubernetes.api import KubernetesApi, retry_api
 from mayfly.gang.kubernetes.options import TENANT_LABEL, KubernetesObject
 from mayfly.targets.common.helpers import wait_until_gone
-from mayfly.targets.common.namespaces import RIGHTS_OF_A_GANG, asking, may_be_running
+from mayfly.targets.common.namespaces import RIGHTS_OF_A_GANG, asking, is_stuck
 
 _RBAC = "rbac.authorization.k8s.io"
 # Every kind that a gang creates, by its API group. Jobs are deleted first, or they would replace their pods.
@@ -61,5 +61,5 @@ class SharedNamespace:
             with asking(f"for the {kind} in the namespace {self._name}"):
                 items = retry_api(self._api.items)(path, labelSelector=selector)
             for each in items:
-                if kind != "pods" or "deletionTimestamp" not in each["metadata"] or may_be_running(each):
+                if kind != "pods" or not is_stuck(each):
                     yield f"{path}/{each['metadata']['name']}", each

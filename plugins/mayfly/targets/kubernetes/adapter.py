@@ -31,7 +31,6 @@ from mayfly.targets.common.pools import OLDEST_KUBERNETES
 
 if TYPE_CHECKING:
     from mayfly.targets.common.namespaces import Namespaces
-    from mayfly.targets.common.shared_namespace import SharedNamespace
 
 KUBECONFIG_VARIABLE = "MAYFLY_KUBECONFIG"  # passes it to the Pulumi plugin, and keeps it out of the state
 _ERROR_PATTERNS = (
@@ -199,10 +198,10 @@ class KubernetesTarget(PodTarget):
         return KubernetesAccess(cluster)
 
     def exists(self, cluster: Cluster) -> bool:
-        return _objects_of_runs(cluster).exists(cluster.name)
+        return KubernetesAccess(cluster).objects_of_runs().exists(cluster.name)
 
     def delete(self, cluster: Cluster) -> None:
-        _objects_of_runs(cluster).delete(cluster.name)
+        KubernetesAccess(cluster).objects_of_runs().delete(cluster.name)
 
     def inventory(self, provider_data: Mapping[str, str], installation: str) -> list[ListedCluster]:
         shared = {"namespace": provider_data["namespace"]} if "namespace" in provider_data else {}
@@ -211,7 +210,7 @@ class KubernetesTarget(PodTarget):
             placement = Placement(target=self.name, **shared)
             return Cluster(name=name, placement=placement, provider_data=dict(provider_data))
 
-        labels = _objects_of_runs(cluster("all")).labelled(f"{INSTALLATION_LABEL}={installation}")
+        labels = KubernetesAccess(cluster("all")).objects_of_runs().labelled(f"{INSTALLATION_LABEL}={installation}")
         return [ListedCluster(cluster(name), labels[name]) for name in labels]
 
 
@@ -219,14 +218,6 @@ def _namespaces(cluster: Cluster) -> "Namespaces":
     from mayfly.targets.common.namespaces import Namespaces
 
     return Namespaces(KubernetesAccess(cluster).kubeconfig)
-
-
-def _objects_of_runs(cluster: Cluster) -> "Namespaces | SharedNamespace":
-    """Returns the client that finds and deletes what a run has created."""
-    from mayfly.targets.common.shared_namespace import SharedNamespace
-
-    access = KubernetesAccess(cluster)
-    return SharedNamespace(access.kubeconfig, access.namespace()) if access.tenant() else _namespaces(cluster)
 
 
 def _options(placement: Placement) -> KubernetesOptions:

@@ -5,18 +5,27 @@ Mayfly cannot ask the program's cloud, so this target answers from the state. li
 its clusters, and decides when that counts as proof.
 """
 
-import logging
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
 from mayfly import connections
-from mayfly.cluster import INSTALLATION_LABEL, Cluster
-from mayfly.errors import BadInputError, MayflyError, NoPermissionError, ProvisionError, QuotaError, StockOutError
+from mayfly.cluster import Cluster
+from mayfly.errors import (
+    BadInputError,
+    LeakError,
+    MayflyError,
+    NoPermissionError,
+    ProvisionError,
+    QuotaError,
+    StockOutError,
+    UnreachableError,
+)
 from mayfly.gang.error_patterns import ErrorPattern, ScaleUpPolicy
 from mayfly.gang.kubernetes.options import PodOptions
 from mayfly.gang.spec import GangSpec
@@ -31,7 +40,9 @@ from mayfly.targets.common.kubeconfigs import Kubeconfigs
 from mayfly.targets.common.kubernetes import PodTarget
 from mayfly.targets.common.own_program import CheckScript, ProgramFileOrProject, ReplaceableProgram
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from mayfly.targets.common.namespaces import Namespaces
+    from mayfly.targets.common.shared_namespace import SharedNamespace
 
 _USUAL_OUTPUT = "kubeconfig"
 _SECONDS_FOR_A_FIRST_ANSWER = 300
@@ -136,6 +147,25 @@ class PulumiProgram(ReplaceableProgram):
         PulumiAccess(self.cluster).kubeconfig()  # so that an unusable one is reported as that
         return {}
 
+    def before_the_destroy(self) -> None:
+        # So that the script stops, and the disks of its volume claims are released while there is a cluster to do that.
+        with suppress(MayflyError):
+            if objects := _objects_of_runs(self.cluster):
+                objects.begin_delete(self.cluster.name)
+
+    def after_the_destroy(self) -> None:
+        if not (objects := _objects_of_runs(self.cluster)):
+            return
+        try:
+            is_left = objects.exists(self.cluster.name)
+        except UnreachableError:  # the program has deleted the cluster, or its own login to it
+            return
+        try:
+            if is_left:
+                objects.delete(self.cluster.name)
+        except UnreachableError as error:
+            raise LeakError(f"The cluster outlives the stack, and still has the run's pods. {error}") from None
+
 
 class PulumiAccess(ForeignClusterAccess):
     """Decrypts the kubeconfig that the program exported."""
@@ -160,7 +190,11 @@ class PulumiAccess(ForeignClusterAccess):
         return kubeconfig_for(cluster, server, user)
 
     def pod_options(self, spec: GangSpec) -> PodOptions:
-        namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace()}}
+        namespace = {
+            "apiVersion": "v1",
+            "kind": "Namespace",
+            "metadata": {"name": self.namespace(), "labels": dict(spec.labels)},
+        }
         return replace(super().pod_options(spec), cluster_objects=[] if self.tenant() else [namespace])
 
     def scale_up_policy(self, job: Job) -> ScaleUpPolicy:
@@ -198,22 +232,23 @@ class PulumiTarget(PodTarget):
         return OwnStack.find(cluster.name) is not None
 
     def delete(self, cluster: Cluster) -> None:
-        """Begins to delete the gang's objects, in case the program has only added to a cluster that outlives it."""
-        from mayfly.gang.kubernetes.api import KubernetesApi
-        from mayfly.targets.common.shared_namespace import SharedNamespace
-
-        access = PulumiAccess(cluster)
-        try:
-            if tenant := access.tenant():
-                SharedNamespace(access.kubeconfig, access.namespace()).begin_delete(tenant)
-            else:
-                KubernetesApi(access.kubeconfig).unless_missing("DELETE", f"/api/v1/namespaces/{access.namespace()}")
-        except MayflyError as error:
-            log.debug("The pods of %s are left to Pulumi's destroy: %s", cluster.name, error)
+        raise LeakError(f"Only Pulumi can delete {cluster.name}.")
 
     def inventory(self, provider_data: Mapping[str, str], installation: str) -> list[ListedCluster]:
-        ours = (each for each in OwnStack.all() if each.labels.get(INSTALLATION_LABEL) == installation)
-        return [ListedCluster(each.cluster, each.labels) for each in ours if each.cluster.placement.target == self.name]
+        """Returns nothing, since the reaper itself lists the stacks of all users' programs."""
+        return []
+
+
+def _objects_of_runs(cluster: Cluster) -> "Namespaces | SharedNamespace | None":
+    """Returns the client that finds and deletes the gang's objects, or None if the cluster does not answer."""
+    from mayfly.gang.kubernetes.api import KubernetesApi
+
+    access = PulumiAccess(cluster)
+    try:
+        KubernetesApi(access.kubeconfig).request("GET", "/version")
+    except MayflyError:
+        return None
+    return access.objects_of_runs()
 
 
 def _variables_of(provider_data: Mapping[str, str]) -> dict[str, str]:

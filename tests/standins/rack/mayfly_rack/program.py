@@ -18,5 +18,9 @@ class Slices(dynamic.ResourceProvider):
         api.call(json.loads(os.environ["RACK"]), "DELETE", f"/{name}")
 
 
+class Slice(dynamic.Resource):
+    pass
+
+
 def program(*, name, labels):
-    dynamic.Resource(Slices(), name, {"name": name, "labels": labels})
+    Slice(Slices(), name, {"name": name, "labels": labels})
