@@ -297,7 +297,10 @@ class OwnProgramStage(CloudStage):
 
     def gates(self):
         with suppress(FileNotFoundError):
-            return [path.with_name("gate") for path in self.world.google.folder.glob(f"*/node*/{WORKDIR}/waiting-*")]
+            return [
+                path.with_name("gate")
+                for path in self.world.google.folder.glob(f"*/stand-in/cluster/node*/{WORKDIR}/waiting-*")
+            ]
         return []
 
     def held(self, case):
