@@ -4,10 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import pytest
 
+from mayfly.lease import Lease
 from mayfly.lifecycle.record import RunRecord
+from mayfly.lifecycle.run.start import new_lease
+from mayfly.names import RunKey
 from mayfly.state.leases import LeaseStore
 from tests.support import CHECKOUT, make_lease, releases, stored_fields
 
@@ -50,6 +54,27 @@ def test_the_released_reaper_ends_a_lease_of_todays(release, mayfly):
 
     assert LeaseStore().get(lease.run).closed
     assert LeaseStore().get(lease.run).job == lease.job
+
+
+def test_the_released_reaper_ends_a_groups_run_and_loses_neither_its_group_nor_its_date(release, mayfly):
+    key, due = RunKey("weekly", "one", "train", 2), datetime(2026, 1, 2, tzinfo=UTC)
+    job = make_lease(schedule={"assets": ["s3://lake/raw"]}).job
+    lease = new_lease(job, key.run_name(due), key, due=due)
+    LeaseStore().add(lease.model_copy(update={"taken_over": "interrupted.", "ending": True}))
+
+    assert "Ended: 1." in mayfly("reap", **release)
+
+    ended = LeaseStore().get(lease.run)
+    assert (ended.closed, ended.owner.key, ended.date, ended.job) == (True, key, due.date(), job)
+
+
+def test_the_released_reaper_does_not_call_a_run_in_the_users_namespace_gone(release, mayfly):
+    lease = Lease.parse((CHECKOUT / "tests/formats/lease-v7.json").read_bytes(), "the sample")
+    LeaseStore().add(lease := lease.model_copy(update={"closed": False}))
+
+    assert "from a newer Mayfly" in " ".join(mayfly("reap", code=1, **release).split())
+
+    assert LeaseStore().get(lease.run) == lease
 
 
 def test_a_shallow_clone_is_told_how_to_get_the_release(tmp_path, monkeypatch):
