@@ -34,6 +34,7 @@ from mayfly.planning.validation import load_job
 from mayfly.records import now
 from mayfly.standalone import instance, pauses
 from mayfly.standalone.session import Session, airflow_session
+from mayfly.state import programs
 from mayfly.state.leases import LeaseStore
 from mayfly.state.scan_scopes import Recheck
 from mayfly.targets.registry import target_of
@@ -234,7 +235,8 @@ class _Run:
             return True
         steps = ": the work is saved, and then the cluster is destroyed" if lease else ""
         say(f"Cancelling{steps}. {_LEAVING}", "yellow")
-        self._api.mark_failed(self._dag_id, self._id)
+        if not (lease and programs.is_being_created(lease.clusters)):
+            self._api.mark_failed(self._dag_id, self._id)
         return True
 
     def _lease(self) -> Lease | None:

@@ -51,6 +51,15 @@ class FrozenProgram(Record):
         return program
 
 
+def is_being_created(clusters: Iterable[Cluster]) -> bool:
+    """
+    Returns whether a user's own program is creating one of these clusters.
+
+    Its task notices a cancel by itself. Marking it as failed would kill it, and the create would need a confirmation.
+    """
+    return any(each.state == "creating" and PROGRAM_KEY in each.provider_data for each in clusters)
+
+
 def folder_of(cluster: Cluster) -> Path:
     """Returns the folder on this machine in which the cluster's program runs."""
     return settings.private_home() / "unpacked-programs" / cluster.name

@@ -19,6 +19,7 @@ from mayfly.lease import Lease
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.step.metrics import metrics_of
 from mayfly.names import RunKey
+from mayfly.state import programs
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import RunStorage, layout_of
 from mayfly.ui import dag_runs, stored
@@ -169,7 +170,8 @@ def _cancel(lease: Lease, why: str) -> str:
         return "Its DAG is paused or has ended, so the reaper's next sweep saves the work and destroys the cluster."
     if not LeaseStore().request_cancel(lease.run, why):
         return "Only the clean-up is left, and is under way."
-    dag_runs.mark_failed(lease.owner.key)
+    if not programs.is_being_created(lease.clusters):
+        dag_runs.mark_failed(lease.owner.key)
     return "Cancelling: the work is saved, and then the cluster is destroyed."
 
 

@@ -114,9 +114,10 @@ ON_PULUMI = Table(
         "SIGKILL of the Pulumi CLI": [confirmed(FAILED), None, None, SUCCEEDED],
         "SIGKILL of Pulumi's plugin": [confirmed(FAILED), None, None, SUCCEEDED],
         "SIGKILL of all of Airflow": [confirmed(FAILED), reaped(SUCCEEDED), None, reaped(SUCCEEDED)],
-        "The run is marked failed": [FAILED, FAILED, None, None],
+        "The run is cancelled on Mayfly's page": [FAILED, None, None, None],
+        "The run is marked failed": [confirmed(FAILED), FAILED, None, None],
         "The job file is deleted": [SUCCEEDED, None, None, None],
-        "The task is cleared": [SUCCEEDED, SUCCEEDED, None, None],
+        "The task is cleared": [confirmed(FAILED), SUCCEEDED, None, None],
         "The cloud fails a create that it accepted": [FAILED, None, None, None],
     },
 )

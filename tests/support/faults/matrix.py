@@ -118,6 +118,11 @@ def kill_airflow(stage, case):
     case.stalled = True
 
 
+@fault("The run is cancelled on Mayfly's page")
+def cancel_on_the_page(stage, case):
+    assert stage.project.api.cancel(stage.leases(case)[-1]["run"]).startswith("Cancelling")
+
+
 @fault("The run is marked failed")
 def mark_failed(stage, case):
     stage.project.api.mark_failed(case.job, RUN_ID)

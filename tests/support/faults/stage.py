@@ -303,8 +303,15 @@ class OwnProgramStage(CloudStage):
             ]
         return []
 
+    @contextmanager
     def held(self, case):
-        return (CloudStage if case.task in ("provision", "destroy") else Stage).held(self, case)
+        with (CloudStage if case.task in ("provision", "destroy") else Stage).held(self, case):
+            pid = self.task(case)["pid"]
+            workers = [each for each in self.airflow() if each.pid == pid]
+            yield
+            # Airflow kills a task seconds after it is marked or cleared, and a real create takes far longer than that.
+            if case.task == "provision" and self.airflow() and self.task(case)["state"] != "running":
+                wait_for(lambda: not any(map(processes.is_alive, workers)), "the task's death")
 
     def confirm(self, case):
         """Checks that the reaper keeps the run open and has alerted, and then does what the alert asks for."""

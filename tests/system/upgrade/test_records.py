@@ -70,11 +70,11 @@ def test_the_released_reaper_ends_a_groups_run_and_loses_neither_its_group_nor_i
 
 def test_the_released_reaper_does_not_call_a_run_in_the_users_namespace_gone(release, mayfly):
     lease = Lease.parse((CHECKOUT / "tests/formats/lease-v7.json").read_bytes(), "the sample")
-    LeaseStore().add(lease := lease.model_copy(update={"closed": False}))
+    LeaseStore().add(lease)
 
     assert "from a newer Mayfly" in " ".join(mayfly("reap", code=1, **release).split())
 
-    assert LeaseStore().get(lease.run) == lease
+    assert LeaseStore().get(lease.run).to_json() == lease.to_json()
 
 
 def test_a_shallow_clone_is_told_how_to_get_the_release(tmp_path, monkeypatch):
