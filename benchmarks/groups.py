@@ -11,10 +11,11 @@ from benchmarks.parsing import write_jobs
 
 GROUPS, TASKS_IN_A_GROUP, ROUNDS = 10, 8, 7
 _TIMED = """
-import time
+import gc, time
 import airflow.dag_processing.processor  # of which each parse is a fork
 import airflow.providers.cncf.kubernetes.operators.pod, airflow.providers.standard.operators.empty
 from airflow.sdk import DAG
+gc.freeze()  # as that processor does
 start = time.perf_counter()
 {imports}
 with DAG("weekly") as dag:

@@ -188,6 +188,19 @@ def test_parsing_imports_neither_pulumi_nor_a_cloud_sdk():
     assert "heavy: []" in parse.stdout, parse.stderr
 
 
+def test_parsing_a_task_group_imports_none_of_its_tasks_work():
+    script = (
+        "import runpy, sys\n"
+        "assert 'digits.train' in runpy.run_path('dags/mayfly_pipeline.py')['dag'].task_ids\n"
+        "work = ('targets', 'planning', 'agent', 'lifecycle.run.', 'lifecycle.step', 'lifecycle.cluster')\n"
+        "print('work:', [name for name in sys.modules if name.startswith(tuple('mayfly.' + each for each in work))])"
+    )
+
+    parse = subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, capture_output=True, text=True)
+
+    assert "work: []" in parse.stdout, parse.stderr
+
+
 def test_the_operators_example_in_the_docs_is_a_valid_dag():
     [example] = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/reference/operators.md").read_text(), re.S)
     names = {}

@@ -16,6 +16,7 @@ from mayfly.job import Job
 from mayfly.job.schedule import AssetSchedule
 from mayfly.planning.discovery import JobIndex, is_served_from
 from mayfly.state.leases import LeaseStore
+from mayfly.targets.registry import target_of
 
 __all__ = ["job_dags", "raise_for_bad_job_files"]
 
@@ -90,7 +91,8 @@ def _build(dag_id: str, path: Path | None, job: Job | None) -> DAG:
     """Returns the DAG of six tasks. If the job's file is broken or gone, it keeps them so that live runs can end."""
     dag = DAG(dag_id, auto_register=False, catchup=False, tags={"mayfly"}, **_settings(job))
     group = RunTaskGroup(group_id="run", prefix_group_id=False, dag=dag, parent_group=dag.task_group)
-    group.add_the_tasks(OwnFile(path), job, Asset(names.asset_uri(dag_id)))
+    has_a_console = any(target_of(each).traits.has_a_console for each in (job.placements if job else ()))
+    group.add_the_tasks(OwnFile(path), Asset(names.asset_uri(dag_id)), has_a_console=has_a_console)
     dag.params.update(params_of(job) if job else {})
     return dag
 

@@ -13,8 +13,8 @@ from mayfly import watchdog
 from mayfly.errors import BadInputError
 from mayfly.job import Job, JobFile
 from mayfly.job.alerts import Alerts
+from mayfly.job.file import job_file_named
 from mayfly.job.inline import InlineJob, JobText
-from mayfly.planning.discovery import job_file_named
 
 _JOBS = Path("include", "jobs")
 _SECONDS_OF_A_HANG = 2

@@ -23,11 +23,8 @@ from mayfly.airflow.operators.provision import ProvisionOperator
 from mayfly.airflow.operators.train import TrainOperator
 from mayfly.airflow.operators.verdict import VerdictOperator
 from mayfly.airflow.task_context import record_state_failure
-from mayfly.errors import MachineError
-from mayfly.job import Job
 from mayfly.job.inline import InlineJob
 from mayfly.lifecycle.phases import RETRIES
-from mayfly.targets.registry import target_of
 
 __all__ = ["MayflyTaskGroup"]
 
@@ -50,8 +47,8 @@ _FOR_THE_FIRST_TASK = {"trigger_rule", "depends_on_past", "ignore_first_depends_
 class RunTaskGroup(TaskGroup):
     """The six tasks of a run. A job's own DAG consists of this group alone."""
 
-    def add_the_tasks(self, source: JobSource, job: Job | None, asset: Asset, overrides: Any = None) -> None:
-        """Adds the tasks. `job` is None if it cannot be read, and they must then still be able to end a live run."""
+    def add_the_tasks(self, source: JobSource, asset: Asset, overrides: Any = None, *, has_a_console: bool) -> None:
+        """Adds the tasks. They do not depend on the job, so they can end a live run whose file is broken or gone."""
         with self._hiding_the_defaults() as defaults:
             every = {key: defaults[key] for key in _FOR_EVERY_TASK & defaults.keys()}
             theirs = every.get("on_failure_callback") or []
@@ -66,7 +63,7 @@ class RunTaskGroup(TaskGroup):
             lease = LeaseOperator(source=source, overrides=overrides, **task("lease", first))
             provision = ProvisionOperator(train_task_id=self._id_of("train"), **task("provision", work))
             deferrable = conf.getboolean("mayfly", "deferrable", fallback=True)
-            train = TrainOperator(deferrable=deferrable, has_a_console=_has_a_console(job), **task("train", work))
+            train = TrainOperator(deferrable=deferrable, has_a_console=has_a_console, **task("train", work))
             collect = CollectOperator(**task("collect", every))
             destroy = DestroyOperator(**task("destroy", every))
             verdict = VerdictOperator(source=source, asset=asset, **task("verdict", every))
@@ -134,9 +131,9 @@ class MayflyTaskGroup(RunTaskGroup):
         usual_name = re.sub(r"^\W+|\.(?=\.)", "", f"{self.dag.dag_id}.{self.group_id}")[:100]
         source = GroupArgument(job, Path(self.dag.fileloc).absolute(), usual_name)
         outline = source.outline()
-        self.add_the_tasks(
-            source, outline, Asset(names.asset_uri(outline.name if outline else source.likely_name)), overrides
-        )
+        asset = Asset(names.asset_uri(outline.name if outline else source.likely_name))
+        # The overrides may choose any target, and Airflow hides a link that has no address.
+        self.add_the_tasks(source, asset, overrides, has_a_console=True)
 
     @property
     def output(self) -> XComArg:
@@ -152,10 +149,3 @@ class MayflyTaskGroup(RunTaskGroup):
         watcher = EmptyOperator(task_id="watcher", owner=output.owner, **here).as_teardown(on_failure_fail_dagrun=True)
         watcher.trigger_rule = TriggerRule.ALL_SUCCESS
         verdict >> watcher
-
-
-def _has_a_console(job: Job | None) -> bool:
-    try:
-        return any(target_of(each).traits.has_a_console for each in (job.placements if job else ()))
-    except MachineError:  # the first task reports an unknown target
-        return False

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -203,3 +204,18 @@ def _without_nulls(value: Any) -> Any:
             for key, item in kept.items()
         }
     return value
+
+
+def job_file_named(name: str, folder: Path) -> Path:
+    """Returns the file of the job with this name, or else the file of that name. Raises BadInputError."""
+    by_name: dict[str, Path] = {}
+    paths = sorted(job_files_in(folder), key=lambda path: path.stem != name)
+    for path in paths:
+        with suppress(BadInputError):
+            by_name.setdefault(JobFile(path).name, path)
+        if name in by_name:
+            return by_name[name]
+    if paths and paths[0].stem == name:
+        return paths[0]
+    hint = f"Did you mean `{meant}`?" if (meant := nearest(name, by_name)) else f"Jobs: {', '.join(by_name) or 'none'}."
+    raise BadInputError(f"There is no job `{name}` in {folder}. {hint}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mayfly import names, settings, watchdog
 from mayfly.errors import BadInputError, NoAnswerError
-from mayfly.job import Job, JobFile, job_files_in, nearest
+from mayfly.job import Job, JobFile, job_files_in
 from mayfly.job.model import is_valid_name
 from mayfly.planning.validation import load_job
 from mayfly.util import files
@@ -77,21 +77,6 @@ class JobIndex:
             with suppress(OSError):
                 settings.private_home()
                 files.write_atomically(_holders_file(), json.dumps(holders))
-
-
-def job_file_named(name: str, folder: Path) -> Path:
-    """Returns the file of the job with this name, or else the file of that name. Raises BadInputError."""
-    by_name: dict[str, Path] = {}
-    paths = sorted(job_files_in(folder), key=lambda path: path.stem != name)
-    for path in paths:
-        with suppress(BadInputError):
-            by_name.setdefault(JobFile(path).name, path)
-        if name in by_name:
-            return by_name[name]
-    if paths and paths[0].stem == name:
-        return paths[0]
-    hint = f"Did you mean `{meant}`?" if (meant := nearest(name, by_name)) else f"Jobs: {', '.join(by_name) or 'none'}."
-    raise BadInputError(f"There is no job `{name}` in {folder}. {hint}")
 
 
 def dag_id_for(path: Path, name: str, folder: Path) -> str:

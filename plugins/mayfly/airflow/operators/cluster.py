@@ -10,11 +10,7 @@ if TYPE_CHECKING:
 
 
 class ClusterOperator(EngineOperator):
-    """
-    An operator whose Pulumi engine uses Mayfly's own state.
-
-    Pulumi is imported inside the methods, since parsing a DAG must not import it.
-    """
+    """An operator whose Pulumi engine uses Mayfly's own state."""
 
     operator_extra_links = (RunLink(),)
 

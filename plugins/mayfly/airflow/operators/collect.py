@@ -18,7 +18,6 @@ from mayfly.airflow.task_context import (
 )
 from mayfly.errors import UnreachableError
 from mayfly.lifecycle import phases
-from mayfly.lifecycle.step.collect import collect_once_there_is_room
 
 
 class CollectOperator(StoppableOperator):
@@ -27,6 +26,8 @@ class CollectOperator(StoppableOperator):
     operator_extra_links = (RunLink(),)
 
     def operate(self, context: Context) -> None:
+        from mayfly.lifecycle.step.collect import collect_once_there_is_room
+
         with (
             cleaning_up(context, after="train") as run,
             no_retry_on_known_errors(UnreachableError),

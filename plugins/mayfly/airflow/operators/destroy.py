@@ -20,8 +20,6 @@ from mayfly.airflow.task_context import (
 from mayfly.causes import describe
 from mayfly.errors import MayflyError, StoppedError, UnconfirmedError
 from mayfly.lifecycle import phases
-from mayfly.lifecycle.run import keep
-from mayfly.lifecycle.step.collect import collect_if_skipped
 
 
 class DestroyOperator(ClusterOperator):
@@ -29,6 +27,8 @@ class DestroyOperator(ClusterOperator):
 
     def operate(self, context: Context) -> None:
         from mayfly.lifecycle.cluster.destroy import destroy
+        from mayfly.lifecycle.run import keep
+        from mayfly.lifecycle.step.collect import collect_if_skipped
 
         try:
             with cleaning_up(context, after="collect") as run:

@@ -18,7 +18,6 @@ from mayfly import alerts, names
 from mayfly.airflow.job_source import JobSource
 from mayfly.airflow.links import airflow_url
 from mayfly.airflow.operators.cluster import ClusterOperator
-from mayfly.airflow.params import request_from, request_of
 from mayfly.airflow.task_context import (
     current_and_next_run,
     no_retry_on_known_errors,
@@ -30,14 +29,10 @@ from mayfly.airflow.task_context import (
 from mayfly.causes import Cause
 from mayfly.errors import BadInputError, MayflyError, Reason
 from mayfly.job import Job
-from mayfly.job.diagnostics.warnings import job_warnings
 from mayfly.job.inline import JobText
 from mayfly.job.model import is_valid_name
 from mayfly.lease import Origin
 from mayfly.lifecycle.request import RunRequest
-from mayfly.lifecycle.run import resume, start
-from mayfly.planning import expiring_keys
-from mayfly.planning.validation import check_secrets, load_job
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore
 from mayfly.util.durations import duration_text
@@ -65,6 +60,11 @@ class LeaseOperator(ClusterOperator):
         self.source, self.overrides = source, overrides
 
     def operate(self, context: Context) -> str:
+        from mayfly.job.diagnostics.warnings import job_warnings
+        from mayfly.lifecycle.run import resume, start
+        from mayfly.planning import expiring_keys
+        from mayfly.planning.validation import check_secrets
+
         with with_connections(context), no_retry_on_known_errors(), _publishing_refusal(context):
             earlier, run = current_and_next_run(context)
             if earlier and not earlier.closed:
@@ -109,6 +109,9 @@ class LeaseOperator(ClusterOperator):
 
     def _request(self, source: Path | JobText, context: Context) -> RunRequest:
         """Returns the run's request: the request file of `mayfly run`, overridden by the conf or by the group."""
+        from mayfly.airflow.params import request_from, request_of
+        from mayfly.planning.validation import load_job
+
         from_cli, dag_run = request_file(context).request(), context["dag_run"]
         if not run_key(context).group:
             requested = request_from(dag_run.conf or {}, load_job(source, from_cli.overrides, from_cli.target))
@@ -134,6 +137,8 @@ class LeaseOperator(ClusterOperator):
 
     def _within_the_dags_timeout(self, source: Path | JobText, requested: RunRequest, context: Context) -> Job:
         """Returns the job, with a `max_duration` that ends before the DAG run times out and skips the clean-up."""
+        from mayfly.planning.validation import load_job
+
         job, timeout = load_job(source, requested.overrides, requested.target), self.dag.dagrun_timeout
         if timeout is None:
             return job

@@ -34,7 +34,7 @@ class ProvisionOperator(StoppableOperator):
         self.train_task_id = train_task_id
 
     def operate(self, context: Context) -> None:
-        from mayfly.lifecycle.cluster.provision import provision  # parsing a DAG must not import Pulumi
+        from mayfly.lifecycle.cluster.provision import provision
 
         train = cast(TrainOperator, self.dag.get_task(self.train_task_id))
         train.render_template_fields(context)

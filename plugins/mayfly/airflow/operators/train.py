@@ -5,9 +5,11 @@ The operator is a KubernetesPodOperator, which builds every rank's pod. The work
 `mayfly.lifecycle.step.reconcile`.
 """
 
+from __future__ import annotations
+
 import logging
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
@@ -18,19 +20,19 @@ from kubernetes.client import ApiClient
 
 from mayfly.airflow.links import ConsoleLink, RunLink
 from mayfly.airflow.task_context import alert_on_refused_login, resolve_secrets, with_connections, working_on_the_run
-from mayfly.airflow.trigger import GangTrigger, result_in
 from mayfly.causes import describe
 from mayfly.errors import MayflyError, StateError
-from mayfly.gang.base import Gang
-from mayfly.gang.kubernetes.options import KubernetesObject
-from mayfly.gang.watch import AttemptResult
 from mayfly.job.pod_config import TRAIN_CONTAINER
 from mayfly.lifecycle import phases
 from mayfly.lifecycle.runtime import Runtime
-from mayfly.lifecycle.step.reconcile import Failed, Waiting, poll, reconcile
 from mayfly.state import heartbeats, session
 from mayfly.state.leases import LeaseStore
 from mayfly.util import files
+
+if TYPE_CHECKING:
+    from mayfly.gang.base import Gang
+    from mayfly.gang.kubernetes.options import KubernetesObject
+    from mayfly.gang.watch import AttemptResult
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ class TrainOperator(KubernetesPodOperator):
     """
     Runs `reconcile`, and defers to the triggerer while a gang trains. A restart uses up none of the task's retries.
 
-    :param has_a_console: Whether one of the job's targets has a page for its gangs, which the task then links to.
+    :param has_a_console: Whether the run's target may have a page for its gangs, which the task then links to.
     """
 
     def __init__(self, *, has_a_console: bool = False, **kwargs: Any) -> None:
@@ -90,6 +92,8 @@ class TrainOperator(KubernetesPodOperator):
             self._reconcile(run, context)
 
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
+        from mayfly.airflow.trigger import result_in
+
         run, self.page = event["run"], event.get("page")
         files.ensure_a_temporary_folder()
         try:
@@ -107,6 +111,8 @@ class TrainOperator(KubernetesPodOperator):
     def _reconcile(
         self, run: str, context: Context, result: AttemptResult | None = None, trigger_failure: str | None = None
     ) -> None:
+        from mayfly.lifecycle.step.reconcile import Failed, Waiting, reconcile
+
         self._runtime = runtime = Runtime(
             build_pod=partial(self.build_pod, context), secrets=partial(resolve_secrets, context=context)
         )
@@ -123,6 +129,8 @@ class TrainOperator(KubernetesPodOperator):
 
     def _follow(self, trigger_failure: str | None, gang: Gang[Any], runtime: Runtime) -> AttemptResult | None:
         """Watches the gang on this worker and returns the attempt's result. Returns None to defer to the triggerer."""
+        from mayfly.lifecycle.step.reconcile import poll
+
         self.page = gang.page
         if self.deferrable and not trigger_failure:
             return None
@@ -146,6 +154,8 @@ class TrainOperator(KubernetesPodOperator):
             self._defer(run)
 
     def _defer(self, run: str) -> None:
+        from mayfly.airflow.trigger import GangTrigger
+
         if self._runtime:
             self._runtime.raise_if_stopped()
         self.defer(trigger=GangTrigger(run), method_name="trigger_reentry")

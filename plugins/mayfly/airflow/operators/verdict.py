@@ -25,8 +25,6 @@ from mayfly.causes import describe
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
 from mayfly.lifecycle.phases import PHASES
-from mayfly.lifecycle.record import RunRecord
-from mayfly.lifecycle.run import verdict
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import layout_of
 
@@ -50,6 +48,9 @@ class VerdictOperator(StoppableOperator):
         self.source, self.asset = source, asset
 
     def operate(self, context: Context) -> str:
+        from mayfly.lifecycle.record import RunRecord
+        from mayfly.lifecycle.run import verdict
+
         ti, key = context["ti"], run_key(context)
         states = _task_states(ti, key)
         with with_connections(context):
@@ -109,6 +110,8 @@ def _task_states(ti: Any, key: names.RunKey) -> dict[str, str | None]:
 
 def result_of(lease: Lease) -> dict[str, Any]:
     """Returns the `extra` of the Asset's event, and a group's output. Its keys are public: see docs/guides/gate.md."""
+    from mayfly.lifecycle.record import RunRecord
+
     record = RunRecord.of(lease).model_dump(mode="json")
     fields = {key: record[key] for key in ("job", "run", "ended", "metrics", "estimated_cost_usd")}
     return {"uri": layout_of(lease).tree("artifacts"), **fields}
