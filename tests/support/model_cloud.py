@@ -161,7 +161,8 @@ def _wait_for_a_node(kind, is_sold_out):
 def _pod(gang):
     phase = {"pending": "Pending", "training": "Running", "succeeded": "Succeeded"}.get(gang.state, "Failed")
     running = [{"name": SIDECAR_CONTAINER, "state": {"running": {}}}] * (phase == "Running")
-    return {"metadata": {"name": "rank-0"}, "spec": {}, "status": {"phase": phase, "containerStatuses": running}}
+    metadata = {"name": "rank-0", "labels": {GANG_LABEL: "gang"}}
+    return {"metadata": metadata, "spec": {}, "status": {"phase": phase, "containerStatuses": running}}
 
 
 def _status_store(gang):
