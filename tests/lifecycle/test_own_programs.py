@@ -316,7 +316,7 @@ def test_another_machines_reaper_destroys_all_that_a_changed_program_created(
         run.provision()
         assert (resources_in(cloud), provider.inventory() != lasting) == (["extra"], True)
 
-        assert "Ended: 1" in mayfly("reap", MAYFLY_HOME=str(tmp_path / "elsewhere"))
+        wait_for(lambda: "Ended: 1" in mayfly("reap", MAYFLY_HOME=str(tmp_path / "elsewhere")), "the run's silence")
 
         assert (resources_in(cloud), provider.inventory(), OwnStack.all(pytest.fail)) == ([], lasting, [])
 
