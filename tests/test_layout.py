@@ -107,7 +107,7 @@ def test_only_the_lease_and_its_parts_assign_to_their_fields():
     for path in PACKAGE.rglob("*.py"):
         here = path.relative_to(PACKAGE).as_posix()
         sees_one = any(name.startswith(("mayfly.lease.", "mayfly.state.leases.")) for name in imports_of(path))
-        if sees_one and here != "lease.py":
+        if sees_one and here not in {"lease.py", "step_lease.py"}:
             stores = (each for each in ast.walk(tree_of(path)) if isinstance(getattr(each, "ctx", None), ast.Store))
             places = [ast.unparse(each) for each in stores if isinstance(each, ast.Attribute | ast.Subscript)]
             places = [re.sub(r"^(self|request|latest)\.", "", each) for each in places]  # these are other objects

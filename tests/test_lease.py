@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from mayfly import names
 from mayfly.alerts.outbox import Posting
 from mayfly.errors import RecordError
+from mayfly.gang.kubernetes.options import PodOptions
 from mayfly.gang.kubernetes.pods import gang_name
 from mayfly.lease import Lease
 from mayfly.lifecycle.pending_writes import PendingWrites
@@ -107,7 +108,11 @@ def test_the_names_by_which_a_later_release_finds_a_live_runs_things_never_chang
     run = names.run_name("Nightly fine-tune", "scheduled__2026-01-02", datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC))
     spec = replace(spec_of(make_lease()), run=run, attempt=2)
 
-    assert (run, names.cluster_name("0123456789ab", "Nightly fine-tune", run, 1), gang_name(spec)) == (
+    assert (
+        run,
+        names.cluster_name("0123456789ab", "Nightly fine-tune", run, 1),
+        gang_name(spec, PodOptions("default", "image")),
+    ) == (
         "nightly-fine-tune-20260102-030405-79eb2f",
         "mayfly-nightly-fine-tune-72301409c823",
         "gang-ce6b5648-a2",

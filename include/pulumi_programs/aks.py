@@ -73,6 +73,7 @@ def program(
     cluster_identity: str | None,
     tier: str,
     network: Network,
+    frees_idle_nodes: bool = False,
 ) -> None:
     group = resources.ResourceGroup(
         name, resources.ResourceGroupArgs(resource_group_name=name, location=region, tags=tags)
@@ -109,7 +110,9 @@ def program(
         support_plan="AKSLongTermSupport" if tier == "Premium" else None,
         # By default a dead node holds its place in the pool for 20 minutes, which blocks its replacement.
         auto_scaler_profile=containerservice.ManagedClusterPropertiesAutoScalerProfileArgs(
-            scale_down_unready_time="2m", scale_down_delay_after_add="5m"
+            scale_down_unready_time="2m",
+            scale_down_delay_after_add="1m" if frees_idle_nodes else "5m",
+            scale_down_unneeded_time="1m" if frees_idle_nodes else None,  # the default is ten minutes
         ),
         api_server_access_profile=_access(network),
         linux_profile=_login(ssh_public_key) if ssh_public_key else None,

@@ -64,6 +64,7 @@ def program(
     mounts_buckets: bool,
     system_pool: SystemPool,
     pools: list[Pool],
+    frees_idle_nodes: bool = False,
 ) -> None:
     def node_config(pool: SystemPool) -> container.ClusterNodePoolNodeConfigArgs:
         return container.ClusterNodePoolNodeConfigArgs(
@@ -97,6 +98,10 @@ def program(
             logging_config=container.ClusterLoggingConfigArgs(enable_components=["SYSTEM_COMPONENTS", "WORKLOADS"]),
             monitoring_config=container.ClusterMonitoringConfigArgs(enable_components=["SYSTEM_COMPONENTS"]),
             maintenance_policy=_no_upgrades(*no_upgrades),
+            # The usual profile lets the nodes of a step that has ended bill for ten more minutes.
+            cluster_autoscaling=container.ClusterClusterAutoscalingArgs(autoscaling_profile="OPTIMIZE_UTILIZATION")
+            if frees_idle_nodes
+            else None,
             node_pools=[system, *(_autoscaling(pool, node_config(pool), gpu_driver) for pool in pools)],
             **_networking(network),
         ),

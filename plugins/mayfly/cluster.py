@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from mayfly.catalog import Machine
 from mayfly.job import Placement
 from mayfly.records import STORED_UNDER_ALIASES, now
+from mayfly.step_nodes import NodeUse, StepNodes
 
 INSTALLATION_LABEL, RUN_LABEL, DEADLINE_LABEL = "mayfly-installation", "mayfly-run", "mayfly-deadline"
 
@@ -50,7 +51,7 @@ class Cluster(BaseModel):
     :param state: How far the cluster has got. Something may exist only while this is "creating" or "ready".
     :param since: When its create began.
     :param until: When it was confirmed gone.
-    :param usd_per_hour: Its price, or None if the catalog has none.
+    :param usd_per_hour: Its price, or None if the catalog has none. The nodes of named steps come on top.
     :param machines: The catalog's rows for it. They are copied, so that editing the catalog never affects a live run.
     :param provider_data: What its target looked up before the create, and must not look up differently later.
     :param limits: Its deadlines, which are fixed when its create begins.
@@ -58,6 +59,9 @@ class Cluster(BaseModel):
     :param is_retryable: Whether that failure may go away, as a lack of capacity does.
     :param choices: The choices for which it has a training pool. Empty if it has one only for its own placement.
     :param unclassified: The cloud's messages that match no error pattern.
+    :param steps: The nodes that each named step may ask for.
+    :param node_use: For how long each named step has had nodes.
+    :param pool: The training pool that is meant, in a copy from `for_step`. It is not stored.
     """
 
     model_config = STORED_UNDER_ALIASES
@@ -75,6 +79,54 @@ class Cluster(BaseModel):
     is_retryable: bool = Field(default=False, alias="may_pass")
     choices: list[Choice] = []
     unclassified: list[str] = []
+    steps: dict[str, StepNodes] = {}
+    node_use: dict[str, NodeUse] = {}
+    pool: int = Field(default=0, exclude=True)
+
+    def for_step(self, step: str) -> "Cluster":
+        """Returns a copy whose placement, machines and pool are those of a named step."""
+        own = self.steps[step]
+        return self.model_copy(update={"placement": own.placement, "machines": own.machines, "pool": own.pool})
+
+    @property
+    def training_pools(self) -> list[list[str]]:
+        """The names of the steps that each training pool serves. It is empty for a job without steps."""
+        count = len({each.pool for each in self.steps.values()})
+        return [[name for name, each in self.steps.items() if each.pool == pool] for pool in range(count)]
+
+    def price_during(self, step: str | None, gangs: int | None = None) -> float | None:
+        """Returns the price in USD per hour while a step has all its gangs, or at most `gangs` of them."""
+        if self.usd_per_hour is None or step is None:
+            return self.usd_per_hour
+        own = self.steps[step]
+        return round(self.usd_per_hour + own.usd_per_gang_hour * min(own.gangs, gangs or own.gangs), 4)
+
+    @property
+    def price_now(self) -> float | None:
+        """The price in USD per hour with the nodes that its steps have now."""
+        if self.usd_per_hour is None:
+            return None
+        nodes = sum(self.steps[name].usd_per_gang_hour * len(use.holders) for name, use in self.node_use.items())
+        return round(self.usd_per_hour + nodes, 4)
+
+    def hold_nodes(self, step: str, trial: int, at: datetime) -> None:
+        self.node_use.setdefault(step, NodeUse(since=at, until=at)).hold(trial, at)
+
+    def release_nodes(self, step: str, trial: int, at: datetime) -> float:
+        """Ends a gang's use of its nodes, and returns what that has cost."""
+        use = self.node_use.get(step)
+        return use.release(trial, min(at, self.until or at)) * self._price_for_a_gang(step) if use else 0.0
+
+    def holders(self, step: str) -> dict[int, datetime]:
+        """Returns since when each of a step's trials has had or awaited nodes here."""
+        return self.node_use[step].holders if step in self.node_use else {}
+
+    def cost_of_a_holder(self, step: str, trial: int) -> float:
+        since = self.holders(step).get(trial)
+        return self.hours(since) * self._price_for_a_gang(step) if since else 0.0
+
+    def _price_for_a_gang(self, step: str) -> float:
+        return (self.price_during(step) or 0) / self.steps[step].gangs
 
     @property
     def may_exist(self) -> bool:
@@ -115,10 +167,14 @@ class Cluster(BaseModel):
         """
         Returns the estimated cost in USD, or None without a price.
 
-        It counts all nodes as billing from the create to the end.
+        It counts all nodes as billing from the create to the end, but a named step's only while it has them.
         """
-        hours = self.hours(start, end)
-        return None if self.usd_per_hour is None and hours else hours * (self.usd_per_hour or 0)
+        if not (hours := self.hours(start, end)) or not self.since:
+            return 0.0
+        until = self.until or now()
+        span = (start or self.since, min(until, end or until))
+        nodes = sum(self.steps[name].usd_per_gang_hour * use.hours(*span) for name, use in self.node_use.items())
+        return None if self.usd_per_hour is None else hours * self.usd_per_hour + nodes
 
     def hours(self, start: datetime | None = None, end: datetime | None = None) -> float:
         """Returns how many hours the cluster has existed, counting only those between `start` and `end`."""

@@ -1,7 +1,7 @@
 """The lease: a run's record, written before anything is created. Every later task works from it alone."""
 
 import datetime as dt
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Literal, cast
 
@@ -14,14 +14,16 @@ from mayfly.errors import Reason, StoppedError
 from mayfly.job import Job, Placement, newer_keys
 from mayfly.job.units import Duration
 from mayfly.mount_source import MountSource
-from mayfly.names import RunKey
+from mayfly.names import RunKey, StepKey
 from mayfly.records import STORED_UNDER_ALIASES, Json, NewField, NewMapping, NewValue, Record, now
 from mayfly.step import Step
+from mayfly.step_state import StepState
 
 WORK_PHASES = ("lease", "provision", "train")
 # Prefixes a manifest's checksum. A Mayfly that cannot join pieces then sees a mismatch, and does not report success.
 _IN_PIECES = "in pieces: "
 _KEPT_FROM_OLDER_WRITERS = ("owner.group", "owner.map_index", "origin.date")
+_OF_NAMED_STEPS = ("steps", "lost_nodes", "clusters.*.steps", "clusters.*.node_use")
 NOTHING_MORE_IS_CREATED = "the run is ending, so nothing more is created. To run it again, clear the lease task."
 
 
@@ -116,6 +118,10 @@ class Lease(Record):
         NewField(path="job.accelerators.alternatives", default=[], version=6),
         NewField(path="job.order", default="listed", version=6),
         NewValue(path="job.keep_checkpoints", value="all", substitute=1000, version=6),
+        # An older reaper would save no step's work.
+        *(NewField(path=f"job.{key}", default=None, version=8) for key in ("matrix", "max_parallel", "best")),
+        NewField(path="job.steps", default=[], version=8),
+        *(NewField(path=path, default={}, version=8) for path in _OF_NAMED_STEPS),
     )
 
     version: int = 6  # each earlier one only lacked fields that have defaults
@@ -127,7 +133,9 @@ class Lease(Record):
     clusters: list[Cluster]
     storage_conn_id: str | None = None  # the job's own, or the usual one if that existed at the start
     origin: Origin = Origin()
-    step: Step = Step()  # stored as keys of the lease itself
+    step: Step = Step()  # stored as keys of the lease itself. With named steps it has only the run's results.
+    steps: dict[str, StepState] = {}
+    lost_nodes: dict[str, datetime] = {}  # what any named step has lost, with the time until which all avoid it
     failover: FailoverState | None = Field(default=None, alias="search")
     phases: dict[str, Phase] = {}
     workdir_sha256: str | None = None
@@ -148,7 +156,7 @@ class Lease(Record):
     @classmethod
     def _before_writing(cls, data: Json) -> None:
         data |= data.pop("step")
-        newer_keys.set_aside(data, cls.additions)
+        newer_keys.set_aside(data, (each for each in cls.additions if each.version == 6))
         newer_keys.set_aside_fields(data, _KEPT_FROM_OLDER_WRITERS)
         for cluster in data["clusters"]:
             newer_keys.set_aside_placement_keys(cluster)
@@ -165,6 +173,42 @@ class Lease(Record):
             data |= {"manifest_sha256": data["manifest_sha256"].removeprefix(_IN_PIECES), "awaits_a_join": True}
         if step := {key: data.pop(key) for key in Step.model_fields if key in data}:
             data["step"] = step
+
+    @property
+    def step_key(self) -> StepKey:
+        return StepKey(self.run)
+
+    @property
+    def key(self) -> str:
+        """The name under which `LeaseStore` and the locks know this lease."""
+        return str(self.step_key)
+
+    @property
+    def current_step(self) -> str | None:
+        """The first named step that has not succeeded, or else the last. None in a job without steps."""
+        unfinished = (name for name, state in self.steps.items() if state.outcome != "success")
+        return next(unfinished, next(reversed(self.steps), None))
+
+    @property
+    def latest_step(self) -> str:
+        """The last named step that has started, or else the first. The job must have steps."""
+        return next((name for name, state in reversed(self.steps.items()) if state.started), next(iter(self.steps)))
+
+    @property
+    def progress(self) -> str:
+        """A few words on the named step that runs now. It is empty if none does."""
+        if not (name := self.current_step) or not (state := self.steps[name]).started or state.outcome:
+            return ""
+        count = self.job.step_named(name).trial_count
+        return f"step {name}" + f", {state.trials_done} of {count} trials done" * bool(count)
+
+    @property
+    def running_keys(self) -> list[StepKey]:
+        """The keys of the named step or the trials that have their turn."""
+        if (name := self.current_step) is None:
+            return []
+        is_a_sweep = bool(self.job.step_named(name).matrix)
+        return [StepKey(self.run, name, trial if is_a_sweep else None) for trial in self.steps[name].running]
 
     def has_ended(self, phase: str) -> bool:
         return phase in self.phases and self.phases[phase].ended is not None
@@ -300,15 +344,49 @@ class Lease(Record):
     def record_inputs(self, inputs: dict[str, MountSource]) -> None:
         self.inputs = inputs
 
-    def record_failover(self, state: FailoverState) -> None:
+    def record_failover(self, state: FailoverState | None) -> None:
         self.failover = state
+
+    def join_the_queue(self, key: StepKey, at: datetime) -> None:
+        """Records that the task of a named step or a trial has started, and gives it its turn if one is free."""
+        if "train" not in self.phases:
+            self.begin_phase("train", at)
+        if not (state := self.steps[key.step]).outcome:
+            state.join_the_queue(key.trial or 0, self.job.step_named(key.step).concurrency, at)
+
+    def end_turn(self, key: StepKey) -> None:
+        self.steps[key.step].end_turn(key.trial or 0, self.job.step_named(key.step).concurrency)
+
+    def release_nodes(self, key: StepKey, at: datetime) -> float:
+        """Records that a named step or a trial needs its nodes no longer, and returns what they have cost."""
+        return sum(each.release_nodes(key.step, key.trial or 0, at) for each in self.clusters)
+
+    def avoid_nodes(self, nodes: Mapping[str, datetime], at: datetime) -> None:
+        self.lost_nodes = {node: until for node, until in {**self.lost_nodes, **nodes}.items() if until > at}
+
+    def readmit(self, nodes: Iterable[str]) -> None:
+        """Stops excluding nodes that have come back."""
+        back = set(nodes)
+        self.step.readmit(back)
+        self.lost_nodes = {node: until for node, until in self.lost_nodes.items() if node not in back}
+
+    def conclude_step(self, name: str, causes: Sequence[Cause], at: datetime, best: int | None = None) -> None:
+        """Sets a named step's outcome, once. The phase `train` ends with a step that fails, or with the last."""
+        if self.steps[name].outcome:
+            return
+        self.steps[name].conclude(causes, at, best)
+        if causes:
+            text = "\n".join(each.text for each in causes)
+            self.end_phase("train", at, causes[0].model_copy(update={"text": text}).in_phase(name))
+        elif all(each.outcome == "success" for each in self.steps.values()):
+            self.end_phase("train", at)
 
     def plan_retry(self, earlier: Cluster, *, is_next: bool = False) -> Cluster:
         """Adds a record for another try at a cluster's placement, at the end or else right after that cluster."""
         # A new name, since the reaper deletes whatever turns up under one that is gone.
         name = names.cluster_name(self.owner.installation, self.job.name, self.run, len(self.clusters))
         kept = earlier.model_dump(include={"placement", "usd_per_hour", "machines", "provider_data"})
-        cluster = Cluster(name=name, **kept)
+        cluster = Cluster(name=name, steps=earlier.steps, **kept)
         self.clusters.insert(self.clusters.index(earlier) + 1 if is_next else len(self.clusters), cluster)
         return cluster
 

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlencode
 REAPER_DAG = "mayfly_reaper"
 MOST_CLUSTERS_OF_A_RUN = 1000
 RUN_TAB = "mayfly-run"
+CLOSING_TASKS = ("collect", "destroy", "verdict", "output", "watcher")
 # For readers of Airflow's API. No task works from them.
 RECORD_XCOM, REFUSAL_XCOM = "mayfly_record", "mayfly_refusal"
 
@@ -40,7 +41,9 @@ class RunKey(NamedTuple):
 
     @classmethod
     def of_task(cls, dag_id: str, dag_run_id: str, task_id: str, map_index: int | None) -> "RunKey":
-        return cls(dag_id, dag_run_id, task_id.rpartition(".")[0], -1 if map_index is None else map_index)
+        """Returns the key of a task's run. Pass no `map_index` for a trial, whose index is not its group's."""
+        group = task_id.rpartition(".")[0]
+        return cls(dag_id, dag_run_id, group, map_index if group and map_index is not None else -1)
 
     def task_id(self, task: str) -> str:
         """Returns the id in Airflow of one of the run's tasks, such as `train`."""
@@ -74,6 +77,59 @@ class RunKey(NamedTuple):
         if self.group:
             return f"{base}/mayfly/jobs/{dag}/runs/{run}{self.query}"
         return f"{base}/dags/{dag}/runs/{run}/plugin/{RUN_TAB}"
+
+
+class StepKey(NamedTuple):
+    """
+    What identifies one gang's work: a run without steps, a named step, or one trial.
+
+    Its text names the records and the locks, and is just the run's name where there are no steps.
+    """
+
+    run: str
+    step: str = ""
+    trial: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "StepKey":
+        run, step, trial = [*text.split("~"), "", ""][:3]
+        return cls(run, step, int(trial) if trial else None)
+
+    def __str__(self) -> str:
+        return "~".join([self.run, *self._parts])
+
+    @property
+    def subfolder(self) -> str:
+        """What follows the run's folder in the path of the step's."""
+        return "/".join(["/steps", *self._parts]) if self.step else ""
+
+    @property
+    def arguments(self) -> str:
+        """What selects it in a command."""
+        return " ".join([self.run, *map(" ".join, zip(("--step", "--trial"), self._parts, strict=False))])
+
+    @property
+    def title(self) -> str:
+        return ", ".join([self.run, *map(" ".join, zip(("step", "trial"), self._parts, strict=False))])
+
+    @property
+    def query(self) -> str:
+        """What selects it on the run's page, without the `?`."""
+        return urlencode(dict(zip(("step", "trial"), self._parts, strict=False)))
+
+    @property
+    def _parts(self) -> list[str]:
+        return [self.step, *([] if self.trial is None else [str(self.trial)])] if self.step else []
+
+
+def step_task(step: str) -> str:
+    """Returns the name of a step's task. No step has `__` in its own name."""
+    return f"{step}__step" if step in ("lease", "provision", *CLOSING_TASKS) else step
+
+
+def last_task_of(step: str, *, is_a_sweep: bool) -> str:
+    """Returns the name of the task whose state is a step's outcome."""
+    return f"{step}__results" if is_a_sweep else step_task(step)
 
 
 def asset_uri(job: str) -> str:

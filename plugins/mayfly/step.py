@@ -117,3 +117,4 @@ class Step(BaseModel):
     def take_results_of(self, judged: "Step") -> None:
         """Copies what the verdict has found out on its own copy of this step."""
         self.metrics, self.gate, self.awaits_a_join = judged.metrics, judged.gate, judged.awaits_a_join
+        self.manifest_sha256 = judged.manifest_sha256

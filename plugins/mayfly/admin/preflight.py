@@ -13,6 +13,7 @@ from mayfly.lease import Lease
 from mayfly.lifecycle.cluster.create import prepare, stack_of
 from mayfly.lifecycle.run.start import new_lease
 from mayfly.mount_source import MountSource
+from mayfly.planning.steps import jobs_of_the_pools
 from mayfly.records import now
 from mayfly.stacks import Backend, Engine
 from mayfly.state.programs import folder_of
@@ -45,7 +46,12 @@ def check(job: Job, placement: Placement) -> Iterator[CheckResult]:
     try:
         lease = _unrecorded_lease(job, placement)
         [cluster] = lease.clusters
-        yield from target_of(placement).admin.examine(lease.job.at(cluster.placement), cluster)
+        admin = target_of(placement).admin
+        said = set()
+        for result in (each for pool in jobs_of_the_pools(lease.job, cluster) for each in admin.examine(*pool)):
+            if result not in said:
+                said.add(result)
+                yield result
         prepare(lease, cluster)
         if job.bucket:
             storage = RunStorage(lease)

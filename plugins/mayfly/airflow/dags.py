@@ -1,6 +1,5 @@
 """Builds one DAG for each job file. The files in dags/ call this module."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +7,15 @@ from airflow.sdk import DAG, Asset, AssetAny, conf, get_parsing_context
 
 from mayfly import names
 from mayfly.airflow.job_source import OwnFile, jobs_folder
+from mayfly.airflow.live_steps import open_leases, steps_for
 from mayfly.airflow.params import params_of
 from mayfly.airflow.task_group import RunTaskGroup
 from mayfly.airflow.timetable import PunctualCron
-from mayfly.errors import BadInputError, MayflyError
+from mayfly.errors import BadInputError
 from mayfly.job import Job
 from mayfly.job.schedule import AssetSchedule
+from mayfly.lease import Lease
 from mayfly.planning.discovery import JobIndex, is_served_from
-from mayfly.state.leases import LeaseStore
 from mayfly.targets.registry import target_of
 
 __all__ = ["job_dags", "raise_for_bad_job_files"]
@@ -31,11 +31,15 @@ def job_dags(folder: Path) -> dict[str, DAG]:
 
     :param folder: The folder of job files. The Airflow option `[mayfly] jobs_folder` replaces it, if set.
     """
-    if dag_id := get_parsing_context().dag_id:  # a task is about to run, and must find itself whatever has changed
-        return {dag_id: _dag_or_fallback(dag_id, JobIndex.for_one(dag_id, jobs_folder(folder)))}
-    index = JobIndex.of(jobs_folder(folder))
+    if (parse := get_parsing_context()).dag_id:  # a task is about to run, and must find itself whatever has changed
+        index = JobIndex.for_one(parse.dag_id, jobs_folder(folder))
+        job, usual = index.jobs.get(parse.dag_id), ("provision", "train", *names.CLOSING_TASKS)
+        is_plain = job and not job.has_steps and parse.task_id in usual  # which spares most tasks reading the state
+        return {parse.dag_id: _dag_or_fallback(parse.dag_id, index, [] if is_plain else open_leases())}
+    index, leases = JobIndex.of(jobs_folder(folder)), open_leases()
     index.remember()
-    return {dag_id: _dag_or_fallback(dag_id, index) for dag_id in sorted({*index.paths, *_dags_with_live_runs(folder)})}
+    dag_ids = sorted({*index.paths, *_dags_with_live_runs(folder, leases)})
+    return {dag_id: _dag_or_fallback(dag_id, index, leases) for dag_id in dag_ids}
 
 
 def raise_for_bad_job_files(folder: Path) -> None:
@@ -48,51 +52,48 @@ def raise_for_bad_job_files(folder: Path) -> None:
     """
     index = JobIndex.of(jobs_folder(folder))
     for dag_id in index.jobs:
-        _dag_or_fallback(dag_id, index)
+        _dag_or_fallback(dag_id, index, [])
     if index.problems:
         raise BadInputError("\n" + "\n".join(index.problems))
 
 
-def _dags_with_live_runs(folder: Path) -> list[str]:
+def _dags_with_live_runs(folder: Path, leases: list[Lease]) -> list[str]:
     """
     Returns the ids of the DAGs that have live runs and come from this folder.
 
     Those of other folders are left out, because Airflow gives a DAG id to the file that defined it last, with that
     file's schedule.
     """
-    try:
-        return [
-            lease.owner.dag_id
-            for lease in LeaseStore().open()
-            if not lease.owner.group  # whose DAG is the user's
-            and (
-                conf.get("mayfly", "jobs_folder", fallback="")
-                or is_served_from(folder, lease.owner.dag_id, lease.origin.job_file)
-            )
-        ]
-    except MayflyError as error:
-        logging.getLogger(__name__).warning("%s", error)
-        return []
+    return [
+        lease.owner.dag_id
+        for lease in leases
+        if not lease.owner.group  # whose DAG is the user's
+        and (
+            conf.get("mayfly", "jobs_folder", fallback="")
+            or is_served_from(folder, lease.owner.dag_id, lease.origin.job_file)
+        )
+    ]
 
 
-def _dag_or_fallback(dag_id: str, index: JobIndex) -> DAG:
+def _dag_or_fallback(dag_id: str, index: JobIndex, leases: list[Lease]) -> DAG:
     """Returns a job's DAG. If Airflow rejects it, notes the problem in `index` and builds one without the job."""
     path = index.paths.get(dag_id)
     try:
-        dag = _build(dag_id, path, index.jobs.get(dag_id))
+        dag = _build(dag_id, path, index.jobs.get(dag_id), leases)
         dag.validate()
     except Exception as error:
         index.problems.append(f"{path}: Airflow refuses this job: {error}")
-        return _build(dag_id, path, None)
+        return _build(dag_id, path, None, leases)
     return dag
 
 
-def _build(dag_id: str, path: Path | None, job: Job | None) -> DAG:
-    """Returns the DAG of six tasks. If the job's file is broken or gone, it keeps them so that live runs can end."""
+def _build(dag_id: str, path: Path | None, job: Job | None, leases: list[Lease]) -> DAG:
+    """Returns a job's DAG. If the job's file is broken or gone, it keeps its tasks so that live runs can end."""
     dag = DAG(dag_id, auto_register=False, catchup=False, tags={"mayfly"}, **_settings(job))
     group = RunTaskGroup(group_id="run", prefix_group_id=False, dag=dag, parent_group=dag.task_group)
     has_a_console = any(target_of(each).traits.has_a_console for each in (job.placements if job else ()))
-    group.add_the_tasks(OwnFile(path), Asset(names.asset_uri(dag_id)), has_a_console=has_a_console)
+    steps = steps_for(dag_id, "", job, leases)
+    group.add_the_tasks(OwnFile(path), Asset(names.asset_uri(dag_id)), steps=steps, has_a_console=has_a_console)
     dag.params.update(params_of(job) if job else {})
     return dag
 

@@ -22,17 +22,22 @@ class RunLink(BaseOperatorLink):
         return "Mayfly"
 
     def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
-        return _address(ti_key)
+        return _address(operator, ti_key)
 
     def show_now(self, context: Context) -> None:
         """Publishes the link while the task runs. Airflow itself asks for it only when the task defers or ends."""
         ti = context["ti"]
-        ti.xcom_push(self.xcom_key, _address(ti))
+        ti.xcom_push(self.xcom_key, _address(context["task"], ti))
 
 
-def _address(ti: Any) -> str:
-    key = names.RunKey.of_task(ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
-    return key.page(conf.get("api", "base_url", fallback="") or "")
+def run_key_of(operator: object, ti: Any) -> names.RunKey:
+    """Returns the key of a task's run."""
+    index = None if getattr(operator, "is_a_trial", False) else ti.map_index
+    return names.RunKey.of_task(ti.dag_id, ti.run_id, ti.task_id, index)
+
+
+def _address(operator: object, ti: Any) -> str:
+    return run_key_of(operator, ti).page(conf.get("api", "base_url", fallback="") or "")
 
 
 class ConsoleLink(BaseOperatorLink):

@@ -1,5 +1,7 @@
 """Builds a job's trigger form, and reads a DAG run's conf as a `RunRequest`."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +10,8 @@ from airflow.sdk import Param
 from mayfly.errors import BadInputError
 from mayfly.job import Job, nearest
 from mayfly.job.inline import as_text
+from mayfly.job.matrix import most_live_tasks
+from mayfly.job.steps import JobStep
 from mayfly.lifecycle.request import RunRequest
 from mayfly.planning import placements
 from mayfly.util.durations import duration_text, parse_duration
@@ -44,7 +48,39 @@ def params_of(job: Job) -> dict[str, Param]:
         ),
         "keep": _text_param(None, "Keep a failed cluster", "Failures", "For how long, as in 30m. It bills meanwhile."),
     }
-    return size | _placement_params(job) | caps | variables | failures
+    of_steps = {key: param for step in job.all_steps for key, param in _step_params(job, step).items()}
+    return size | _placement_params(job) | caps | variables | of_steps | failures
+
+
+def _step_params(job: Job, step: JobStep) -> dict[str, Param]:
+    """Returns a field for each of a step's own sizes and variables, and for the values of its sweep."""
+    section, fields = f"Step {step.name}" if job.steps else "Sweep", {}
+    if step.num_nodes:
+        fields["num_nodes"] = Param(
+            step.num_nodes, type="integer", minimum=1, maximum=256, title="Nodes", section=section
+        )
+    if "accelerators" in step.model_fields_set:
+        fields["accelerators"] = _text_param(
+            step.accelerators or "none", "Accelerators", section, "As in A100:8, or none."
+        )
+    fields |= {f"envs.{name}": _text_param(value, name, section) for name, value in step.envs.items()}
+    if isinstance(step.matrix, dict):
+        for name, values in step.matrix.items():
+            fields[f"matrix.{name}"] = _text_param(_listed(values), name, section, "The values to try, with commas.")
+    elif step.matrix:
+        trials = json.dumps(step.matrix, ensure_ascii=False)
+        fields["matrix"] = _text_param(trials, "Trials", section, "The variables of each trial.")
+    if step.matrix:
+        limits: dict[str, Any] = {"minimum": 1, "maximum": most_live_tasks(step.max_parallel)}
+        fields["max_parallel"] = Param(
+            step.max_parallel or 1, type="integer", title="Trials at once", section=section, **limits
+        )
+    return {f"steps.{step.name}." * bool(job.steps) + key: param for key, param in fields.items()}
+
+
+def _listed(values: list[str]) -> str:
+    are_plain = all(re.fullmatch(r"-?[\w.][\w./+-]*", each) for each in values)
+    return ", ".join(values) if are_plain else json.dumps(values, ensure_ascii=False)
 
 
 def request_from(conf: Mapping[str, Any], job: Job) -> RunRequest:

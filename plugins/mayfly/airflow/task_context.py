@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 from airflow.sdk import Context, Variable
 from airflow.sdk.exceptions import AirflowFailException
@@ -12,18 +13,29 @@ from airflow.sdk.log import mask_secret
 
 from mayfly import alerts, connections
 from mayfly.airflow.connections import in_airflow
+from mayfly.airflow.links import run_key_of
 from mayfly.errors import BadInputError, MayflyError, StateError, StoppedError
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
 from mayfly.lifecycle.request import RunRequestFile
-from mayfly.names import RunKey
+from mayfly.names import RunKey, StepKey
 from mayfly.state import session
 from mayfly.state.leases import LeaseStore
 
+ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
+
 
 def run_key(context: Context) -> RunKey:
-    ti = context["ti"]
-    return RunKey.of_task(ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+    return run_key_of(context.get("task"), context["ti"])
+
+
+def states_of_trials(asker: Any, ti: Any, trials: Iterable[int]) -> dict[int, str | None]:
+    """Returns Airflow's state of some other instances of a mapped task. `asker` has `get_task_states`."""
+    states = {}
+    for trial in trials:
+        found = asker.get_task_states(dag_id=ti.dag_id, run_ids=[ti.run_id], task_ids=[ti.task_id], map_index=trial)
+        states[trial] = found.get(ti.run_id, {}).get(f"{ti.task_id}_{trial}")
+    return states
 
 
 def current_and_next_run(context: Context) -> tuple[Lease | None, str]:
@@ -82,7 +94,7 @@ def with_connections(context: Context) -> AbstractContextManager[None]:
 
 def alert_on_refused_login(run: str) -> AbstractContextManager[None]:
     """Returns a context that sends an alert when a cloud refuses the run's login."""
-    return connections.on_a_refused_login(partial(alerts.notify_login_refused, run))
+    return connections.on_a_refused_login(partial(alerts.notify_login_refused, StepKey.parse(run).run))
 
 
 def warn_of_a_failed_try(context: Context, retries: int | None, error: MayflyError) -> None:

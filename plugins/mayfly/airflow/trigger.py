@@ -4,11 +4,12 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
@@ -26,6 +27,8 @@ from mayfly.state.leases import LeaseStore
 from mayfly.util import files
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 SECONDS_FOR_A_FIRST_ANSWER = 60
 _STORED_PATH = "mayfly.airflow.tasks.train.GangTrigger"  # a triggerer of any release can import this
@@ -95,8 +98,8 @@ class GangTrigger(BaseTrigger):
     """
     Fires when the gang's current attempt has ended.
 
-    :param run_name: The run to watch. The trigger finds the cluster itself, because Airflow stores a trigger's
-        arguments in clear text.
+    :param run_name: The run to watch, or the key of its step or trial. The trigger finds the cluster itself, because
+        Airflow stores a trigger's arguments in clear text.
     """
 
     def __init__(self, run_name: str) -> None:
@@ -107,15 +110,21 @@ class GangTrigger(BaseTrigger):
         return _STORED_PATH, {"run_name": self.run_name}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        # A worker may report the deferral as late as its next heartbeat. If the task has resumed by then, the
-        # scheduler takes that report for the end of the resumed task, and fails it.
-        not_before = time.monotonic() + conf.getint("workers", "min_heartbeat_interval") + _SCHEDULER_LAG_SECONDS
-        # A thread of its own: the loop's pool is small, and every trigger and Airflow's logging share it.
-        thread, stop = ThreadPoolExecutor(1), threading.Event()
-        try:
-            event = await asyncio.wrap_future(thread.submit(copy_context().run, watch_to_the_end, self.run_name, stop))
-        finally:
-            stop.set()
-            thread.shutdown(wait=False)
-        await asyncio.sleep(max(0, not_before - time.monotonic()))
-        yield TriggerEvent(event)
+        stop = threading.Event()
+        yield TriggerEvent(await in_a_thread(partial(watch_to_the_end, self.run_name, stop), stop.set))
+
+
+async def in_a_thread(work: Callable[[], Result], stop: Callable[[], None]) -> Result:
+    """Does a trigger's blocking work, and returns its result as soon as the task can be resumed."""
+    # A worker may report the deferral as late as its next heartbeat. If the task has resumed by then, the
+    # scheduler takes that report for the end of the resumed task, and fails it.
+    not_before = time.monotonic() + conf.getint("workers", "min_heartbeat_interval") + _SCHEDULER_LAG_SECONDS
+    # A thread of its own: the loop's pool is small, and every trigger and Airflow's logging share it.
+    thread = ThreadPoolExecutor(1)
+    try:
+        result = await asyncio.wrap_future(thread.submit(copy_context().run, work))
+    finally:
+        stop()
+        thread.shutdown(wait=False)
+    await asyncio.sleep(max(0, not_before - time.monotonic()))
+    return result

@@ -29,16 +29,22 @@ def failure(lease: Lease, *, after_a_leak: bool) -> Alert:
         else f"`mayfly run {lease.owner.dag_id} --resume {run}`"
     )
     resuming = f"If it saved a checkpoint, {how} goes on from there."
+    if lease.steps:
+        resuming = f"Then {how} keeps the steps and trials that have succeeded."
     if missed := [check.finding for check in lease.step.gate if not check.passed]:
         what = "missed its gate"
         cause = "\n".join(missed)
         step = f"The job's latest model is unchanged. To look at this one: `mayfly download {run}`."
+    elif lease.steps and lease.reason == Reason.GATE:
+        what = "missed its gate"
+        step = f"The job's latest model is unchanged. To look at that step: `mayfly metrics {run}`."
     elif lease.reason in {Reason.MAX_COST, Reason.MAX_DURATION}:
         what = f"reached its {lease.reason}"
         step = f"Raise {lease.reason}. {resuming}"
     elif "train" in lease.phases:
         what = "failed"
         whose = f" --rank {rank}" if (rank := lease.failed_rank) else ""
+        whose = f" --step {lease.latest_step}" * bool(lease.steps) + whose
         step = f"Read `mayfly logs {run}{whose}`, and fix the cause. {resuming}"
     else:
         what = "failed before it trained"
@@ -133,7 +139,7 @@ def _cost(lease: Lease) -> str:
         return _NOTHING
     if (cost := lease.cost) is None:
         return "Unknown: Mayfly has no price for its machines."
-    rate = sum(each.usd_per_hour or 0 for each in lease.clusters if each.may_exist)
+    rate = sum(each.price_now or 0 for each in lease.clusters if each.may_exist)
     if rate:
         return f"About {dollars(cost)} so far, and up to {dollars(rate)} more every hour."
     if not cost:

@@ -12,7 +12,7 @@ from mayfly.alerts.channels import channels_of
 from mayfly.causes import describe
 from mayfly.errors import MayflyError, Reason, StateError
 from mayfly.job.alerts import Alerts
-from mayfly.job.model import is_valid_name
+from mayfly.job.values import is_valid_name
 from mayfly.lease import Lease
 from mayfly.lifecycle.request import Connections, RunRequestFile
 from mayfly.reaper.report import Finding

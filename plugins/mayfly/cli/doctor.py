@@ -48,7 +48,7 @@ def _run_checks(only: Job | None, send_alert: bool) -> Iterator[CheckResult]:
     if project and (project / LOADER).exists() and not (project / REAPER).exists():
         yield None, f"the project lacks {REAPER}. `mayfly init` adds it; without it, run `mayfly reap` on a timer."
     yield from ((False, problem) for problem in index.problems)
-    in_airflow = variables.sizes({name for job in jobs for name in job.secrets})
+    in_airflow = variables.sizes({name for job in jobs for name in job.all_secrets})
     for job in jobs:
         yield True, f"job {job.name}" + ("" if only else f": {index.paths.get(job.name, '')}")
         yield from ((passed, f"job {job.name}: {text}") for passed, text in _secrets(job, in_airflow, bool(only)))
@@ -119,7 +119,7 @@ def _secrets(job: Job, in_airflow: variables.Answer, strict: bool) -> Iterator[C
         "the environment of the running Airflow": in_airflow.environment,
     }
     sizes = {}
-    for name in job.secrets:
+    for name in job.all_secrets:
         if not (place := next((place for place, known in places.items() if name in known), None)):
             # As for a connection: a job that nobody starts here may be meant for another Airflow.
             unsure = " Airflow's Variables could not be read." * in_airflow.has_failed
@@ -134,13 +134,16 @@ def _secrets(job: Job, in_airflow: variables.Answer, strict: bool) -> Iterator[C
             yield None, f"the secret {name} is only in this shell, which a scheduled run does not see. {advice}"
         else:
             yield True, f"the secret {name} comes from {place}"
-    yield from ((False, problem) for problem in limits.secret_problems(job, sizes))
+    of_steps = ((each, {name: sizes[name] for name in each.secrets if name in sizes}) for each in job.step_jobs)
+    yield from dict.fromkeys((False, problem) for each in of_steps for problem in limits.secret_problems(*each))
 
 
 def _account(job: Job, placement: Placement, *, strict: bool) -> Iterator[CheckResult]:
     """Checks a placement's credentials and account. Without `strict`, it is skipped if no credentials are set up."""
     target = target_of(placement)
-    if images := plan_of(job.at(placement), placement).own_images():
+    places = [job.placement_of(step, placement) for step in job.all_steps] or [placement]
+    plans = (plan_of(own.at(there), there) for own, there in zip(job.step_jobs, places, strict=True))
+    if images := dict.fromkeys(image for plan in plans for image in plan.own_images()):
         yield None, f"its nodes must be able to pull Mayfly's images: {', '.join(images)}"
     if not target.traits.usual_conn_id and not job.bucket:
         return

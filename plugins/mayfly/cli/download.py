@@ -8,11 +8,12 @@ from pathlib import Path
 
 from mayfly import settings
 from mayfly.causes import headline
-from mayfly.checkpoints import selection
+from mayfly.checkpoints.selection import whole
 from mayfly.cli.live import connections_of, runs_of
+from mayfly.cli.steps import Selection
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import BadInputError, MayflyError, RecordError, StorageError
-from mayfly.job.model import is_valid_name
+from mayfly.job.values import is_valid_name
 from mayfly.lease import Lease
 from mayfly.lifecycle.record import Latest
 from mayfly.lifecycle.step.checkpoints import checkpoints_of
@@ -26,12 +27,16 @@ from mayfly.transfer.checksums import Expected
 log = logging.getLogger(__name__)
 
 
-def download_run(name: str, folder: Path | None, *, checkpoints: bool = False) -> int:
+def download_run(
+    name: str, folder: Path | None, *, checkpoints: bool = False, selection: Selection | None = None
+) -> int:
     """Downloads a run's artifacts or checkpoints, and returns the exit code."""
     on_interrupt()
     try:
         lease, is_ours = _lease_for(name)
-        folder = folder or Path(lease.run)
+        if selection or lease.steps:
+            lease = _part_of(lease, selection or Selection(), is_ours=is_ours, checkpoints=checkpoints)
+        folder = folder or Path(lease.key.replace("~", "-"))
         if folder.exists() and not folder.is_dir():
             raise BadInputError(f"{folder} is a file. Name a folder for the files.")
         if is_ours and not checkpoints:
@@ -76,23 +81,46 @@ def _lease_for(name: str) -> tuple[Lease, bool]:
     return sibling.model_copy(update={"run": run}), False
 
 
+def _part_of(lease: Lease, chosen: Selection, *, is_ours: bool, checkpoints: bool) -> Lease:
+    """Returns the step or trial to download from, or the run itself for its own artifacts."""
+    if not is_ours and (chosen or checkpoints):
+        raise BadInputError(f"The steps of {lease.run} are not in this state. Download it where it was started.")
+    if chosen or checkpoints:
+        return chosen.of(lease)
+    last = lease.job.all_steps[-1]
+    if is_ours and last.matrix and not last.best:
+        raise BadInputError(
+            f"{lease.run} ends with a sweep that has no `best`, so only its trials have artifacts. Add --step "
+            f"{last.name} and --trial with a number from 0 to {last.trial_count - 1}."
+        )
+    if is_ours and not lease.step.manifest_sha256:
+        raise MayflyError(
+            f"{lease.run} has no artifacts of its own{'' if lease.outcome else ' yet'}: they are those of its last "
+            f"step. To fetch another step's, add --step with one of: {', '.join(lease.steps)}."
+        )
+    return lease
+
+
 def _require_manifest(lease: Lease) -> None:
     """Warns if the run has not succeeded, and raises unless it has a manifest."""
     if lease.outcome == "failed":
         log.warning(
-            "%s did not succeed, so its artifacts may be unfinished. The cause: %s", lease.run, headline(lease.cause)
+            "%s did not succeed, so its artifacts may be unfinished. The cause: %s",
+            lease.step_key.title,
+            headline(lease.cause),
         )
-    if (rescue := settings.home() / "rescue" / lease.run).exists():
+    if (rescue := settings.home() / "rescue" / lease.key).exists():
         log.warning("Files that did not reach storage were rescued to %s.", rescue)
     if not lease.step.manifest_sha256:
         raise MayflyError(
-            f"{lease.run} has no manifest, so nothing can be verified and nothing was fetched. "
+            f"{lease.step_key.title} has no manifest, so nothing can be verified and nothing was fetched. "
             f"What it stored, if anything, is in {layout_of(lease).root}."
             if lease.outcome
-            else f"{lease.run} is still live, and has no manifest yet. `mayfly logs {lease.run} -f` ends when it has."
+            else f"{lease.step_key.title} is still live, and has no manifest yet. "
+            f"`mayfly logs {lease.step_key.arguments} -f` ends when it has."
         )
     if not lease.outcome:
-        log.warning("%s is still live. Its artifacts are final, but it may still fail.", lease.run)
+        log.warning("%s is still live. Its artifacts are final, but it may still fail.", lease.step_key.title)
 
 
 def _download(lease: Lease, folder: Path, is_ours: bool) -> None:
@@ -107,7 +135,7 @@ def _download(lease: Lease, folder: Path, is_ours: bool) -> None:
         )
     if not (entries := Manifest.parse(text, path).files):
         stored = checkpoints_of(lease, storage).snapshots()
-        say(no_artifacts(lease.run, storage.layout, has_checkpoints=bool(stored and stored[0].entries)))
+        say(no_artifacts(lease.step_key.arguments, storage.layout, has_checkpoints=bool(stored and stored[0].entries)))
         return
     remote = storage.layout.tree("artifacts")
     copy, scratch = partial(storage.rclone.fetch_files, remote), f".mayfly-{checksum[:12]}"
@@ -118,17 +146,18 @@ def _download(lease: Lease, folder: Path, is_ours: bool) -> None:
 def _download_checkpoints(lease: Lease, folder: Path) -> None:
     checkpoints = checkpoints_of(lease)
     snapshots, store = checkpoints.snapshots(), checkpoints.store
-    kept = selection.whole(snapshots[0]) if snapshots else []
+    kept = whole(snapshots[0]) if snapshots else []
     if not (files := {each.path: each for each in plain_files(kept)[0]}):
         why = "A script must write them to $MAYFLY_CHECKPOINT_DIR."
         why += f" The run may have ended before one was stored: {headline(lease.cause)}" if lease.cause else ""
         raise MayflyError(
-            f"{lease.run} has no checkpoint that is known to be whole{'' if lease.outcome else ' yet'} in "
+            f"{lease.step_key.title} has no checkpoint that is known to be whole{'' if lease.outcome else ' yet'} in "
             f"{store.root}. {why}"
         )
     if not lease.outcome:
         log.warning(
-            "%s is still live, so this is its newest snapshot. A newer one may replace it meanwhile.", lease.run
+            "%s is still live, so this is its newest snapshot. A newer one may replace it meanwhile.",
+            lease.step_key.title,
         )
 
     def copy(paths: Iterable[str], destination: Path) -> None:
@@ -148,7 +177,7 @@ def _fetch(lease: Lease, download: Download, entries: Sequence[Expected], folder
     download.fetch(lacking)
     if download.faults:
         raise StorageError(_report(download, len(entries)))
-    say(f"{_amount(entries)} of {lease.run}, verified, in {folder}")
+    say(f"{_amount(entries)} of {lease.step_key.title}, verified, in {folder}")
 
 
 def _report(download: Download, total: int) -> str:

@@ -17,6 +17,7 @@ import yaml
 from mayfly import settings
 from mayfly.agent import protocol
 from mayfly.cli.live import check_rank, cluster_named, connections_of
+from mayfly.cli.steps import Selection
 from mayfly.cluster import Cluster
 from mayfly.errors import BadInputError, MayflyError, UnreachableError
 from mayfly.job.pod_config import TRAIN_CONTAINER
@@ -52,10 +53,10 @@ def print_token(run: str) -> None:
         print(json.dumps({"apiVersion": _EXEC_API, "kind": "ExecCredential", "status": credential()}))
 
 
-def exec_in(run: str, rank: int, command: Sequence[str]) -> int:
+def exec_in(run: str, rank: int, command: Sequence[str], selection: Selection) -> int:
     """Runs a command in a rank's training container, and returns the command's exit code."""
     lease, cluster = cluster_named(run)
-    check_rank(lease, rank)
+    check_rank(lease := selection.of(lease), rank)
     with connections_of(lease):
         pod, kubeconfig = _running_pod(lease, rank), _kubeconfig(lease, cluster)
     flags = ["--stdin", *["--tty"] * (sys.stdin.isatty() and sys.stdout.isatty()), f"--container={TRAIN_CONTAINER}"]
@@ -81,7 +82,11 @@ def _target_of(cluster: Cluster) -> PodTarget:
 def _running_pod(lease: Lease, rank: int) -> str:
 
     if not (cluster := lease.ready_cluster) or "train" not in lease.phases:
-        raise MayflyError(f"{lease.run} has no pods yet. `mayfly kubeconfig {lease.run}` reaches its cluster.")
+        raise MayflyError(
+            f"{lease.step_key.title} has no pods yet. `mayfly kubeconfig {lease.run}` reaches its cluster."
+        )
+    if lease.step_key.step and lease.closed and not lease.kept_until:
+        raise MayflyError(f"{lease.step_key.title} has ended, and its pods are gone. `mayfly logs` has its output.")
     try:
         found = _target_of(cluster).gang(gang_spec(lease, cluster)).status().ranks[rank]
     except UnreachableError as error:

@@ -28,11 +28,11 @@ def show_live_clusters(as_json: bool) -> None:
                     "cluster": cluster.name,
                     "target": cluster.placement.target,
                     "state": cluster.state,
-                    "num_nodes": lease.job.num_nodes,
+                    "num_nodes": max((each.width for each in cluster.steps.values()), default=lease.job.num_nodes),
                     "started": lease.created.isoformat(),
                     "deadline": (cluster.limits or lease).deadline.isoformat(),
                     "age_seconds": int((now() - lease.created).total_seconds()),
-                    "usd_per_hour": cluster.usd_per_hour,
+                    "usd_per_hour": cluster.price_now,
                     "estimated_cost_usd": None if (cost := lease.cost) is None else round(cost, 2),
                     "max_cost": lease.job.max_cost,
                     "unattended": lease.run in unattended,
@@ -67,7 +67,7 @@ def show_history(job: str | None, limit: int, as_json: bool) -> None:
     from mayfly.lifecycle.record import RunRecord
 
     newest = [lease for lease in reversed(LeaseStore().all()) if job in (None, lease.job.name)][:limit]
-    records = [RunRecord.of(lease) for lease in newest]
+    records = [RunRecord.of(lease, with_steps=as_json) for lease in newest]
     if as_json:
         print_json([record.model_dump(mode="json") for record in records])
     elif records:
@@ -87,7 +87,9 @@ def show_history(job: str | None, limit: int, as_json: bool) -> None:
 
 
 def _condition(lease: Lease, cluster: Cluster) -> str:
-    return f"kept until {_local(until)}" if (until := lease.kept_until) else cluster.state
+    if until := lease.kept_until:
+        return f"kept until {_local(until)}"
+    return cluster.state + (f", {lease.progress}" if lease.progress else "")
 
 
 def _cost(lease: Lease) -> str:

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from mayfly.airflow.connections import in_a_command
 from mayfly.cluster import Cluster
 from mayfly.errors import BadInputError, RecordError
-from mayfly.job.model import is_valid_name
+from mayfly.job.values import is_valid_name
 from mayfly.lease import Lease
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.state.leases import LeaseStore
@@ -65,7 +65,7 @@ def cluster_named(name: str) -> tuple[Lease, Cluster]:
 def check_rank(lease: Lease, rank: int) -> None:
     if rank >= (size := lease.job.num_nodes):
         raise BadInputError(
-            f"--rank {rank}: {lease.run} has {f'the ranks 0 to {size - 1}' if size > 1 else 'only rank 0'}."
+            f"--rank {rank}: {lease.step_key.title} has {f'the ranks 0 to {size - 1}' if size > 1 else 'only rank 0'}."
         )
 
 

@@ -40,6 +40,10 @@ _READERS_OF_THE_STATE = {
 
 JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A name in include/jobs/, or the path of a job file.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or that of a job with one live run.")]
+StepOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="One of the run's steps. Default: the one that it has reached.")
+]
+TrialOption = Annotated[str | None, typer.Option(metavar="N", help="A sweep's trial, by its number or as `best`.")]
 PastRunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's name. A job's name selects its live run, or else its newest run.")
 ]
@@ -172,19 +176,25 @@ def logs(
     rank: Annotated[int, typer.Option(min=0, metavar="N", help="The node whose log to print, from 0.")] = 0,
     attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this attempt. Default: all.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run has ended.")] = False,
+    step: StepOption = None,
+    trial: TrialOption = None,
 ) -> None:
     """Print a node's whole log, live or past, with secrets masked."""
     from mayfly.cli.logs import show_logs
+    from mayfly.cli.steps import Selection
 
-    raise typer.Exit(show_logs(run, rank, attempt, follow))
+    raise typer.Exit(show_logs(run, rank, attempt, follow, Selection(step, trial)))
 
 
 @app.command(cls=_Command)
-def metrics(run: PastRunArgument, as_json: JsonOption = False) -> None:
+def metrics(
+    run: PastRunArgument, step: StepOption = None, trial: TrialOption = None, as_json: JsonOption = False
+) -> None:
     """Show a run's metrics and their curves over all its attempts, live or past."""
     from mayfly.cli.metrics import show_metrics
+    from mayfly.cli.steps import Selection
 
-    show_metrics(run, as_json)
+    show_metrics(run, as_json, Selection(step, trial))
 
 
 @app.command(cls=_Command)
@@ -198,11 +208,16 @@ def download(
     checkpoints: Annotated[
         bool, typer.Option("--checkpoints", help="Fetch the checkpoints that the run has kept instead.")
     ] = False,
+    step: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Fetch this step's files, not the last one's.")
+    ] = None,
+    trial: TrialOption = None,
 ) -> None:
     """Fetch a run's artifacts and verify each against its manifest. Overwrites nothing, and can be repeated."""
     from mayfly.cli.download import download_run
+    from mayfly.cli.steps import Selection
 
-    raise typer.Exit(download_run(run, folder, checkpoints=checkpoints))
+    raise typer.Exit(download_run(run, folder, checkpoints=checkpoints, selection=Selection(step, trial)))
 
 
 @app.command(cls=_Command)
@@ -245,11 +260,14 @@ def exec_(
     run: RunArgument,
     command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", help="Without one, a shell.")] = None,
     rank: Annotated[int, typer.Option(min=0, metavar="N", help="The node to run it on, from 0.")] = 0,
+    step: StepOption = None,
+    trial: TrialOption = None,
 ) -> None:
     """Run a command, or a shell, beside a live run's script. Exits with the command's code."""
     from mayfly.cli.kubeconfig import exec_in
+    from mayfly.cli.steps import Selection
 
-    raise typer.Exit(exec_in(run, rank, command or []))
+    raise typer.Exit(exec_in(run, rank, command or [], Selection(step, trial)))
 
 
 @app.command(cls=_Command)

@@ -4,22 +4,29 @@ import math
 from collections.abc import Sequence
 
 from mayfly.cli.live import connections_of, run_named
+from mayfly.cli.steps import Selection, show_steps
 from mayfly.cli.terminal import err, plain, print_json, print_table, say
 from mayfly.lease import Lease
 from mayfly.lifecycle.step.metrics import metrics_of
+from mayfly.lifecycle.step_summary import summaries_of
 from mayfly.metrics.curves import Point, for_json
 from mayfly.storage.run_storage import RunStorage
 
 _BARS, _NOT_FINITE, _WIDTH = "▁▂▃▄▅▆▇█", "!", 32
 
 
-def show_metrics(run: str, as_json: bool) -> None:
-    lease = run_named(run)
+def show_metrics(run: str, as_json: bool, selection: Selection) -> None:
+    whole = run_named(run)
+    if whole.steps and not as_json and selection.trial is None:
+        shown = [each for each in summaries_of(whole) if selection.step in (None, each.name)]
+        show_steps(shown, every_trial=True)
+        say("")
+    lease = selection.of(whole)
     with connections_of(lease):
         metrics = metrics_of(lease, RunStorage(lease))
     for warning in metrics.warnings:
         err.print(plain(warning, "yellow"))
-    curves = metrics.curves_to_show([gate.metric for gate in lease.job.gate])
+    curves = metrics.curves_to_show(lease.job.judged_metrics)
     if as_json:
         print_json(
             {
@@ -56,7 +63,7 @@ def sparkline(points: Sequence[Point]) -> str:
 
 def _why_none(lease: Lease) -> str:
     text = (
-        f"{lease.run} has stored no metrics{'' if lease.outcome else ' yet'}. They come from metrics.jsonl, "
+        f"{lease.step_key.title} has stored no metrics{'' if lease.outcome else ' yet'}. They come from metrics.jsonl, "
         "trainer_state.json, metrics.csv and TensorBoard's event files, anywhere in $MAYFLY_OUTPUT_DIR or "
         "$MAYFLY_CHECKPOINT_DIR."
     )

@@ -32,6 +32,7 @@ def sources_text(job: Job, inputs: Mapping[str, MountSource]) -> str:
     for path, found in inputs.items():
         facts = [f"now {found.run}"] if found.run and found.run not in job.file_mounts[path].source else []
         facts.append("not measured: give `size`, or add --preview" if found.size is None else size_text(found.size))
+        facts = ["known once that step has ended"] if job.file_mounts[path].step else facts
         state = f"optional, and {found.missing.removesuffix('.')}" if found.missing else ", ".join(facts)
         lines.append(f"{path} from {job.file_mounts[path].source} ({state})")
     return "\n".join(lines)

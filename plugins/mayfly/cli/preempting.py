@@ -10,6 +10,7 @@ from mayfly.errors import BadInputError, MayflyError
 from mayfly.job import Job
 from mayfly.lease import Lease
 from mayfly.lifecycle.step.lookup import gang_of
+from mayfly.state.leases import LeaseStore
 from mayfly.targets.local.cluster import host
 from mayfly.util.durations import duration_text, parse_duration
 
@@ -31,8 +32,8 @@ class Preempter:
                 f"--preempt-after kills only local nodes, and {job.name} may run on {' or '.join(others)}. "
                 "Add --target local."
             )
-        self._next_poll: dict[int, float] = {}
-        self._gangs: dict[tuple[int, str], Gang[Rank]] = {}
+        self._next_poll: dict[tuple[str, int], float] = {}
+        self._gangs: dict[tuple[str, int, str], Gang[Rank]] = {}
 
     @property
     def is_waiting(self) -> bool:
@@ -40,18 +41,20 @@ class Preempter:
 
     def look(self, lease: Lease | None) -> None:
         """Kills the node if the current attempt's delay has passed. Call it repeatedly."""
+        if lease and lease.steps:  # whichever step or trial is the first to train for that long
+            lease = next((LeaseStore().step_of(lease, key) for key in lease.running_keys), None)
         if not lease or lease.step.attempt not in self._pending or not (cluster := lease.ready_cluster):
             return
         attempt = lease.step.attempt
         if "train" not in lease.phases or lease.has_ended("train") or lease.cancelled:
             return
-        if time.time() < self._next_poll.get(attempt, 0):
+        if time.time() < self._next_poll.get(mark := (lease.key, attempt), 0):
             return
         leader = self._leader(lease, cluster.name)
         if not (leader and leader.node and leader.report and leader.report.started_at) or leader.report.ended:
             return
-        self._next_poll[attempt] = leader.report.started_at + self._pending[attempt].total_seconds()
-        if time.time() < self._next_poll[attempt]:
+        self._next_poll[mark] = leader.report.started_at + self._pending[attempt].total_seconds()
+        if time.time() < self._next_poll[mark]:
             return
         del self._pending[attempt]
         node, seconds = leader.node, time.time() - leader.report.started_at
@@ -74,8 +77,8 @@ class Preempter:
     def _leader(self, lease: Lease, cluster: str) -> "Rank | None":
         """Returns the status of rank 0, or None while the attempt's gang cannot be seen."""
         try:
-            if (key := (lease.step.attempt, cluster)) not in self._gangs:
-                gang = gang_of(lease.run)
+            if (key := (lease.key, lease.step.attempt, cluster)) not in self._gangs:
+                gang = gang_of(lease.key)
                 if gang.spec.attempt != lease.step.attempt:
                     return None
                 self._gangs = {key: gang}

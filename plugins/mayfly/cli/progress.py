@@ -31,11 +31,11 @@ class Progress:
         if logger == "mayfly.refusal":
             self.refusal = message
         elif logger == "mayfly.output":
-            out.print(Text.assemble((f"{'rank 0':<10}| ", "dim"), plain(message)))
+            out.print(Text.assemble((f"{'rank 0' if task == 'train' else task:<9} | ", "dim"), plain(message)))
         # An error is left to the summary, which gives it once and whole.
         elif logger.startswith("mayfly.") and entry.get("level") in {"info", "warning"}:
             style = "yellow" if entry["level"] == "warning" else ""
-            out.print(Text.assemble((f"{task:<10}", "cyan"), plain(message, style)))
+            out.print(Text.assemble((f"{task:<9} ", "cyan"), plain(message, style)))
 
 
 class LogFiles:
@@ -44,13 +44,18 @@ class LogFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._offsets: dict[Path, int] = {}
+        self._seen: dict[Path, tuple[int, int]] = {}  # a sweep leaves thousands of logs that no longer change
         self._first_lines: dict[Path, bytes] = {}
 
     def __call__(self) -> News:
-        for file in self._folder.glob("task_id=*/*.log"):
-            yield from ((file.parent.name.removeprefix("task_id="), entry) for entry in self._read(file))
+        for file in self._folder.glob("task_id=*/**/*.log"):
+            task, *index = (part.partition("=")[2] for part in file.parent.relative_to(self._folder).parts)
+            yield from ((_label(task, int(index[0]) if index else -1), entry) for entry in self._read(file))
 
     def _read(self, file: Path) -> list[Entry]:
+        if self._seen.get(file) == (mark := ((status := file.stat()).st_size, status.st_mtime_ns)):
+            return []
+        self._seen[file] = mark
         with file.open("rb") as log:
             # Airflow starts a trigger's log afresh each time that its task defers, as it does for every attempt.
             if self._first_lines.get(file) != (first := log.readline()):
@@ -76,13 +81,16 @@ class LogsByApi:
         self._seen: set[int] = set()
 
     def __call__(self) -> News:
-        for task in (self._api.get(*self._tasks) or {}).get("task_instances", []):
-            name, state, number = task["task_id"], task["state"], task["try_number"]
+        for task in self._all_tasks():
+            name, state, number = _label(task["task_id"], task["map_index"]), task["state"], task["try_number"]
             stage = (name, number, state, (task["trigger"] or {}).get("id"))
             if stage in self._ended or state not in {"running", "deferred", "success", "failed", "up_for_retry"}:
                 continue
             query = {"token": self._tokens[stage]} if stage in self._tokens else {}
-            page = self._api.get(*self._tasks, name, "logs", str(number), **query) or {}
+            page = (
+                self._api.get(*self._tasks, task["task_id"], "logs", str(number), map_index=task["map_index"], **query)
+                or {}
+            )
             if token := page.get("continuation_token"):
                 self._tokens[stage] = token
             elif page:
@@ -91,3 +99,16 @@ class LogsByApi:
                 if (mark := hash((name, entry.get("timestamp"), str(entry.get("event"))))) not in self._seen:
                     self._seen.add(mark)
                     yield name, entry
+
+    def _all_tasks(self) -> list[Entry]:
+        tasks: list[Entry] = []
+        while True:
+            page = self._api.get(*self._tasks, limit=100, offset=len(tasks)) or {}
+            tasks += page.get("task_instances", [])
+            if not page.get("task_instances") or len(tasks) >= page["total_entries"]:
+                return tasks
+
+
+def _label(task_id: str, map_index: int) -> str:
+    """Returns a task's name in the output. A sweep's other two tasks go by its step's name."""
+    return task_id.partition("__")[0] + f"[{map_index}]" * (map_index >= 0)

@@ -169,7 +169,7 @@ class _Run:
     def run_to_end(self, job: Job, request: RunRequest) -> int:
         on_interrupt(lambda received, _: self._signals.append(received))
         conn_ids = access.connection_ids(job) | alerts.connection_ids(job.alerts)
-        wanted = [*job.secrets, *map(connections.variable_of, conn_ids)]
+        wanted = [*job.all_secrets, *map(connections.variable_of, conn_ids)]
         from_shell = {name: os.environ[name] for name in wanted if name in os.environ}
         request_file = RunRequestFile(RunKey(self._dag_id, self._id))
         request_file.write(request, from_shell)

@@ -8,7 +8,7 @@ from mayfly.causes import Cause
 from mayfly.cli.live import connections_of, lease_named
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import MayflyError, Reason, StoppedError, UnrecordedError
-from mayfly.job.model import is_valid_name
+from mayfly.job.values import is_valid_name
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
 from mayfly.lifecycle.cluster import destroy, own_stack

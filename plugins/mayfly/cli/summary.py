@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mayfly.causes import headline
 from mayfly.checkpoints.store import UPLOADS
+from mayfly.cli.steps import show_steps
 from mayfly.cli.terminal import print_error, say
 from mayfly.job.units import dollars
 from mayfly.lifecycle.record import RunRecord
@@ -26,6 +27,7 @@ def show_summary(record: RunRecord, where_else: str, *, files_are_here: bool) ->
         say(f"  estimated cost: {dollars(record.estimated_cost_usd)}")
     if shown := [f"{name} {value:.6g}" for name, value in record.metrics.items()]:
         say(f"  metrics: {', '.join(shown[:_METRICS_SHOWN])}{', ...' * (len(shown) > _METRICS_SHOWN)}")
+    show_steps(record.steps)
     folder = Path(record.location)
     if not files_are_here:
         say(f"\nFiles: {record.location}/")
@@ -35,6 +37,8 @@ def show_summary(record: RunRecord, where_else: str, *, files_are_here: bool) ->
             say(f"  {path}" if str(path).isprintable() else f"  {str(path)!r}")
         if len(stored) > _FILES_SHOWN:
             say(f"  and {len(stored) - _FILES_SHOWN} more")
+    if record.steps:
+        say(f"Each step's files: {record.location}/steps/")
     say(where_else)
     if record.cause:
         print_error(f"\n{record.cause}")
@@ -42,4 +46,4 @@ def show_summary(record: RunRecord, where_else: str, *, files_are_here: bool) ->
 
 def _is_worth_showing(path: Path, folder: Path) -> bool:
     is_mayflys_own = path.is_relative_to(RunLayout(str(folder)).checkpoint_index) or UPLOADS in path.parts
-    return path.is_file() and not is_mayflys_own
+    return not is_mayflys_own and not path.is_relative_to(folder / "steps") and path.is_file()

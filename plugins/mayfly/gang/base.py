@@ -86,6 +86,24 @@ class Gang(ABC, Generic[OwnRank]):
     def remove(self, status: GangStatus[OwnRank]) -> None:
         """Removes the ranks, to make way for the next attempt."""
 
+    def holds_nodes(self) -> bool:
+        """Returns whether the gang has any node, which another trial may get once it has ended."""
+        return self.status().started
+
+    def clear(self) -> None:
+        """Removes all that a named step has on the cluster, which goes on to other steps."""
+        self.release()
+        self.remove(self.status())
+
+    @property
+    def can_be_half_placed(self) -> bool:
+        """Whether `await_nodes` may hold some nodes while it waits for the others."""
+        return False
+
+    def stop_awaiting(self) -> None:
+        """Lets go of what `await_nodes` has asked for."""
+        return
+
     @cached_property
     def unclassified(self) -> list[str]:
         """The cloud's messages during `await_nodes` that match no error pattern."""

@@ -26,6 +26,8 @@ def job_variables(spec: GangSpec) -> dict[str, str]:
     """Returns the script's variables that are the same on every target. They override those that a target sets."""
     job = spec.job
     identity = {"MAYFLY_RUN_ID": spec.run, "MAYFLY_ATTEMPT": str(spec.attempt), "MAYFLY_DATE": spec.date.isoformat()}
+    if spec.step:
+        identity |= {"MAYFLY_STEP": spec.step, "MAYFLY_TRIAL": "" if spec.trial is None else str(spec.trial)}
     ours = {
         **identity,
         "NNODES": str(job.num_nodes),

@@ -8,6 +8,7 @@ from typing import Any, Self
 from mayfly.cluster import Cluster, Limits
 from mayfly.job import Job
 from mayfly.mount_source import MountSource
+from mayfly.names import StepKey
 from mayfly.util.clock import SYSTEM_CLOCK, Clock
 
 PodBuilder = Callable[[dict[str, Any]], dict[str, Any]]
@@ -20,6 +21,8 @@ class GangSpec:
     All that one attempt's gang needs to know about its run.
 
     :param run: The run's name.
+    :param step: The step's name, which is empty in a job without steps.
+    :param trial: The trial's number, in a sweep.
     :param date: The run's date.
     :param job: The job, with the overrides of the cluster's placement applied.
     :param cluster: The cluster that the gang runs on.
@@ -44,6 +47,8 @@ class GangSpec:
     """
 
     run: str
+    step: str = ""
+    trial: int | None = None
     date: date
     job: Job
     cluster: Cluster
@@ -68,6 +73,10 @@ class GangSpec:
 
     build_pod: PodBuilder = field(default=dict, compare=False)
     clock: Clock = SYSTEM_CLOCK
+
+    @property
+    def step_key(self) -> StepKey:
+        return StepKey(self.run, self.step, self.trial)
 
     @property
     def excluded_nodes(self) -> list[str]:

@@ -19,6 +19,7 @@ MAX_VALUES = 10_000
 MAX_DEPTH = 20
 _MAX_CHARACTERS = 4 * MAX_BYTES  # with every alias written out
 _TOO_MUCH = f"more than {MAX_VALUES:,} values, {MAX_DEPTH} levels or {_MAX_CHARACTERS // 2**20} MB. Check the aliases."
+_KEEP_THEIR_NULLS = {"envs", "env", "labels", "secrets"}
 _NO_BREAK_SPACE_AT_A_KEY = re.compile(r"^(?=[ \xa0-]*[\w/.]+:)[ -]*(?:\xa0|[\w/.]+:\xa0).*", re.MULTILINE)
 
 
@@ -119,7 +120,8 @@ class Document:
     def _convert(self, node: yaml.Node, location: Location, line: int) -> Any:
         """Returns a node as lists, mappings and text, and records its line."""
         self.lines[location] = line
-        is_a_variable = len(location) == 2 and location[0] == "envs"
+        own = location[2:] if location[:1] == ("steps",) else location
+        is_a_variable = (own[:1], len(own)) in {(("envs",), 2), (("matrix",), 3)}
         if is_a_variable and isinstance(node, yaml.CollectionNode) and node.flow_style:  # [1, 2] or {{ ds }}
             typed = self.text[node.start_mark.index : node.end_mark.index]
             node = yaml.ScalarNode("str", re.sub(r"^&\S+\s+", "", typed).replace("\r\n", "\n"))
@@ -132,7 +134,7 @@ class Document:
             # SkyPilot's {A100:1, L4:1} has no colon and space, and is handled separately.
             entries = self._entries(node, depth=0, is_a_set=location[-1:] == ("accelerators",)).items()
             return {name: self._convert(value, (*location, name), _line(key)) for name, (key, value) in entries}
-        check = in_a_script if location in {("run",), ("setup",)} else is_a_variable and in_a_variable
+        check = in_a_script if own in {("run",), ("setup",)} else is_a_variable and in_a_variable
         if check and isinstance(node, yaml.ScalarNode) and node.start_mark and (problem := check(node, self.text)):
             self.faults.append((line, f"{location[-1]}: {problem}"))
         return {"null": Null, "int": Typed, "bool": Typed}.get(node.tag.rpartition(":")[2], str)(node.value)
@@ -172,6 +174,25 @@ class Document:
 
     def _line_at(self, index: int) -> int:
         return self.text.count("\n", 0, index) + 1
+
+
+def without_nulls(value: Any) -> Any:
+    """Returns a parsed value without the keys that have no value, which count as unset."""
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    if isinstance(value, dict):
+        kept = {key: item for key, item in value.items() if not isinstance(item, Null)}
+        if isinstance(kinds := kept.get("accelerators"), dict) and not without_nulls(kinds):  # SkyPilot's {A100, L4}
+            kept["accelerators"] = list(kinds)
+        if isinstance(mounts := kept.get("file_mounts"), dict):  # a path without a source is a mistake to report
+            kept["file_mounts"] = {path: "" if isinstance(each, Null) else each for path, each in mounts.items()}
+        return {
+            key: item
+            if key == "matrix" or (key in _KEEP_THEIR_NULLS and isinstance(item, dict))
+            else without_nulls(item)
+            for key, item in kept.items()
+        }
+    return value
 
 
 def _decode(content: bytes) -> str:

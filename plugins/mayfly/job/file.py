@@ -8,16 +8,13 @@ from typing import Any
 
 from mayfly.errors import BadInputError
 from mayfly.job import foreign
-from mayfly.job.diagnostics.suggestions import nearest, unknown, unknown_key
-from mayfly.job.document import MAX_BYTES, Document, DocumentError, Location, Null
+from mayfly.job.diagnostics.suggestions import nearest, unknown
+from mayfly.job.document import MAX_BYTES, Document, DocumentError, Location, without_nulls
 from mayfly.job.inline import JobText
 from mayfly.job.model import Job
+from mayfly.job.overrides import apply_override
+from mayfly.job.step_checks import step_problems
 from mayfly.job.validation import EXAMPLES, Model, Validation
-
-_KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs"}
-_STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config", "file_mounts", "gate", "alerts"}
-_MAY_BE_STRUCTURED = {"accelerators", "artifacts_from_checkpoints"}
-_KEEP_THEIR_NULLS = {"envs", "env", "labels", "secrets"}
 
 
 def job_files_in(folder: Path) -> list[Path]:
@@ -32,7 +29,7 @@ class JobFile:
     It collects faults, so that they can all be reported together.
 
     :param source: The YAML file, or a job that was built in Python.
-    :param overrides: Maps a top-level key, or `envs.NAME`, to the text that replaces its value.
+    :param overrides: Maps a key, such as `num_nodes` or `steps.train.envs.LR`, to the text that replaces its value.
     """
 
     def __init__(self, source: Path | JobText, overrides: Mapping[str, str] | None = None) -> None:
@@ -53,7 +50,7 @@ class JobFile:
         name_from_file = re.sub(r"[^\w.-]+|\.\.+", "-", path.stem).strip("-.")[:100]
         # As in Compose, a key that starts with x- only holds anchors.
         keys = {key: value for key, value in self._document.value.items() if not key.startswith("x-")}
-        self._values = {"name": name_from_file} | _without_nulls(keys)
+        self._values = {"name": name_from_file} | without_nulls(keys)
         for key, text in (overrides or {}).items():
             self._override(key, text)
         self._translate()
@@ -75,6 +72,8 @@ class JobFile:
         assert job is not None
         for name in sorted(set(job.secrets) & set(job.envs)):
             self.report(("envs", name), f"{name} is in `secrets` too. Keep it in one place.")
+        for location, problem in step_problems(job, self.has_refused):
+            self.report(location, problem)
         return job
 
     def check(self, model: type[Model], values: Mapping[str, Any], at: Location = ()) -> Model | None:
@@ -146,38 +145,10 @@ class JobFile:
             self._written_at |= {("file_mounts", path): ("file_mounts", text) for path, text in typed.items()}
 
     def _override(self, key: str, text: str) -> None:
-        section, _, variable = key.partition(".")
-        location = (section, variable) if section == "envs" and variable else (key,)
-        self._overridden[location] = key
-        if len(location) == 2:
-            self._override_variable(variable, text)
-        elif key not in Job.model_fields:
-            variables = [f"envs.{name}" for name in self._values.get("envs", {})]
-            self.report(location, unknown_key(key, [*Job.model_fields, *variables]))
-        elif key in _KEYS_OF_THE_DAG:
-            self.report(location, f"`{key}` belongs to the job, not to one run. Change it in the file.")
-        elif not text:
-            self._values.pop(key, None)
-        elif key in _STRUCTURED_KEYS or (key in _MAY_BE_STRUCTURED and text.startswith(('["', '{"'))):
-            try:
-                document = Document.parse(text)
-            except DocumentError as error:
-                document = Document(faults=[(error.line, str(error))])
-            for _, problem in document.faults:
-                self.report(location, problem)
-            if not document.faults:
-                self._values |= _without_nulls({key: document.value})
-        else:
-            self._values[key] = text
-
-    def _override_variable(self, name: str, text: str) -> None:
-        envs = self._values.get("envs", {})
-        if not isinstance(envs, dict):
-            return  # the model refuses that
-        if name not in envs and (meant := nearest(name, envs, cutoff=0.8)):
-            problem = f"the job has no {name}. Did you mean `envs.{meant}`? If not, add {name} to the file's `envs`."
-            self.report(("envs", name), problem)
-        self._values["envs"] = envs | {name: text}
+        faults: list[tuple[Location, str]] = []
+        self._overridden[apply_override(self._values, key, text, lambda *fault: faults.append(fault))] = key
+        for location, problem in faults:
+            self.report(location, problem)
 
 
 def _read(path: Path) -> bytes:
@@ -188,22 +159,6 @@ def _read(path: Path) -> bytes:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadInputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    if isinstance(value, dict):
-        kept = {key: item for key, item in value.items() if not isinstance(item, Null)}
-        if isinstance(kinds := kept.get("accelerators"), dict) and not _without_nulls(kinds):  # SkyPilot's {A100, L4}
-            kept["accelerators"] = list(kinds)
-        if isinstance(mounts := kept.get("file_mounts"), dict):  # a path without a source is a mistake to report
-            kept["file_mounts"] = {path: "" if isinstance(each, Null) else each for path, each in mounts.items()}
-        return {
-            key: item if key in _KEEP_THEIR_NULLS and isinstance(item, dict) else _without_nulls(item)
-            for key, item in kept.items()
-        }
-    return value
 
 
 def job_file_named(name: str, folder: Path) -> Path:

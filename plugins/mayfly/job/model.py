@@ -1,217 +1,32 @@
 """The model of a job. Leases store it, so a field's meaning must never change."""
 
-import os
-import re
 from datetime import date, datetime, timedelta
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from mayfly import settings
+from mayfly.job import values
 from mayfly.job.accelerators import JobAccelerators, OwnAccelerators
 from mayfly.job.alerts import Alerts
-from mayfly.job.bucket import FORMS, Bucket
+from mayfly.job.bucket import Bucket
 from mayfly.job.fields import ConnectionId, Strict, Text
-from mayfly.job.gate import Gate
-from mayfly.job.mounts import DATE, SOURCES, RunSource, check_mount_path
+from mayfly.job.matrix import Best, Matrix, MaxParallel
 from mayfly.job.pod_config import PodConfig, overlay
 from mayfly.job.schedule import AssetSchedule, check_timezone, parse_schedule
+from mayfly.job.steps import MOST_STEPS, ONLY_STEP, SWEEP_KEYS, JobStep
 from mayfly.job.units import Cores, Dollars, Duration, LeastSize, Size
-from mayfly.util.durations import parse_duration
+from mayfly.job.values import FileMount, JobPath, Variable
 
 USUAL_STOP_GRACE = timedelta(seconds=30)
-_OFF = ("false", "no", "off", "none")
-_VARIABLES_OF_THE_GANG = {"NODE_RANK", "PET_NODE_RANK", "NNODES", "MASTER_ADDR", "JOB_COMPLETION_INDEX"}
+MACHINE_KEYS = ("accelerators", "instance_type", "reservation")  # of a placement, for the job's usual accelerators
+_NOT_DEFAULTS = {"name", "matrix", "max_parallel"}
 
 
-def is_valid_name(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]{0,99}", name)) and ".." not in name
-
-
-def _check_name(name: str) -> str:
-    if not is_valid_name(name):
-        raise ValueError(f"{name!r} cannot name a DAG. Use up to 100 letters, digits, '-', '_' and single dots.")
-    return name
-
-
-def _check_variable(name: str) -> str:
-    if "=" in name:  # what follows may be a secret, so it is not repeated
-        raise ValueError("give the name alone, without `=`. A secret's value never goes in the file.")
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise ValueError(f"{name!r} is not a valid variable name. Use letters, digits and '_', as in HF_TOKEN.")
-    if name.startswith("MAYFLY_") or name in _VARIABLES_OF_THE_GANG:
-        raise ValueError(f"Mayfly sets {name} itself. Choose another name.")
-    return name
-
-
-def _check_script(script: str) -> str:
-    if not script.strip():
-        raise ValueError("it is empty. Give a command, such as `torchrun train.py`.")
-    return script
-
-
-def _check_image(image: str, info: ValidationInfo) -> str:
-    if info.context and (prefix := re.match(r"\w+://|docker:(?=.*[/:])(?!\d+/)(?!.*@)", image)):
-        raise ValueError(f"give the image's name alone, without `{prefix[0]}`.")
-    return image
-
-
-def _from_job_folder(path: Path, info: ValidationInfo) -> Path:
-    """Resolves a path against the job file's folder. Without that context it is from a lease, and already absolute."""
-    if not info.context:
-        return path
-    return Path(info.context["folder"], path.expanduser() if path.parts[:1] == ("~",) else path)
-
-
-def _count_or_all(value: object) -> int | str:
-    if value == "all":
-        return "all"
-    if (
-        isinstance(value, bool)
-        or not re.fullmatch(r"\d{1,4}", str(value), re.ASCII)
-        or not 1 <= int(str(value)) <= 1000
-    ):
-        raise ValueError(f"{value!r} is not a number from 1 to 1000. Give one, or `all` to keep every checkpoint.")
-    return int(str(value))
-
-
-def _check_glob(glob: str) -> str:
-    if not glob.strip() or glob.startswith(("/", "$MAYFLY", "${MAYFLY", "~")) or ".." in glob.split("/"):
-        raise ValueError(
-            f"{glob!r} must be a path within the checkpoint folder, without that folder's own, as in `final/*.pt`."
-        )
-    if glob.startswith("!"):
-        raise ValueError(
-            f"{glob!r} cannot leave files out. List only what you want, or write `./{glob}` for that name."
-        )
-    if re.search(r",\s*\*|\*.*, ", re.sub(r"\{.*?\}", "", glob)):
-        raise ValueError(f'{glob!r} would be one pattern. Write several as a list, as in `["*.json", "*.pt"]`.')
-    if glob.lower() in {"true", "false"}:
-        raise ValueError('it takes patterns, as in `["*.safetensors", "final"]`. `["**"]` is the whole folder.')
-    return glob
-
-
-_Count = Annotated[int, Field(ge=1, le=1000)]
-_Glob = Annotated[Text, AfterValidator(_check_glob)]
-
-
-def _check_storage(storage: str, info: ValidationInfo) -> str:
-    if "://" in storage:
-        return str(Bucket.parse(storage))
-    if info.context and re.match(r"(gs|az|s3):", storage, re.IGNORECASE):
-        raise ValueError(f"a URL has two slashes, as in {FORMS}. For a folder of that name, start with ./")
-    if storage.startswith("$"):
-        raise ValueError("variables are not expanded here. Write the path out, or start it with ~/.")
-    if not storage.strip():
-        raise ValueError("it is empty. Give a folder's path or a bucket's URL, or leave the key out.")
-    return str(_from_job_folder(Path(storage), info).resolve()) if info.context else storage
-
-
-def _check_source(source: str, info: ValidationInfo) -> str:
-    if source.strip().lower().startswith("run://"):
-        return str(RunSource.parse(source))
-    if "://" in source:
-        return str(Bucket.parse(source, SOURCES, "conn_id"))
-    if not info.context:
-        return source
-    if re.match(r"(gs|az|s3|run):", source, re.IGNORECASE):
-        raise ValueError("a URL has two slashes. For a folder of that name, start with ./")
-    if source.removeprefix(DATE).startswith("$"):
-        raise ValueError(f"only {DATE} is expanded here. Write the path out, or start it with ~/.")
-    if not source.strip():
-        raise ValueError(f"it is empty. Give {SOURCES}.")
-    return os.path.realpath(_from_job_folder(Path(source), info))
-
-
-def _normalize_mount_paths(mounts: Any, info: ValidationInfo) -> Any:
-    if not info.context or not isinstance(mounts, dict):
-        return mounts
-    return {check_mount_path(path): mount for path, mount in mounts.items()}
-
-
-def _unless_off(value: Any) -> Any:
-    return None if str(value).strip().lower() in _OFF else value
-
-
-def _parse_waiting(value: Any) -> Any:
-    answers = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(_OFF)
-    if (word := str(value).strip().lower()) in answers:
-        return answers[word]
-    try:
-        return parse_duration(value)
-    except ValueError:
-        raise ValueError("write true, false, or how long to keep trying, as in 2h.") from None
-
-
-def _check_order(value: Any) -> Any:
-    if (word := str(value).strip().lower()) not in {"listed", "cheapest"}:
-        raise ValueError(f"write `cheapest`, or `listed` for the order of this file, not {value!r}.")
-    return word
-
-
-def _one_or_more(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
-def _check_label(name: str) -> str:
-    if name.lower().startswith(("mayfly-", "mayfly/")):
-        raise ValueError(f"labels that start with `{name[:7]}` are Mayfly's own. Choose another name.")
-    return name
-
-
-Variable = Annotated[str, AfterValidator(_check_variable)]
-JobPath = Annotated[Path, AfterValidator(_from_job_folder)]
-
-
-class FileMount(Strict):
-    """One entry of `file_mounts`: where its data comes from, and whether it is mounted or copied."""
-
-    source: Annotated[Text, AfterValidator(_check_source)]
-    mode: Literal["mount", "copy"]
-    optional: bool = False
-    size: Size | None = None  # for `plan`, which cannot measure a bucket
-    conn_id: ConnectionId | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_the_short_form(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            value = {"source": value}
-        usual = "copy" if "://" in str(value.get("source")) else "mount"
-        return value | {"mode": str(value.get("mode", usual)).lower()}
-
-    @model_validator(mode="after")
-    def _check_connection(self) -> Self:
-        if self.conn_id and not self.bucket:
-            raise ValueError("only a bucket takes a `conn_id`. A run:// is read by `storage_conn_id`.")
-        return self
-
-    def on(self, day: date) -> "FileMount":
-        """Returns the mount with the date in its source filled in."""
-        source = self.source.replace(DATE, day.isoformat())
-        is_a_path = self.is_dated and self.folder
-        return self.model_copy(update={"source": os.path.realpath(source) if is_a_path else source})
-
-    @property
-    def is_dated(self) -> bool:
-        return DATE in self.source
-
-    @property
-    def run(self) -> RunSource | None:
-        """The source if it is another run's artifacts, or else None."""
-        return RunSource.parse(self.source) if self.source.startswith("run://") else None
-
-    @property
-    def folder(self) -> Path | None:
-        """The source if it is a local folder or file, or else None."""
-        return None if "://" in self.source else Path(self.source)
-
-    @property
-    def bucket(self) -> Bucket | None:
-        """The source if it is in an object store, or else None."""
-        return None if self.run or self.folder else Bucket.parse(self.source)
+def _check_run(script: str, info: ValidationInfo) -> str:
+    may_be_empty = info.data.get("steps", True)  # which is absent if it is invalid
+    return script if may_be_empty else values.check_script(script)
 
 
 class PlacementOptions(Strict):
@@ -254,6 +69,7 @@ class Job(Strict):
     :param image: The container image. The default depends on the accelerators, and the `local` target ignores it.
     :param workdir: A folder that is archived once per run and unpacked on every node.
     :param setup: Shell commands that run once per node, before `run`.
+    :param steps: Steps that run in order on one cluster. The job's other keys are their defaults.
     :param run: Shell commands that run once per node.
     :param envs: Environment variables for `setup` and `run`. Each is a field of the trigger form.
     :param secrets: Names of variables whose values come from Airflow's Variables or the environment.
@@ -282,48 +98,106 @@ class Job(Strict):
     :param stall_timeout: How long the script may print nothing and change no file before it is stopped.
     :param stop_grace: How long the script has to save after SIGTERM, on a cancel or at a cap.
     :param gate: The bounds that the last metrics must meet for the run to succeed.
+    :param matrix: The variables of a sweep's trials, in a job without `steps`.
+    :param max_parallel: How many trials run at once.
+    :param best: The metric by which the best trial is chosen.
     :param alerts: Who is told of a failure, in place of the team's channels.
     """
 
-    name: Annotated[str, AfterValidator(_check_name)]
+    name: values.Name
     schedule: Annotated[str | AssetSchedule | None, BeforeValidator(parse_schedule)] = None
     timezone: Annotated[str, AfterValidator(check_timezone)] = "UTC"
     max_active_runs: int = Field(default=1, ge=1, le=1000)
-    image: Annotated[str, AfterValidator(_check_image)] | None = None
+    image: values.Image | None = None
     workdir: JobPath | None = None
     setup: Text | None = None
-    run: Annotated[Text, AfterValidator(_check_script)]
+    steps: list[JobStep] = Field(default=[], max_length=MOST_STEPS)
+    run: Annotated[Text, AfterValidator(_check_run)]
     envs: dict[Variable, Text] = {}
     secrets: list[Variable] = []
-    file_mounts: Annotated[
-        dict[str, FileMount], BeforeValidator(_normalize_mount_paths, dict[str, FileMount | str])
-    ] = {}
+    file_mounts: values.FileMounts = {}
     num_nodes: int = Field(default=1, ge=1, le=256)
     accelerators: JobAccelerators = None
     cpus: Cores | None = None
     memory: LeastSize | None = None
     placements: list[Placement] = Field(default=[Placement(target="local")], min_length=1)
-    order: Annotated[Literal["listed", "cheapest"], BeforeValidator(_check_order)] = "listed"
-    storage: Annotated[str, AfterValidator(_check_storage)] = Field(
-        default_factory=lambda: str(settings.home() / "storage")
-    )
+    order: values.Order = "listed"
+    storage: values.Storage = Field(default_factory=lambda: str(settings.home() / "storage"))
     storage_conn_id: ConnectionId | None = None
     registry_auth: ConnectionId | None = None
     disk_size: Size = "256GB"
     shm_size: Size | None = None
-    labels: dict[Annotated[Text, AfterValidator(_check_label)], Text] = {}
+    labels: dict[values.Label, Text] = {}
     pod_config: PodConfig = {}
     max_duration: Duration = timedelta(hours=24)
     max_cost: Dollars | None = None
     provision_timeout: Duration | None = None
-    wait_for_capacity: Annotated[Duration | Literal[True] | None, BeforeValidator(_parse_waiting, str)] = None
-    keep_checkpoints: Annotated[int | Literal["all"], BeforeValidator(_count_or_all, _Count | Literal["all"])] = 3
-    artifacts_from_checkpoints: Annotated[list[_Glob], BeforeValidator(_one_or_more, _Glob | list[_Glob])] = []
+    wait_for_capacity: values.Waiting = None
+    keep_checkpoints: values.CountOrAll = 3
+    artifacts_from_checkpoints: values.Globs = []
     max_restarts_on_errors: int = Field(default=0, ge=0, le=1000)
-    stall_timeout: Annotated[Duration | None, BeforeValidator(_unless_off, str)] = None
+    stall_timeout: values.DurationOrOff = None
     stop_grace: Duration = USUAL_STOP_GRACE
-    gate: Annotated[list[Gate], BeforeValidator(_one_or_more, Gate | list[Gate])] = []
+    gate: values.Gates = []
+    matrix: Matrix = None
+    max_parallel: MaxParallel | None = None
+    best: Best | None = None
     alerts: Alerts | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_run_to_the_steps(cls, keys: Any) -> Any:
+        return {"run": ""} | keys if isinstance(keys, dict) and keys.get("steps") else keys
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether a run consists of named steps. A sweep at the top level is one."""
+        return bool(self.steps or self.matrix)
+
+    @property
+    def all_steps(self) -> list[JobStep]:
+        """The named steps. A job without `steps` and `matrix` has none."""
+        if self.steps or not self.matrix:
+            return self.steps
+        return [JobStep.model_construct(name=ONLY_STEP, **{key: getattr(self, key) for key in SWEEP_KEYS})]
+
+    def step_named(self, name: str) -> JobStep:
+        return next(each for each in self.all_steps if each.name == name)
+
+    def of_step(self, step: JobStep, trial: int | None = None) -> "Job":
+        """Returns a step, or one of its trials, as a job without steps."""
+        own = {key: getattr(step, key) for key in step.model_fields_set - _NOT_DEFAULTS}
+        merged = {
+            "envs": self.envs | step.envs | step.variables(trial),
+            "file_mounts": self.file_mounts | step.file_mounts,
+            "pod_config": overlay(self.pod_config, step.pod_config),
+            "placements": [self.placement_of(step, each) for each in self.placements],
+        }
+        return self.model_copy(update=own | merged | {"steps": [], "matrix": None, "max_parallel": None})
+
+    @property
+    def step_jobs(self) -> list["Job"]:
+        """Each step as a job without steps, or else this job alone."""
+        return [self.of_step(each) for each in self.all_steps] or [self]
+
+    def has_its_own_machine(self, step: JobStep) -> bool:
+        return "accelerators" in step.model_fields_set and step.accelerators != self.accelerators
+
+    def placement_of(self, step: JobStep, placement: Placement) -> Placement:
+        """Returns a placement without the keys that choose a machine, if the step names other accelerators."""
+        if placement.options.get("accelerators") == "none" or not self.has_its_own_machine(step):
+            return placement
+        dropped = {*MACHINE_KEYS, *["flex_start"] * (not step.accelerators)}
+        return Placement(**placement.model_dump(exclude=dropped))
+
+    @property
+    def judged_metrics(self) -> list[str]:
+        """The metrics on which `best` and the gate depend."""
+        return [*([self.best.metric] if self.best else []), *(each.metric for each in self.gate)]
+
+    @property
+    def all_secrets(self) -> list[str]:
+        return list(dict.fromkeys(name for each in self.step_jobs for name in each.secrets))
 
     def at(self, placement: Placement) -> "Job":
         """Returns the job as a placement runs it, with that placement's `accelerators` and `pod_config` applied."""
@@ -335,7 +209,12 @@ class Job(Strict):
 
     def on(self, day: date) -> "Job":
         """Returns the job as a run of that date reads its `file_mounts`."""
-        return self.model_copy(update={"file_mounts": {path: each.on(day) for path, each in self.file_mounts.items()}})
+
+        def dated(keys: Job | JobStep) -> dict[str, Any]:
+            return {"file_mounts": {path: each.on(day) for path, each in keys.file_mounts.items()}}
+
+        steps = [each.model_copy(update=dated(each)) if each.file_mounts else each for each in self.steps]
+        return self.model_copy(update=dated(self) | {"steps": steps})
 
     def date_at(self, moment: datetime) -> date:
         """Returns the date of a run that is due at this moment."""
@@ -374,4 +253,8 @@ class Job(Strict):
     @property
     def size(self) -> str:
         """The job's size as a text for people, as in "2 x A100:8"."""
+        if self.has_steps:
+            widths = [(self.of_step(each), each.concurrency) for each in self.all_steps]
+            job, gangs = max(widths, key=lambda each: (each[0].gpus_per_node, each[0].num_nodes * each[1]))
+            return "up to " + job.model_copy(update={"num_nodes": job.num_nodes * gangs}).size
         return f"{self.num_nodes} x {str(self.accelerators or 'CPU').replace(', ', ' or ')}"

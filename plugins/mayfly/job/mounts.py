@@ -1,11 +1,11 @@
-"""Validates an entry of `file_mounts`: its path in the container, and a `run://` source."""
+"""Validates an entry of `file_mounts`: its path in the container, and a `run://` or `step://` source."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-SOURCES = "gs://bucket/path, az://account/container/path, s3://bucket/path, run://JOB/latest, or a path"
+SOURCES = "gs://bucket/path, az://account/container/path, s3://bucket/path, run://JOB/latest, step://NAME, or a path"
 LATEST = "latest"
 DATE = "${MAYFLY_DATE}"  # in a source, it stands for the run's date
 
@@ -57,3 +57,21 @@ class RunSource:
 
     def __str__(self) -> str:
         return f"run://{self.job}/{self.run}/{self.part}".removesuffix("/")
+
+
+@dataclass(frozen=True)
+class StepSource:
+    """A `step://` source: the artifacts of an earlier step of the run, or only those below the path `part`."""
+
+    step: str
+    part: str
+
+    @classmethod
+    def parse(cls, url: str) -> "StepSource":
+        parts = [part for part in url.strip().partition("://")[2].split("/") if part]
+        if not parts or {".", ".."} & set(parts):
+            raise ValueError("write step://NAME, with an earlier step's name. A path among its artifacts may follow.")
+        return cls(parts[0], "/".join(parts[1:]))
+
+    def __str__(self) -> str:
+        return f"step://{self.step}/{self.part}".removesuffix("/")

@@ -27,6 +27,10 @@ EXAMPLES = {
     "target": "target: local",
     "gate": "gate: {metric: accuracy, min: 0.95}",
     "alerts": "alerts: {email: [ml@example.com], slack: slack_default}",
+    "steps": "steps: [{name: prepare, run: python prepare.py}, {name: train, run: torchrun train.py}]",
+    "name": "name: train",
+    "matrix": "matrix: {LR: [1e-4, 3e-4]}",
+    "best": "best: {min: eval_loss}",
     "labels": "labels: {team: vision}",
     "artifacts_from_checkpoints": 'artifacts_from_checkpoints: ["*.safetensors", "final"]',
     "pools": "pools: [{name: eval, accelerators: T4, max_nodes: 2}]",
@@ -93,9 +97,11 @@ class Validation(Generic[Model]):
         for part in location[:-1]:
             if isinstance(parent, list) or part in parent:  # one value may stand in place of a list
                 parent = parent[part]
-        self._report((*self._at, *location), unknown_key(key, valid))
+        is_the_runs = location[0] == "steps" and len(location) == 3 and key in self._model.model_fields
+        problem = f"`{key}` is for the whole run. Move it to the top level." if is_the_runs else unknown_key(key, valid)
+        self._report((*self._at, *location), problem)
         value = parent.pop(key)
-        if (meant := meant_by(key, valid)) and meant not in parent:
+        if not is_the_runs and (meant := meant_by(key, valid)) and meant not in parent:
             parent[meant] = value
             self._renamed((*self._at, *location[:-1], meant), (*self._at, *location))
 
@@ -104,12 +110,26 @@ class Validation(Generic[Model]):
         key, value = (str(location[0]), self._values.get(str(location[0]))) if location else ("", None)
         if key == "placements" and location[1:] and isinstance(value, list):
             value[int(location[1])] = {"target": NO_TARGET}
+        elif key == "steps" and location[1:] and isinstance(value, list):
+            value[int(location[1])] = _step_without(value[int(location[1])], location)
+        elif key == "steps":
+            self._values = {"run": _PLACEHOLDER_VALUES["run"]} | {k: v for k, v in self._values.items() if k != key}
         elif key in {"envs", "labels", "file_mounts"} and location[1:] and isinstance(value, dict):
             value.pop(location[1], None)
         elif key in _PLACEHOLDER_VALUES:
             self._values[key] = _PLACEHOLDER_VALUES[key]
         else:
             self._values.pop(key, None)
+
+
+def _step_without(step: Any, location: Location) -> dict[str, Any]:
+    """Returns a step without its invalid value. It keeps its index in the list, and so needs a name."""
+    name = {"name": f"step-{int(location[1]) + 1}"}
+    if not isinstance(step, dict) or not location[2:]:
+        return name | {"run": _PLACEHOLDER_VALUES["run"]}
+    if location[2] in {"envs", "file_mounts"} and location[3:] and isinstance(entries := step.get(location[2]), dict):
+        return step | {location[2]: {key: value for key, value in entries.items() if key != location[3]}}
+    return name | {key: value for key, value in step.items() if key != location[2]}
 
 
 def _explain(problem: ErrorDetails, location: Location) -> str:
@@ -120,12 +140,16 @@ def _explain(problem: ErrorDetails, location: Location) -> str:
             return f"`{location[-1]}` is missing. Add it, as in `{example}`."
         case "value_error":
             return f"{key}: {problem['ctx']['error']}"
-        case "string_type" if key == "registry_auth" or location[0] == "artifacts_from_checkpoints":
+        case "string_type" if key == "registry_auth" or "artifacts_from_checkpoints" in location:
             return f"{key}: write it as in `{example}`."
         case "string_type" | "path_type":
             return f"{key}: expected text, not a list or mapping. Put it in quotes, or several lines after `|`."
         case "dict_type" | "list_type" | "model_type" | "too_short":
             return f"{key}: write it as in `{example}`."
+        case "too_long":
+            return (
+                f"{key}: it has {problem['ctx']['actual_length']} entries. The most is {problem['ctx']['max_length']}."
+            )
         case "int_parsing" | "int_type" | "int_parsing_size":
             return f"{key}: {problem['input']!r} is not a whole number. Write one in digits, as in 2."
         case "bool_parsing" | "bool_type":

@@ -17,6 +17,7 @@ from pathlib import PurePosixPath
 from mayfly.causes import Cause
 from mayfly.errors import MayflyError, Reason, RecordError, StateError, UnrecordedError
 from mayfly.lease import Lease
+from mayfly.names import StepKey
 from mayfly.records import Record, now
 from mayfly.state import identity, store
 from mayfly.state.leases import LeaseStore, path_of
@@ -74,7 +75,7 @@ def apply_pending(run: str) -> None:
 
     Call it before work that must not go on after a `down` or a `cancel` that the state had refused.
     """
-    with allowed(LeaseStore().get(run)):
+    with allowed(LeaseStore().get(StepKey.parse(run).run)):
         pass
 
 

@@ -7,6 +7,7 @@ from mayfly.causes import Cause
 from mayfly.errors import StateError
 from mayfly.lease import WORK_PHASES, Lease
 from mayfly.lifecycle import pending_writes
+from mayfly.names import StepKey
 from mayfly.records import now
 from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
@@ -25,6 +26,8 @@ def end(run: str, name: str, error: BaseException | None = None) -> Lease:
     """
     Records the end of a phase. The clean-up needs that record, so it becomes a pending write if the state refuses it.
     """
+    if StepKey.parse(run).step:  # trials would overwrite each other's pending writes, and `collect` ends them anyway
+        return _end(run, name, error)
     if error is None or name == "lease":
         with suppress(StateError):  # tried first, to spare a healthy run the search for pending writes
             return _end(run, name, error)

@@ -1,13 +1,15 @@
 """run.json and latest.json: what a run says about itself. Both formats are public."""
 
 from datetime import datetime
+from operator import not_
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from mayfly.job import Placement
 from mayfly.lease import Lease
 from mayfly.lifecycle.phases import PHASES
+from mayfly.lifecycle.step_summary import StepSummary, summaries_of
 from mayfly.records import MetricValue, NewField, Record
 from mayfly.step import GateCheck
 from mayfly.storage.run_storage import layout_of
@@ -30,7 +32,7 @@ class Restart(BaseModel):
 class RunRecord(Record):
     """The content of run.json: a run's outcome, times, cost and metrics."""
 
-    additions = (NewField(path="reason", default=None, version=1),)
+    additions = (NewField(path="reason", default=None, version=1), NewField(path="steps", default=[], version=1))
 
     job: str
     run: str
@@ -51,9 +53,11 @@ class RunRecord(Record):
     metrics: dict[str, MetricValue] = {}
     gate: list[GateCheck] = []
     reason: str | None = None  # the code of the main cause
+    steps: list[StepSummary] = Field(default=[], exclude_if=not_)
 
     @classmethod
-    def of(cls, lease: Lease) -> "RunRecord":
+    def of(cls, lease: Lease, *, with_steps: bool = True) -> "RunRecord":
+        """Returns a run's record. `with_steps` reads the records of its named steps from the state."""
         phases = {name: lease.phases[name] for name in PHASES if name in lease.phases}
         return cls(
             job=lease.job.name,
@@ -79,12 +83,16 @@ class RunRecord(Record):
             resumed_from=lease.origin.resumes,
             metrics=lease.step.metrics,
             gate=lease.step.gate,
+            steps=summaries_of(lease) if with_steps else [],
         )
 
 
 class Latest(Record):
     """The content of latest.json, which names the job's latest successful run."""
 
+    additions = (NewField(path="steps", default={}, version=1),)
+
     run: str
     ended: datetime
     metrics: dict[str, MetricValue] = {}
+    steps: dict[str, dict[str, MetricValue]] = {}  # the metrics of each named step

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from mayfly.stacks import Engine
 
 
+class MustWait(Exception):
+    """The work cannot go on yet, and its caller has asked not to be kept waiting."""
+
+
 @dataclass(kw_only=True)
 class Runtime:
     """
@@ -20,11 +24,16 @@ class Runtime:
     :param clock: Tells the time, and waits.
     :param build_pod: Makes the site's changes to each pod template.
     :param secrets: Returns the values of the job's `secrets`, given their names.
+    :param patience: For how many seconds a named step waits for nodes before it raises MustWait. With None it waits
+        for its turn and its nodes itself.
+    :param is_only_watching: Whether this process may lack the access that the run's tasks have, as a triggerer may.
     """
 
     clock: Clock = SYSTEM_CLOCK
     build_pod: PodBuilder = dict
     secrets: Callable[[Iterable[str]], Mapping[str, str]] = lambda _: {}
+    patience: float | None = None
+    is_only_watching: bool = False
     stopped_because: str | None = field(default=None, init=False)
     _engine: "Engine | None" = field(default=None, init=False)
 

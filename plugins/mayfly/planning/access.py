@@ -8,9 +8,10 @@ from mayfly.errors import BadInputError, UnreachableError
 from mayfly.gang.credentials import docker_config
 from mayfly.job import Job, Placement
 from mayfly.job.bucket import Bucket
-from mayfly.job.model import FileMount
 from mayfly.job.pod_config import TRAIN_CONTAINER, overlay
+from mayfly.job.values import FileMount
 from mayfly.lease import Lease
+from mayfly.planning.steps import cluster_for_steps, job_of_the_cluster
 from mayfly.storage.remotes import USUAL_CONNECTIONS, check_rclone_support, has_keys, remote_of
 from mayfly.targets.base import check_extra
 from mayfly.targets.registry import plan_of, target_of
@@ -20,7 +21,7 @@ def connection_ids(job: Job) -> set[str]:
     """Returns the ids of all connections that a run of the job may ask for."""
     ids = {job.storage_conn_id, job.registry_auth, *(USUAL_CONNECTIONS[job.bucket.scheme] if job.bucket else ())}
     ids |= {each.options.get("conn_id") or target_of(each).traits.usual_conn_id for each in job.placements}
-    for mount in job.file_mounts.values():
+    for mount in (mount for each in job.step_jobs for mount in each.file_mounts.values()):
         ids |= {mount.conn_id, *(USUAL_CONNECTIONS[mount.bucket.scheme] if mount.bucket else ())}
     return set(filter(None, ids))
 
@@ -29,10 +30,15 @@ def check_offline(job: Job) -> None:
     """Runs the offline checks that are too slow for DAG parsing, or depend on the machine that runs the job."""
     for placement in job.placements:
         check_extra(placement.target, target_of(placement).traits)
-        _check_pod_config(job.at(placement))
+        for each in job.step_jobs:
+            _check_pod_config(each.at(placement))
 
 
 def planned_cluster(name: str, job: Job, placement: Placement) -> Cluster:
+    if job.has_steps:
+        cluster = cluster_for_steps(name, job, placement)
+        cluster.add_provider_data(plan_of(job_of_the_cluster(job, cluster), cluster.placement).resolve_account())
+        return cluster
     plan = plan_of(job.at(placement), placement)
     return Cluster(
         name=name,
@@ -52,7 +58,7 @@ def check_placements(lease: Lease) -> None:
     objections = []
     for cluster in lease.clusters:
         try:
-            objection = target_of(cluster.placement).program(cluster).objection(lease.job.at(cluster.placement))
+            objection = target_of(cluster.placement).program(cluster).objection(job_of_the_cluster(lease.job, cluster))
         except UnreachableError:
             return
         if not objection:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mayfly.job import Job, Placement
-from mayfly.planning import limits
+from mayfly.planning import limits, steps
 from mayfly.targets.base import PlacementError
 from mayfly.targets.registry import plan_of
 
@@ -65,13 +65,21 @@ def validate_choices(job: Job, placement: Placement) -> dict[str, Placement | Pl
 
 
 def admitted(job: Job, placement: Placement) -> Placement:
-    """Validates a placement that has no choice of accelerators, and returns it completed. Raises PlacementError."""
-    placement = plan_of(job.at(placement), placement).admit()
-    limits.check_limits(job.at(placement), placement)
+    """
+    Validates a placement that has no choice of accelerators, and returns it completed. Raises PlacementError.
+
+    With named steps it stays as it is, since each of them completes it in its own way.
+    """
+    if not job.has_steps:
+        placement = plan_of(job.at(placement), placement).admit()
+    limits.check_limits(job, placement, price_at(job, placement))
     return placement
 
 
 def price_at(job: Job, placement: Placement) -> float | None:
+    """Returns the price in USD per hour. With named steps it is that of the widest moment."""
+    if job.has_steps:
+        return steps.widest_price(steps.cluster_for_steps("", job, placement))
     return plan_of(job.at(placement), placement).price_per_hour()
 
 
@@ -81,4 +89,9 @@ def _kind_of_node(job: Job, placement: Placement) -> object:
 
     Where Mayfly rents no machine, a pod asks only for a number of devices.
     """
+    if job.has_steps:
+        nodes = steps.cluster_for_steps("", job, placement).steps.values()
+        return tuple(
+            _kind_of_node(own.at(x.placement), x.placement) for own, x in zip(job.step_jobs, nodes, strict=True)
+        )
     return placement.options.get("instance_type"), job.gpus_per_node, job.tpus_per_node

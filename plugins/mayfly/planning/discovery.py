@@ -10,7 +10,7 @@ from pathlib import Path
 from mayfly import names, settings, watchdog
 from mayfly.errors import BadInputError, NoAnswerError
 from mayfly.job import Job, JobFile, job_files_in
-from mayfly.job.model import is_valid_name
+from mayfly.job.values import is_valid_name
 from mayfly.planning.validation import load_job
 from mayfly.util import files
 

@@ -22,7 +22,7 @@ def warnings_about(job: Job) -> list[str]:
     """
     found = []
     with suppress(BadInputError):
-        for bucket, conn_id, loss in _sent_to_pods(job):
+        for bucket, conn_id, loss in (sent for each in job.step_jobs for sent in _sent_to_pods(each)):
             if conn_id and (trouble := _trouble(job, bucket, conn_id)):
                 found.append(f"The pods reach {bucket} by the connection {conn_id}, {trouble[0]} {loss} {trouble[1]}")
     return list(dict.fromkeys(found))

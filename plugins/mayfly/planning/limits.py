@@ -14,7 +14,7 @@ from mayfly.job.model import USUAL_STOP_GRACE
 from mayfly.job.units import dollars
 from mayfly.lease import Lease
 from mayfly.targets.base import Overhead, PlacementError
-from mayfly.targets.registry import plan_of, target_of
+from mayfly.targets.registry import target_of
 from mayfly.util.clock import SYSTEM_CLOCK, Clock
 from mayfly.util.durations import duration_text
 
@@ -31,6 +31,10 @@ class TimeLimit:
     amount: str
     overhead: Overhead
     extra_grace: timedelta
+
+    @property
+    def cap(self) -> str:
+        return f"{self.key} ({self.amount})"
 
     @property
     def to_save(self) -> timedelta:
@@ -51,7 +55,7 @@ class TimeLimit:
 
 def extra_grace(job: Job) -> timedelta:
     """Returns what a long `stop_grace` adds to a target's overhead, so that the upload keeps its time."""
-    return max(job.stop_grace - USUAL_STOP_GRACE, timedelta())
+    return max(max(each.stop_grace for each in job.step_jobs) - USUAL_STOP_GRACE, timedelta())
 
 
 def time_limit(
@@ -67,9 +71,8 @@ def time_limit(
     return TimeLimit(time_left, "max_duration", duration_text(job.max_duration), overhead, extra)
 
 
-def check_limits(job: Job, placement: Placement) -> None:
-    """Raises PlacementError for a cap that cannot be kept, or that leaves no time to train."""
-    price = plan_of(job, placement).price_per_hour()
+def check_limits(job: Job, placement: Placement, price: float | None) -> None:
+    """Raises PlacementError for a cap that cannot be kept at this price, or that leaves no time to train."""
     if job.max_cost is not None and price is None:
         if "usd_per_hour" in target_of(placement).options.model_fields:
             raise PlacementError(
@@ -84,7 +87,9 @@ def check_limits(job: Job, placement: Placement) -> None:
     needs = (
         f"a run on {placement.target} needs at least {duration_text(least)} to start, save its work and be destroyed"
     )
-    needs += f", with a stop_grace of {duration_text(job.stop_grace)}" if allowed.extra_grace else ""
+    needs += (
+        f", with a stop_grace of {duration_text(USUAL_STOP_GRACE + allowed.extra_grace)}" if allowed.extra_grace else ""
+    )
     if allowed.key == "max_duration" or not price:
         raise PlacementError(f"{allowed.amount} is too short: {needs}. Raise it.", allowed.key)
     bought = f"{allowed.amount} buys {duration_text(allowed.span) or '0s'} at {dollars(price)} an hour"
@@ -94,15 +99,30 @@ def check_limits(job: Job, placement: Placement) -> None:
 
 def limits_of(lease: Lease, cluster: Cluster, clock: Clock = SYSTEM_CLOCK) -> Limits:
     """Returns the deadlines of a cluster whose create begins now. Raises ProvisionError if too little time is left."""
-    started = clock.now()
-    allowed = time_limit(lease.job, cluster.placement, cluster.usd_per_hour, lease, clock)
-    cap = f"{allowed.key} ({allowed.amount})"
+    allowed = _time_left(lease, cluster, clock)
     # The seconds since the lease are a part of the first placement's start, which `check_limits` has allowed for.
     if not (allowed.is_enough if lease.latest_cluster else allowed.until_stop > allowed.overhead.start / 2):
-        raise ProvisionError(f"too little is left of the run's {cap} to start here. Raise it.")
-    deadline = started + allowed.span if allowed.key == "max_cost" else lease.deadline
+        raise ProvisionError(f"too little is left of the run's {allowed.cap} to start here. Raise it.")
+    return _deadlines(allowed, lease, clock)
+
+
+def limits_from_now(lease: Lease, cluster: Cluster, clock: Clock) -> Limits:
+    """Returns a live cluster's deadlines at the price of the named step that the run has reached."""
+    if cluster.limits and not (lease.job.max_cost and any(each.usd_per_node_hour for each in cluster.steps.values())):
+        return cluster.limits
+    return _deadlines(_time_left(lease, cluster, clock), lease, clock)
+
+
+def _time_left(lease: Lease, cluster: Cluster, clock: Clock) -> TimeLimit:
+    step = lease.current_step
+    trials_left = lease.job.step_named(step).trial_count - lease.steps[step].trials_done if step else 0
+    return time_limit(lease.job, cluster.placement, cluster.price_during(step, max(1, trials_left)), lease, clock)
+
+
+def _deadlines(allowed: TimeLimit, lease: Lease, clock: Clock) -> Limits:
+    deadline = clock.now() + allowed.span if allowed.key == "max_cost" else lease.deadline
     destroy = deadline - allowed.overhead.destroy
-    return Limits(cap=cap, stop=destroy - allowed.to_save, destroy=destroy, deadline=deadline)
+    return Limits(cap=allowed.cap, stop=destroy - allowed.to_save, destroy=destroy, deadline=deadline)
 
 
 def last_deadline(lease: Lease, cluster: Cluster, clock: Clock) -> datetime:

@@ -15,6 +15,10 @@ _MEANINGS = {
     "image": "Any Linux image. The target `local` ignores it.",
     "workdir": "A folder, relative to this file, that is frozen once per run and unpacked on every node.",
     "setup": "Commands that run once per node, before `run`.",
+    "steps": "Steps that run in order on one cluster. The keys at the top level are their defaults.",
+    "matrix": "A sweep: each variable's values, of which every combination is a trial. Or a list of trials.",
+    "max_parallel": "How many of a sweep's trials run at once. Default: 1.",
+    "best": "The metric that chooses a sweep's best trial, as in {min: eval_loss}. Without it, all must succeed.",
     "run": "Commands that run once per node. The first failing command or pipe fails the run.",
     "envs": "Variables, passed on as typed. Each is a field of the trigger form.",
     "secrets": "Names of variables whose values come from Airflow's Variables or the environment.",
@@ -94,7 +98,11 @@ def job_schema() -> dict[str, Any]:
     }
     parts["FileMount"]["required"] = ["source"]
     job = parts.pop("Job")
-    job["properties"]["envs"] = {"type": ["object", "null"]}
-    job["properties"] = {key: {"description": _MEANINGS[key], **shape} for key, shape in job["properties"].items()}
-    own = {"title": "A Mayfly job", "required": ["run"], "patternProperties": {"^x-": {}}}
+    for part in (job, parts["JobStep"]):
+        shapes = part["properties"] | {"envs": {"type": ["object", "null"]}}
+        part["properties"] = {key: {"description": _MEANINGS[key], **shape} for key, shape in shapes.items()}
+    parts["JobStep"]["properties"]["name"]["description"] = "The id of the step's task, and its folder in storage."
+    del job["required"]
+    scripts = [{"required": ["run"]}, {"required": ["steps"]}]
+    own = {"title": "A Mayfly job", "anyOf": scripts, "patternProperties": {"^x-": {}}}
     return {"$schema": "http://json-schema.org/draft-07/schema#", **job, **own, "$defs": parts}

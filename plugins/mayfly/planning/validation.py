@@ -1,7 +1,7 @@
 """Loads a job file, and reports every error that can be found from the file alone."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ from mayfly.job import Job, JobFile, Placement, limits, nearest
 from mayfly.job.document import Location
 from mayfly.job.foreign.placements import TARGETS_OF_THE_CLOUDS
 from mayfly.job.inline import JobText
-from mayfly.job.model import FileMount
+from mayfly.job.matrix import longest_values
 from mayfly.job.mounts import overlap
 from mayfly.job.pod_config import mount_paths
 from mayfly.job.schedule import AssetSchedule
+from mayfly.job.step_checks import location_in
 from mayfly.job.validation import NO_TARGET
+from mayfly.job.values import FileMount
 from mayfly.names import REAPER_DAG, asset_uri
 from mayfly.planning import candidates
 from mayfly.planning.placements import KEYS, chosen_placements
@@ -52,12 +54,20 @@ def load_job(source: Path | JobText, overrides: Mapping[str, str] | None = None,
     finally:
         file.refuse_if_faulty()  # also in place of an error that may only follow from one of its faults
     workdir = job.workdir.resolve() if job.workdir else None
-    return job.model_copy(update={"placements": list(admitted.values()), "workdir": workdir})
+    steps = [
+        each.model_copy(update={"workdir": each.workdir.resolve()}) if each.workdir else each for each in job.steps
+    ]
+    return job.model_copy(update={"placements": list(admitted.values()), "workdir": workdir, "steps": steps})
 
 
 def check_secrets(job: Job, secrets: Mapping[str, str]) -> None:
     """Raises BadInputError for secrets that cannot be passed to a script."""
-    problems = limits.secret_problems(job, limits.sizes_of(secrets))
+    sizes = limits.sizes_of(secrets)
+    found = (
+        limits.secret_problems(each, {name: sizes[name] for name in each.secrets} if job.steps else sizes)
+        for each in job.step_jobs
+    )
+    problems = list(dict.fromkeys(problem for each in found for problem in each))
     with_a_nul = (name for name, value in secrets.items() if "\0" in value)
     problems += [f"The secret {name} holds a NUL, which no program can be given. Encode it." for name in with_a_nul]
     if problems:
@@ -69,21 +79,29 @@ def _check_job(file: JobFile, job: Job, overrides: Mapping[str, str]) -> None:
         file.report(("name",), f"name: `{REAPER_DAG}` is the reaper's DAG. Give the job another.")
     if isinstance(job.schedule, AssetSchedule) and asset_uri(job.name) in job.schedule.assets:
         file.report(("schedule",), "schedule: each run would start the next, without end. Name another job's Asset.")
-    if job.workdir and not job.workdir.is_dir():
-        file.report(("workdir",), f"workdir: {job.workdir} is not a folder. The path is relative to the job file.")
     if not job.bucket and not file.has_refused(("storage",)):
         if problem := _storage_problem(Path(job.storage)):
             file.report(("storage",), f"storage: {problem}")
         if job.storage_conn_id and "storage" not in overrides:
             file.report(("storage_conn_id",), "storage_conn_id: the storage is a folder. Name a bucket as `storage`.")
+    for index, own in enumerate(job.step_jobs):
+        for location, problem in _problems_of_a_script(file, own):
+            file.report(location_in(job, index, location), problem)
+    for index, step in enumerate(job.all_steps):
+        for _, problem in limits.oversized(job.model_copy(update={"envs": longest_values(step.matrix)})):
+            file.report(location_in(job, index, ("matrix",)), problem.replace("envs", "matrix", 1))
+
+
+def _problems_of_a_script(file: JobFile, job: Job) -> Iterator[tuple[Location, str]]:
+    if job.workdir and not job.workdir.is_dir():
+        yield ("workdir",), f"workdir: {job.workdir} is not a folder. The path is relative to the job file."
     for mount_path, mount in job.file_mounts.items():
         if problem := _source_problem(mount):
             at = ("file_mounts", mount_path)
-            file.report(at, f"file_mounts: {file.typed(at)}: {problem}")
-    for location, problem in limits.oversized(job):
-        file.report(location, problem)
+            yield at, f"file_mounts: {file.typed(at)}: {problem}"
+    yield from limits.oversized(job)
     for problem in limits.oversized_in_a_pod(job.pod_config):
-        file.report(("pod_config",), f"pod_config: {problem}")
+        yield ("pod_config",), f"pod_config: {problem}"
 
 
 def _chosen(job: Job, overrides: Mapping[str, str], only_target: str | None) -> dict[int, Placement]:
@@ -129,7 +147,8 @@ def _admit_placement(file: JobFile, job: Job, index: int, placement: Placement) 
                 candidates.validate_choices(job, checked)
             else:
                 admitted = candidates.admitted(job, checked)
-            _check_mount_paths(job.at(admitted))
+            for each in job.step_jobs:
+                _check_mount_paths(each.at(admitted))
             return None if refused & _OF_THE_MACHINE else admitted
         except PlacementError as objection:
             key = str(objection.key[0])
@@ -137,6 +156,8 @@ def _admit_placement(file: JobFile, job: Job, index: int, placement: Placement) 
             related = next((group for group in (_OF_THE_MACHINE, _OF_THE_PLACE) if key in group), {key})
             if not refused & related:
                 _report(file, objection, index, checked, is_the_jobs=is_the_jobs, is_added=index == len(job.placements))
+            if key == "steps":
+                break
             refused |= {key} - {"file_mounts", "labels"}
             before = job, checked
             if is_the_jobs:

@@ -158,13 +158,16 @@ def _sign_of_life(lease: Lease) -> str | None:
 
     The pods need no Airflow to train, nor to store their results.
     """
+    if lease.steps:
+        running = (LeaseStore().step_of(lease, key) for key in lease.running_keys)
+        return next(filter(None, (_sign_of_life(each) for each in running if each.step.attempts)), None)
     train = lease.phases.get("train")
     if not lease.ready_cluster or not train or train.ended or lease.is_stopping:
         return None
     if lease.step.is_restart_due:  # only Airflow starts the next
         return None
     try:
-        gang = gang_of(lease.run)
+        gang = gang_of(lease.key)
         status = gang.status()
     except ProvisionError:
         return None

@@ -11,7 +11,7 @@ from contextlib import suppress
 FOR_ALL = ("airflow.api_fastapi.execution_api.routes",)
 FOR_THE_API = ("airflow.api_fastapi.core_api.routes.public", "airflow.api_fastapi.core_api.routes.ui")
 FOR_TASKS = (
-    *("mayfly.airflow.dags", "mayfly.airflow.trigger", "mayfly.lifecycle.record"),
+    *("mayfly.airflow.dags", "mayfly.airflow.step_trigger", "mayfly.lifecycle.pipeline.advance"),
     *(f"mayfly.lifecycle.run.{name}" for name in ("start", "resume", "keep", "verdict")),
     *(f"mayfly.lifecycle.step.{name}" for name in ("reconcile", "collect")),
     *("airflow.dag_processing.manager", "airflow.jobs.triggerer_job_runner"),

@@ -9,6 +9,7 @@ from functools import partial
 
 from mayfly import settings
 from mayfly.errors import RecordError, StateError
+from mayfly.names import StepKey
 from mayfly.records import Record, now
 from mayfly.state import session, store
 from mayfly.util import background
@@ -35,7 +36,8 @@ def beat(run: str) -> None:
 
 @contextmanager
 def beating(run: str, *, at_once: bool = True) -> Iterator[None]:
-    """Renews the run's heartbeat in the background for as long as the block lasts."""
+    """Renews the run's heartbeat in the background for as long as the block lasts. It takes a step's key too."""
+    run = StepKey.parse(run).run
 
     def first_beat() -> None:
         with suppress(StateError):

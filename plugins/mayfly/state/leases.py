@@ -10,9 +10,10 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_ex
 
 from mayfly.errors import RecordError, StateError
 from mayfly.lease import Lease
-from mayfly.names import RunKey
+from mayfly.names import RunKey, StepKey
 from mayfly.state import heartbeats, locks, session, store
 from mayfly.state.overlay import Writes
+from mayfly.step_lease import StepLease, StepRecord
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,11 @@ def _warn(error: RecordError) -> None:
 
 
 class LeaseStore:
-    """Reads and writes the leases in the current state."""
+    """
+    Reads and writes the leases in the current state.
+
+    `find`, `get` and `edit` also take the key of a named step or a trial, and then work on its `StepLease`.
+    """
 
     def __init__(self) -> None:
         self._store = store.current()
@@ -39,6 +44,8 @@ class LeaseStore:
         self._write(lease)
 
     def find(self, run: str) -> Lease | None:
+        if (key := StepKey.parse(run)).step:
+            return (whole := self.find(key.run)) and self.step_of(whole, key)
         if (kept := session.lock_on(run)) and (content := kept.content):
             return self._parse(path_of("open", run), content)
         # In the order in which a lease moves, so that none is missed on its way.
@@ -67,22 +74,47 @@ class LeaseStore:
             raise RecordError(f"There is no lease for {run} in {self._store}. Do all tasks share one MAYFLY_STATE?")
         return lease
 
+    def get_step(self, key: StepKey) -> StepLease:
+        return self.step_of(self.get(key.run), key)
+
+    def step_of(self, whole: Lease, key: StepKey) -> StepLease:
+        """Returns a step or a trial of a lease that has just been read. It need not have begun."""
+        kept = session.lock_on(str(key))
+        return self._step_lease(whole, key, (kept and kept.content) or self._store.read(_path_of_step(key)))
+
+    def trials_of(self, whole: Lease, step: str) -> list[StepLease]:
+        """Returns all trials of a sweep in order, or else the step alone."""
+        count, folder = whole.job.step_named(step).trial_count, f"steps/{whole.run}/{step}"
+        stored = self._store.read_all(folder, may_be_many=True) if whole.steps[step].started else {}
+        keys = [StepKey(whole.run, step, trial) for trial in range(count)] or [StepKey(whole.run, step)]
+        return [self._step_lease(whole, key, stored.get(f"{key.trial or 0}.json")) for key in keys]
+
+    def _step_lease(self, whole: Lease, key: StepKey, content: bytes | None) -> StepLease:
+        record = StepRecord.parse(content, f"{self._store}/{_path_of_step(key)}") if content else StepRecord()
+        return StepLease.of(whole, key, record)
+
+    @contextmanager
+    def edit_step(self, key: StepKey) -> Iterator[StepLease]:
+        with self.edit(str(key)) as lease:
+            assert isinstance(lease, StepLease)
+            yield lease
+
     @contextmanager
     def edit(self, run: str) -> Iterator[Lease]:
         """Yields the stored lease and saves it afterwards. Tasks of one run can overlap, so keep the block short."""
         take, kept = partial(locks.lock, f"{run}.edit", lifetime=_LONGEST_EDIT), session.lock_on(run)
         with kept.used(take) if kept else take() as lock:
             lease = self.get(run)
-            before = lease.model_copy(deep=True)
+            before = _stored_part(lease).model_copy(deep=True)
             yield lease
             if lock.has_lapsed:
                 raise StateError(
                     f"This machine stalled while it changed the lease of {run}, so the change was dropped."
                 )
-            if lease != before:
+            if _stored_part(lease) != before:
                 self._write(lease)
             if kept:
-                kept.remember(lease.to_json().encode())
+                kept.remember(_stored_part(lease).to_json().encode())
 
     def request_cancel(self, run: str, why: str) -> bool:
         """Asks the run's DAG to stop. Returns whether its Airflow run is now to be marked as failed."""
@@ -124,6 +156,9 @@ class LeaseStore:
         return self._read_all("closed", complain, [f"{run}.json" for run in runs]) if runs else []
 
     def _write(self, lease: Lease) -> None:
+        if isinstance(lease, StepLease):
+            self._store.write(_path_of_step(lease.step_key), lease.record.to_json())
+            return
         # Always through `open`, which readers try first: after a crash in between, they still get the newest text.
         text = lease.to_json()
         self._store.write(path_of("open", lease.run), text)
@@ -151,6 +186,14 @@ class LeaseStore:
             except RecordError as error:
                 complain(error)
         return sorted(leases, key=lambda lease: lease.created)
+
+
+def _stored_part(lease: Lease) -> Lease | StepRecord:
+    return lease.record if isinstance(lease, StepLease) else lease
+
+
+def _path_of_step(key: StepKey) -> str:
+    return f"steps/{key.run}/{key.step}/{key.trial or 0}.json"
 
 
 def path_of(folder: str, run: str) -> str:

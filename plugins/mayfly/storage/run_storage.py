@@ -6,6 +6,7 @@ from typing import Protocol
 
 from mayfly.errors import NoAnswerError, StorageError
 from mayfly.job import Job
+from mayfly.names import StepKey
 from mayfly.storage.remotes import remote_of
 from mayfly.toolchain import RCLONE
 from mayfly.transfer.layout import RunLayout
@@ -16,7 +17,7 @@ class StoredRun(Protocol):
     """The fields that locate a run's files. A lease and a gang's spec both have them."""
 
     @property
-    def run(self) -> str: ...
+    def step_key(self) -> StepKey: ...
 
     @property
     def job(self) -> Job: ...
@@ -29,7 +30,13 @@ class StoredRun(Protocol):
 
 
 def layout_of(of: StoredRun) -> RunLayout:
-    return RunLayout(f"{of.job.storage.rstrip('/')}/{of.job.name}/{of.run}")
+    """Returns the layout of a run's folder, or that of a named step's or a trial's."""
+    return RunLayout(whole_layout_of(of).root + of.step_key.subfolder)
+
+
+def whole_layout_of(of: StoredRun) -> RunLayout:
+    """Returns the layout of the run's folder, also for one of its steps."""
+    return RunLayout(f"{of.job.storage.rstrip('/')}/{of.job.name}/{of.step_key.run}")
 
 
 def is_elsewhere(of: StoredRun) -> bool:
@@ -38,7 +45,7 @@ def is_elsewhere(of: StoredRun) -> bool:
 
     A folder of the same path on this machine counts as the storage only if it holds the run.
     """
-    has_our_folder = of.owner_host == socket.gethostname() or os.path.isdir(layout_of(of).root)  # noqa: PTH112
+    has_our_folder = of.owner_host == socket.gethostname() or os.path.isdir(whole_layout_of(of).root)  # noqa: PTH112
     return not of.job.bucket and not has_our_folder
 
 

@@ -71,16 +71,21 @@ def in_run(source: RunSource, storage: str, rclone: Rclone | None) -> MountSourc
             raise MissingSourceError(f"the job {source.job} has no successful run in {storage}.")
         source = replace(source, run=_NamedRun.parse(text, latest).run)
     layout = RunLayout(f"{storage}/{source.job}/{source.run}")
+    return in_artifacts(layout, source.part, rclone, f"the run {source.run}").model_copy(update={"run": source.run})
+
+
+def in_artifacts(layout: RunLayout, part: str, rclone: Rclone | None, whose: str) -> MountSource:
+    """Looks up the artifacts of a run or of a step, or only those below the path `part`."""
     if (text := _read(layout.manifest, rclone)) is None:
         raise MissingSourceError(f"there is no {layout.manifest}, so that run is gone or left no verified artifacts.")
     sizes = {
         entry.path: entry.size
         for entry in Manifest.parse(text, layout.manifest).files
-        if not source.part or f"{entry.path}/".startswith(f"{source.part}/")
+        if not part or f"{entry.path}/".startswith(f"{part}/")
     }
     if not sizes:
-        raise MissingSourceError(f"the run {source.run} left no {source.part or 'artifacts'}.")
-    location = f"{layout.tree('artifacts')}/{source.part}".removesuffix("/")
+        raise MissingSourceError(f"{whose} left no {part or 'artifacts'}.")
+    location = f"{layout.tree('artifacts')}/{part}".removesuffix("/")
     if rclone:
         count, size = _count_and_size(rclone, location)
     else:
@@ -90,11 +95,10 @@ def in_run(source: RunSource, storage: str, rclone: Rclone | None) -> MountSourc
         raise BadInputError(f"{location} no longer holds all that its manifest lists. Name another run.")
     return MountSource(
         location=location,
-        is_file=source.part in sizes,
+        is_file=part in sizes,
         size=sum(sizes.values()),
-        run=source.run,
         root=layout.root,
-        part=source.part,
+        part=part,
         manifest_sha256=hashlib.sha256(text).hexdigest(),
     )
 

@@ -15,7 +15,8 @@ from mayfly.gang.images import image_of
 from mayfly.gang.kubernetes.options import PodOptions
 from mayfly.gang.spec import GangSpec
 from mayfly.job.model import Job as ValidatedJob
-from mayfly.job.model import JobPath, Placement, PlacementOptions
+from mayfly.job.model import Placement, PlacementOptions
+from mayfly.job.values import JobPath
 from mayfly.targets.base import (
     Admin,
     ClusterSpec,

@@ -163,6 +163,10 @@ class PlacementPlan(ABC):
         """Returns the cluster's price in USD per hour. With None, which means unknown, `max_cost` is refused."""
         return None
 
+    def price_per_node_hour(self) -> float | None:
+        """Returns the part of that price that each training node makes, if the nodes go while no step needs them."""
+        return 0.0
+
     def machines(self) -> list[Machine]:
         """Returns the catalog's rows that a run depends on, for `Cluster.machines`."""
         return []
@@ -212,7 +216,7 @@ class ClusterSpec:
     """
     The facts about a run that its Pulumi program needs.
 
-    :param job: The job as it runs at the cluster's placement.
+    :param job: The job as it runs at the cluster's placement. For named steps it is one job that covers them all.
     :param labels: The labels to put on everything that the program creates. The reaper finds a cluster by them.
     :param inputs: The sources of the job's `file_mounts`, by their path in the container.
     :param created: When the run was created.

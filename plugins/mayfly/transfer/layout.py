@@ -32,6 +32,10 @@ class RunLayout:
     def workdir(self) -> str:
         return f"{self.transit}/workdir.tar.gz"
 
+    def workdir_of_steps(self, sha256: str) -> str:
+        """Returns the path of an archive that each step or trial with that workdir copies to its own folder."""
+        return f"{self.transit}/workdirs/{sha256}.tar.gz"
+
     @property
     def probe(self) -> str:
         return f"{self.transit}/probe"

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from airflow.api_fastapi.core_api.security import get_user
@@ -16,16 +16,19 @@ from mayfly.airflow.connections import in_airflow
 from mayfly.causes import Cause
 from mayfly.errors import MayflyError, Reason
 from mayfly.lease import Lease
+from mayfly.lifecycle.pipeline import results
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.step.metrics import metrics_of
+from mayfly.lifecycle.step_summary import summaries_of
 from mayfly.names import RunKey
 from mayfly.state import programs
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import RunStorage, layout_of
-from mayfly.ui import dag_runs, stored
+from mayfly.ui import dag_runs, steps, stored
 from mayfly.ui.charts import Plot
 from mayfly.ui.jobs import LiveRun, Overview
 from mayfly.ui.rendering import HEADERS, render
+from mayfly.ui.steps import ChosenLease
 from mayfly.ui.timeline import timeline
 from mayfly.ui.viewer import CurrentViewer, Viewer, require
 
@@ -79,13 +82,23 @@ def airflow_run(
 
 
 @app.get("/runs/{run}")
-def run(viewer: CurrentViewer, run: str) -> Response:
-    return _run_page(viewer, viewer.lease(run))
+def run(viewer: CurrentViewer, lease: ChosenLease) -> Response:
+    return _run_page(viewer, lease)
+
+
+@app.get("/runs/{run}/trials")
+def trials(viewer: CurrentViewer, run: str, step: str) -> Response:
+    lease = viewer.lease(run)
+    if step not in lease.steps or not (count := lease.job.step_named(step).trial_count):
+        raise HTTPException(404, f"{run} has no such sweep.")
+    drawn = steps.trials_to_draw(lease, step)
+    with _connections_of(lease):
+        return render("trials", trials=drawn, count=count, overlays=steps.overlays(drawn))
 
 
 @app.get("/runs/{run}/curves")
-def curves(viewer: CurrentViewer, run: str) -> Response:
-    lease = viewer.lease(run)
+def curves(lease: ChosenLease) -> Response:
+    lease = results.most_telling(lease) if lease.steps else lease
     with _connections_of(lease):
         metrics = metrics_of(lease, RunStorage(lease))
     bounds: dict[str, list[float]] = {}
@@ -97,22 +110,21 @@ def curves(viewer: CurrentViewer, run: str) -> Response:
 
 
 @app.get("/runs/{run}/log")
-def log(viewer: CurrentViewer, run: str, attempt: int = 1, rank: int = 0, whole: bool = False) -> Response:
-    lease = viewer.lease(run)
+def log(viewer: CurrentViewer, lease: ChosenLease, attempt: int = 1, rank: int = 0, whole: bool = False) -> Response:
+    key = lease.step_key
     require(viewer.may_read_logs(lease.owner.dag_id), "read this job's logs")
     if not (1 <= attempt <= lease.step.attempt and 0 <= rank < lease.job.num_nodes):
-        raise HTTPException(404, f"{run} has no rank {rank} in an attempt {attempt}.")
+        raise HTTPException(404, f"{key.title} has no rank {rank} in an attempt {attempt}.")
     with _connections_of(lease):
         if not whole:
             return render("log", lease=lease, attempt=attempt, rank=rank, tail=stored.tail_of(lease, attempt, rank))
         if not (found := stored.log_of(lease, attempt, rank)):
-            raise HTTPException(404, f"This log is not in storage. Try `mayfly logs {run} --rank {rank}`.")
-    return _download(found[1], f"{run}-attempt-{attempt}-rank-{rank}.log")
+            raise HTTPException(404, f"This log is not in storage. Try `mayfly logs {key.arguments} --rank {rank}`.")
+    return _download(found[1], f"{lease.key.replace('~', '-')}-attempt-{attempt}-rank-{rank}.log")
 
 
 @app.get("/runs/{run}/artifacts")
-def artifacts(viewer: CurrentViewer, run: str, path: str | None = None) -> Response:
-    lease = viewer.lease(run)
+def artifacts(viewer: CurrentViewer, lease: ChosenLease, path: str | None = None) -> Response:
     with _connections_of(lease):
         listed = stored.artifacts_of(lease) if lease.step.manifest_sha256 else None
         if path is None:
@@ -120,7 +132,7 @@ def artifacts(viewer: CurrentViewer, run: str, path: str | None = None) -> Respo
         # They are fetched with Airflow's credentials, so seeing a job's runs is not enough.
         require(viewer.may_change(lease.owner.dag_id), "download this job's artifacts")
         if not (artifact := next((each for each in listed or () if each.path == path), None)):
-            raise HTTPException(404, f"{run} has no artifact {path}.")
+            raise HTTPException(404, f"{lease.step_key.title} has no artifact {path}.")
         return _download(stored.content_of(lease, artifact), path.rpartition("/")[2], artifact.size)
 
 
@@ -155,7 +167,8 @@ def explain(request: Request, error: Exception) -> Response:
 
 def _run_page(viewer: Viewer, lease: Lease) -> Response:
     alive, rank = LiveRun.of(lease), lease.failed_rank
-    return render("run", viewer=viewer, lease=lease, alive=alive, spans=timeline(lease), first_rank=rank)
+    own: dict[str, Any] = {"steps": summaries_of(lease), "spans": timeline(lease), "first_rank": rank}
+    return render("run", viewer=viewer, lease=lease, alive=alive, **own)
 
 
 def _cancel(lease: Lease, why: str) -> str:

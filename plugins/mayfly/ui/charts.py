@@ -58,9 +58,11 @@ class Plot:
         points: Sequence[tuple[float, float]],
         bounds: Sequence[float] = (),
         is_joined: Callable[[int], bool] = lambda _: True,
+        within: "Plot | None" = None,
     ) -> None:
-        self.x = Axis.around([x for x, _ in points], rounded=False)
-        self.y = Axis.around([*(y for _, y in points if math.isfinite(y)), *bounds])
+        """With `within`, it takes that plot's axes."""
+        self.x: Axis = within.x if within else Axis.around([x for x, _ in points], rounded=False)
+        self.y: Axis = within.y if within else Axis.around([*(y for _, y in points if math.isfinite(y)), *bounds])
         self.bounds = [Tick(100 - self.y.at(each), each) for each in bounds]
         self.dots: list[Dot] = []
         self.gaps: list[Dot] = []

@@ -16,8 +16,7 @@ from airflow.utils.session import create_session
 from airflow.utils.state import State, TaskInstanceState
 from sqlalchemy import or_, select
 
-from mayfly.lease import WORK_PHASES
-from mayfly.names import REFUSAL_XCOM, RunKey
+from mayfly.names import CLOSING_TASKS, REFUSAL_XCOM, RunKey
 from mayfly.ui.history import RunSummary
 
 _REFUSALS_SHOWN = 500
@@ -90,14 +89,19 @@ def mark_failed(key: RunKey) -> None:
     where = {"dag_id": key.dag_id, "run_id": key.dag_run_id}
     with create_session() as session:
         if key.group:
-            query = select(TaskInstance).filter_by(**where, map_index=key.map_index)
-            work = session.scalars(query.where(TaskInstance.task_id.in_(map(key.task_id, WORK_PHASES))))
-            for each in [each for each in work if each.state not in State.finished]:
+            work = session.scalars(select(TaskInstance).filter_by(**where))
+            for each in [each for each in work if _is_work_of(key, each) and each.state not in State.finished]:
                 each.set_state(TaskInstanceState.FAILED, session=session)
         elif (dag_run := session.scalar(select(DagRun).filter_by(**where))) and (
             dag := DBDagBag().get_dag_for_run(dag_run, session=session)
         ):
             set_dag_run_state_to_failed(dag=dag, run_id=key.dag_run_id, commit=True, session=session)
+
+
+def _is_work_of(key: RunKey, task: TaskInstance) -> bool:
+    """Returns whether a task is in the run's group, and comes before its clean-up. A trial has an index of its own."""
+    group, _, name = task.task_id.rpartition(".")
+    return group == key.group and name not in CLOSING_TASKS and key.map_index in (-1, task.map_index)
 
 
 def _text(value: object) -> str:

@@ -67,10 +67,11 @@ class RunSummary(NamedTuple):
         for cluster in lease.clusters:
             for start, end in cluster.months():
                 by_month[f"{start:%Y-%m}"] += cluster.cost(start, end) or 0
-        gated = {gate.metric for gate in lease.job.gate}
+        last = lease.job.step_jobs[-1]
+        gated = set(last.judged_metrics)
         missed = {check.metric for check in lease.step.gate if not check.passed}
         # The first gate represents the run, so a missed one comes first: the run must not look better than it was.
-        gates = sorted(lease.job.gate, key=lambda gate: (gate.metric not in missed, not gate.needs_the_latest))
+        gates = sorted(last.gate, key=lambda gate: (gate.metric not in missed, not gate.needs_the_latest))
         return cls(
             run=lease.run,
             key=lease.owner.key,

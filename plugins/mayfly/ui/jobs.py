@@ -49,7 +49,7 @@ class LiveRun(NamedTuple):
         if lease.ending or lease.has_ended("train"):
             return "cleaning up"
         if "train" in lease.phases:
-            return "training" + f", attempt {lease.step.attempt}" * (lease.step.attempt > 1)
+            return lease.progress or "training" + f", attempt {lease.step.attempt}" * (lease.step.attempt > 1)
         return "getting its nodes" if "provision" in lease.phases else "starting"
 
 
@@ -159,7 +159,7 @@ class Overview:
 
     @property
     def usd_per_hour(self) -> float:
-        return sum(each.cluster.usd_per_hour or 0 for each in self.alive if each.cluster)
+        return sum(each.cluster.price_now or 0 for each in self.alive if each.cluster)
 
     @cached_property
     def last_day(self) -> list[RunSummary]:

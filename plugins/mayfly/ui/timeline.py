@@ -18,15 +18,19 @@ class Span(NamedTuple):
     width: float
     seconds: float
     note: str
+    is_inner: bool = False  # a part of `train`
 
 
 def timeline(lease: Lease) -> list[Span]:
     last = lease.ended if lease.closed and lease.ended else now()
-    whole = max((last - lease.created).total_seconds(), 1e-3)
+    first = (
+        min((each.started for each in lease.phases.values()), default=last) if lease.step_key.step else lease.created
+    )
+    whole = max((last - first).total_seconds(), 1e-3)
 
     def span(label: str, kind: str, start: datetime, end: datetime | None, note: str | None) -> Span:
         seconds = max(0.0, ((end or last) - start).total_seconds())
-        offset = max(0.0, min(99.6, (start - lease.created).total_seconds() / whole * 100))
+        offset = max(0.0, min(99.6, (start - first).total_seconds() / whole * 100))
         width = min(100 - offset, max(0.4, seconds / whole * 100))
         return Span(label, kind, round(offset, 2), round(width, 2), seconds, headline(note))
 
@@ -38,13 +42,21 @@ def timeline(lease: Lease) -> list[Span]:
         error = phase.error or ("Cut short." if (end or lease.outcome) and not phase.ended else None)
         kind = "failed" if error else "done" if end else "live"
         spans.append(span(name, kind, phase.started, end, error))
+        for step, state in lease.steps.items() if name == "train" else ():
+            if state.started:
+                ended_as = {"success": "done", "failed": "failed"}.get(state.outcome or "", kind)
+                spans.append(span(step, ended_as, state.started, state.ended or end, None)._replace(is_inner=True))
         for number, each in lease.step.attempts.items() if name == "train" else ():
             if each.ended:
                 ended_as = "preempted" if each.ended_by == "preemption" else "failed"
                 note = f"{'Preempted: ' * (ended_as == 'preempted')}{each.cause or ''}"
-                spans.append(span(f"attempt {number}", ended_as, each.started, each.ended, note))
+                spans.append(
+                    span(f"attempt {number}", ended_as, each.started, each.ended, note)._replace(is_inner=True)
+                )
             else:
-                spans.append(span(f"attempt {number}", kind, each.started, end, None))
+                spans.append(span(f"attempt {number}", kind, each.started, end, None)._replace(is_inner=True))
+    if lease.step_key.step:
+        return spans
     for cluster in sorted((each for each in lease.clusters if each.since), key=lambda each: each.since or last):
         assert cluster.since is not None
         label, why = f"on {cluster.placement.target}", cluster.failure and f"Given up: {cluster.failure}"

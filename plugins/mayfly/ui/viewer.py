@@ -10,7 +10,7 @@ from airflow.configuration import conf
 from airflow.models.dag import DagModel
 from fastapi import Depends, HTTPException
 
-from mayfly.job.model import is_valid_name
+from mayfly.job.values import is_valid_name
 from mayfly.lease import Lease
 from mayfly.state.leases import LeaseStore
 

@@ -17,6 +17,7 @@ from airflow.sdk._shared.secrets_masker import redact
 from mayfly import alerts, names
 from mayfly.airflow.job_source import JobSource
 from mayfly.airflow.links import airflow_url
+from mayfly.airflow.live_steps import have_the_same_tasks
 from mayfly.airflow.operators.cluster import ClusterOperator
 from mayfly.airflow.task_context import (
     current_and_next_run,
@@ -30,7 +31,8 @@ from mayfly.causes import Cause
 from mayfly.errors import BadInputError, MayflyError, Reason
 from mayfly.job import Job
 from mayfly.job.inline import JobText
-from mayfly.job.model import is_valid_name
+from mayfly.job.steps import StepOutline, outline_of
+from mayfly.job.values import is_valid_name
 from mayfly.lease import Origin
 from mayfly.lifecycle.request import RunRequest
 from mayfly.records import now
@@ -51,13 +53,16 @@ class LeaseOperator(ClusterOperator):
 
     :param source: Where the job comes from.
     :param overrides: The overrides of a task group. A job's own DAG takes them from its run's conf instead.
+    :param steps: The named steps that the DAG has tasks for.
     """
 
     template_fields: Sequence[str] = ("overrides",)
 
-    def __init__(self, *, source: JobSource, overrides: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *, source: JobSource, overrides: Any = None, steps: Sequence[StepOutline] = (), **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.source, self.overrides = source, overrides
+        self.source, self.overrides, self.steps = source, overrides, list(steps)
 
     def operate(self, context: Context) -> str:
         from mayfly.job.diagnostics.warnings import job_warnings
@@ -72,7 +77,8 @@ class LeaseOperator(ClusterOperator):
             source, dag_run = self.source.find(), context["dag_run"]
             requested = self._request(source, context)
             job = self._within_the_dags_timeout(source, requested, context)
-            check_secrets(job, resolve_secrets(job.secrets, context))
+            self._check_the_tasks(job, context)
+            check_secrets(job, resolve_secrets(job.all_secrets, context))
             origin = Origin(
                 job_file=str(source) if isinstance(source, Path) else None,
                 overrides=requested.overrides,
@@ -98,6 +104,20 @@ class LeaseOperator(ClusterOperator):
             ):
                 log.warning("%s", warning)
         return run
+
+    def _check_the_tasks(self, job: Job, context: Context) -> None:
+        """Raises BadInputError unless the DAG can run the job's steps."""
+        steps = outline_of(job.all_steps)
+        if run_key(context).map_index >= 0 and (sweeps := [each.name for each in steps if each.is_a_sweep]):
+            raise BadInputError(
+                f"matrix: `{sweeps[0]}` is a sweep, and Airflow cannot map tasks within a mapped task group. Take the "
+                "group out of the mapping, or drop `matrix` and map the group over its values."
+            )
+        if not have_the_same_tasks(steps, self.steps):
+            raise BadInputError(
+                "steps: they have changed, and the DAG keeps its tasks while a run that began with the old ones is "
+                "live. Start the job again once that run has ended."
+            )
 
     def _end_cleared_run(self, run: str) -> None:
         """Ends a run that was cleared in Airflow while it was live. From now on, the tasks see only the new lease."""

@@ -24,21 +24,24 @@ class ProvisionOperator(StoppableOperator):
     Tries the job's placements in turn, until one has its nodes.
 
     :param train_task_id: The task that builds the pods, so that the placeholders ask for the nodes that the ranks need.
+        It is None with named steps, which ask for their own nodes.
     """
 
     operator_extra_links = (RunLink(),)
     _runtime: Runtime | None = None
 
-    def __init__(self, *, train_task_id: str, **kwargs: Any) -> None:
+    def __init__(self, *, train_task_id: str | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.train_task_id = train_task_id
 
     def operate(self, context: Context) -> None:
         from mayfly.lifecycle.cluster.provision import provision
 
-        train = cast(TrainOperator, self.dag.get_task(self.train_task_id))
-        train.render_template_fields(context)
-        self._runtime = Runtime(build_pod=partial(train.build_pod, context))
+        self._runtime = Runtime()
+        if self.train_task_id:
+            train = cast(TrainOperator, self.dag.get_task(self.train_task_id))
+            train.render_template_fields(context)
+            self._runtime.build_pod = partial(train.build_pod, context)
         with working_on_the_run(context) as run:
             RunLink().show_now(context)
             with with_connections(context), no_retry_on_known_errors(), phases.recorded(run, "provision"):

@@ -1,13 +1,15 @@
 """
 The `train` task: launches the gang, restarts it when needed, and succeeds only on proof from every rank.
 
-The operator is a KubernetesPodOperator, which builds every rank's pod. The work is in
-`mayfly.lifecycle.step.reconcile`.
+It is also the task of each named step and trial. The operator is a KubernetesPodOperator, which builds every rank's
+pod. The work is in `mayfly.lifecycle.step.reconcile`, and for a named step in `mayfly.lifecycle.pipeline.advance`.
 """
 
 from __future__ import annotations
 
+import json
 import logging
+from collections.abc import Collection
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,15 +18,27 @@ from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperato
 from airflow.providers.cncf.kubernetes.pod_generator import PodGenerator, make_safe_label_value
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
+from airflow.triggers.base import BaseTrigger
 from kubernetes.client import ApiClient
 
+from mayfly import alerts
 from mayfly.airflow.links import ConsoleLink, RunLink
-from mayfly.airflow.task_context import alert_on_refused_login, resolve_secrets, with_connections, working_on_the_run
+from mayfly.airflow.task_context import (
+    ENDED_STATES,
+    alert_on_refused_login,
+    current_lease,
+    resolve_secrets,
+    states_of_trials,
+    with_connections,
+)
 from mayfly.causes import describe
 from mayfly.errors import MayflyError, StateError
 from mayfly.job.pod_config import TRAIN_CONTAINER
+from mayfly.job.steps import ONLY_STEP
+from mayfly.lease import Lease
 from mayfly.lifecycle import phases
 from mayfly.lifecycle.runtime import Runtime
+from mayfly.names import StepKey
 from mayfly.state import heartbeats, session
 from mayfly.state.leases import LeaseStore
 from mayfly.util import files
@@ -33,10 +47,13 @@ if TYPE_CHECKING:
     from mayfly.gang.base import Gang
     from mayfly.gang.kubernetes.options import KubernetesObject
     from mayfly.gang.watch import AttemptResult
+    from mayfly.lifecycle.pipeline.advance import Task
+    from mayfly.lifecycle.step.reconcile import Follow
 
 log = logging.getLogger(__name__)
 
 _GOT_SIGTERM = "the task got SIGTERM, so the gang was stopped."
+_SECONDS_FOR_NODES_AT_HAND = 8  # a longer wait is left to the triggerer
 
 
 class _OfflineHook(KubernetesHook):
@@ -51,14 +68,16 @@ class TrainOperator(KubernetesPodOperator):
     """
     Runs `reconcile`, and defers to the triggerer while a gang trains. A restart uses up none of the task's retries.
 
+    :param step: The named step that it runs. The lease says whether the run has any.
     :param has_a_console: Whether the run's target may have a page for its gangs, which the task then links to.
     """
 
-    def __init__(self, *, has_a_console: bool = False, **kwargs: Any) -> None:
+    def __init__(self, *, step: str = ONLY_STEP, has_a_console: bool = False, **kwargs: Any) -> None:
         super().__init__(
             kubernetes_conn_id=None, base_container_name=TRAIN_CONTAINER, random_name_suffix=False, **kwargs
         )
         self.operator_extra_links = (RunLink(), ConsoleLink()) if has_a_console else (RunLink(),)
+        self.step = step
         self.page: str | None = None
         self._runtime: Runtime | None = None
 
@@ -86,22 +105,37 @@ class TrainOperator(KubernetesPodOperator):
 
     def execute(self, context: Context) -> None:
         files.ensure_a_temporary_folder()
-        with working_on_the_run(context) as run, heartbeats.beating(run):
+        lease = current_lease(context)
+        if (key := self._key_in(lease, context)) is None:
+            log.warning("This step was added to the job after the run had begun, so it is no part of this run.")
+            return
+        with session.on(run := str(key)), alert_on_refused_login(run), heartbeats.beating(run):
             RunLink().show_now(context)
-            phases.begin(run, "train")
+            if not key.step:
+                phases.begin(run, "train")
             self._reconcile(run, context)
 
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
         from mayfly.airflow.trigger import result_in
 
         run, self.page = event["run"], event.get("page")
+        result = None if event.get("waited") else result_in(event)
         files.ensure_a_temporary_folder()
         try:
             with session.on(run), alert_on_refused_login(run), heartbeats.beating(run):
-                self._reconcile(run, context, result_in(event), event.get("unreachable"))
+                self._reconcile(run, context, result, event.get("unreachable"))
         except StateError:
-            self._wait_if_the_state_is_down(run)
+            self._wait_if_the_state_is_down(run, was_queued=bool(event.get("waited")))
             raise
+
+    def _key_in(self, lease: Lease, context: Context) -> StepKey | None:
+        """Returns the key of this task's work, or None if the run has no such step."""
+        if not lease.steps:
+            return StepKey(lease.run) if self.step == ONLY_STEP else None
+        if self.step not in lease.steps:
+            return None
+        is_a_sweep = lease.job.step_named(self.step).matrix
+        return StepKey(lease.run, self.step, max(0, context["ti"].map_index or 0) if is_a_sweep else None)
 
     def on_kill(self) -> None:
         self._killed = True
@@ -111,21 +145,60 @@ class TrainOperator(KubernetesPodOperator):
     def _reconcile(
         self, run: str, context: Context, result: AttemptResult | None = None, trigger_failure: str | None = None
     ) -> None:
+        from mayfly.airflow.trigger import GangTrigger
+        from mayfly.lifecycle.pipeline.advance import Queued, advance
         from mayfly.lifecycle.step.reconcile import Failed, Waiting, reconcile
 
         self._runtime = runtime = Runtime(
-            build_pod=partial(self.build_pod, context), secrets=partial(resolve_secrets, context=context)
+            build_pod=partial(self.build_pod, context),
+            secrets=partial(resolve_secrets, context=context),
+            patience=_SECONDS_FOR_NODES_AT_HAND if self.deferrable and not trigger_failure else None,
         )
+        key, follow = StepKey.parse(run), partial(self._follow, trigger_failure)
         if self._killed:
             runtime.stop(_GOT_SIGTERM)
         with with_connections(context):
-            state = reconcile(run, runtime, result, partial(self._follow, trigger_failure))
+            if key.step:
+                state = advance(key, runtime, self._task(key, context, follow), result)
+            else:
+                state = reconcile(run, runtime, result, follow)
+            if isinstance(state, Queued):
+                self._defer(self._step_trigger(key, context))
         if isinstance(state, Waiting):
-            self._defer(run)
+            self._defer(GangTrigger(run))
         elif isinstance(state, Failed):
             raise AirflowFailException(state.message) from (
                 None if isinstance(state.error, MayflyError) else state.error
             )
+
+    def _task(self, key: StepKey, context: Context, follow: Follow) -> Task:
+        from mayfly.lifecycle.pipeline.advance import Task
+
+        ti = context["ti"]
+
+        def abandoned(trials: Collection[int]) -> list[int]:
+            return [trial for trial, state in states_of_trials(ti, ti, trials).items() if state in ENDED_STATES]
+
+        alert, may_retry = partial(alerts.notify_no_room, key.run), ti.try_number <= ti.max_tries
+        return Task(follow=follow, may_retry=may_retry, alert=alert, abandoned=abandoned)
+
+    def _step_trigger(self, key: StepKey, context: Context) -> BaseTrigger:
+        """Returns the trigger for a step that waits. If it may wait for nodes, that gets a sample placeholder."""
+        from mayfly.airflow.step_trigger import StepTrigger
+        from mayfly.gang.kubernetes.gang import PodGang
+        from mayfly.lifecycle.step.lookup import current_gang
+
+        lease, pods = LeaseStore().get_step(key), list[KubernetesObject]()
+
+        def build_pod(pod: KubernetesObject) -> KubernetesObject:
+            pods[:] = pod, self.build_pod(context, pod)
+            return pods[1]
+
+        if lease.started and lease.ready_cluster:
+            gang = current_gang(lease, Runtime(build_pod=build_pod))
+            if isinstance(gang, PodGang):
+                gang.manifests.placeholder()
+        return StepTrigger(str(key), json.dumps(pods) if pods else None)
 
     def _follow(self, trigger_failure: str | None, gang: Gang[Any], runtime: Runtime) -> AttemptResult | None:
         """Watches the gang on this worker and returns the attempt's result. Returns None to defer to the triggerer."""
@@ -145,17 +218,33 @@ class TrainOperator(KubernetesPodOperator):
             )
         return result or poll(watch, runtime, until=lambda: was_an_outage and watch.has_answered)
 
-    def _wait_if_the_state_is_down(self, run: str) -> None:
+    def _wait_if_the_state_is_down(self, run: str, *, was_queued: bool) -> None:
         """Defers again while the state is down. No clean-up could begin meanwhile, so failing would gain nothing."""
+        from mayfly.airflow.step_trigger import StepTrigger
+        from mayfly.airflow.trigger import GangTrigger
+
         try:
             LeaseStore().get(run)
         except StateError as error:
             log.warning("%s\nThe run waits for it.", error)
-            self._defer(run)
+            self._defer(StepTrigger(run) if was_queued else GangTrigger(run))
 
-    def _defer(self, run: str) -> None:
-        from mayfly.airflow.trigger import GangTrigger
-
+    def _defer(self, trigger: BaseTrigger) -> None:
         if self._runtime:
             self._runtime.raise_if_stopped()
-        self.defer(trigger=GangTrigger(run), method_name="trigger_reentry")
+        self.defer(trigger=trigger, method_name="trigger_reentry")
+
+
+class TrialOperator(TrainOperator):
+    """
+    The task of a sweep's trials, of which Airflow maps one instance for each.
+
+    :param trial: The trial's label in Airflow. Its number is the map index.
+    """
+
+    is_a_trial = True
+    operator_extra_links = (RunLink(), ConsoleLink())  # a mapped task has only the links of its class
+
+    def __init__(self, *, trial: str, **kwargs: Any) -> None:
+        super().__init__(has_a_console=True, **kwargs)
+        self.trial = trial

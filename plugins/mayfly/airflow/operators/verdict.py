@@ -52,10 +52,9 @@ class VerdictOperator(StoppableOperator):
         from mayfly.lifecycle.run import verdict
 
         ti, key = context["ti"], run_key(context)
-        states = _task_states(ti, key)
         with with_connections(context):
             try:
-                lease = current_and_next_run(context)[0]
+                states = _task_states(ti, key, lease := current_and_next_run(context)[0])
                 # If the lease task failed, a closed lease is from before the DAG run was cleared.
                 if lease is None or (lease.closed and states.get("lease") != "success"):
                     lease = None
@@ -98,20 +97,24 @@ class VerdictOperator(StoppableOperator):
         alerts.notify_run_without_lease(key, self.source.alerts(), cause, url and key.page(url), is_refusal=is_refusal)
 
 
-def _task_states(ti: Any, key: names.RunKey) -> dict[str, str | None]:
-    """Returns the states of the run's other tasks, by their names."""
-    ids = {name: key.task_id(name) for name in PHASES}
+def _task_states(ti: Any, key: names.RunKey, lease: Lease | None) -> dict[str, str | None]:
+    """Returns the states of the run's other tasks, by the names of their phases."""
+    steps = lease.job.all_steps if lease else []
+    training = [names.last_task_of(each.name, is_a_sweep=bool(each.matrix)) for each in steps] or ["train"]
+    ids = {name: key.task_id(name) for name in (*PHASES, *training)}
     states = ti.get_task_states(
         dag_id=ti.dag_id, run_ids=[ti.run_id], task_ids=list(ids.values()), map_index=key.map_index
     )
     suffix = f"_{key.map_index}" * (key.map_index >= 0)
-    return {name: states.get(ti.run_id, {}).get(task_id + suffix) for name, task_id in ids.items()}
+    found = {name: states.get(ti.run_id, {}).get(task_id + suffix) for name, task_id in ids.items()}
+    train = next((found[name] for name in training if found[name] != "success"), "success")
+    return {name: found[name] for name in PHASES} | {"train": train}
 
 
 def result_of(lease: Lease) -> dict[str, Any]:
     """Returns the `extra` of the Asset's event, and a group's output. Its keys are public: see docs/guides/gate.md."""
     from mayfly.lifecycle.record import RunRecord
 
-    record = RunRecord.of(lease).model_dump(mode="json")
+    record = RunRecord.of(lease, with_steps=False).model_dump(mode="json")
     fields = {key: record[key] for key in ("job", "run", "ended", "metrics", "estimated_cost_usd")}
     return {"uri": layout_of(lease).tree("artifacts"), **fields}

@@ -15,7 +15,7 @@ from mayfly import watchdog
 from mayfly.agent.protocol import NO_API, RELEASE, SAVE_AGAIN, STOP
 from mayfly.errors import StorageError, UnreachableError
 from mayfly.gang.kubernetes.api import ClusterApiError, KubernetesApi, retry_api, translated_errors
-from mayfly.gang.kubernetes.options import PodOptions
+from mayfly.gang.kubernetes.options import STEP_LABEL, PodOptions
 from mayfly.gang.kubernetes.pods import GANG_LABEL, SIDECAR_CONTAINER, gang_name
 from mayfly.gang.kubernetes.status import PodRank, status_of
 from mayfly.gang.spec import GangSpec
@@ -41,7 +41,7 @@ class GangClient:
 
     def __init__(self, api: KubernetesApi, spec: GangSpec, pod_options: PodOptions) -> None:
         self._api = api
-        self._name = gang_name(spec, pod_options.tenant)
+        self._name = gang_name(spec, pod_options)
         self._size = spec.job.num_nodes
         self._pod_options = pod_options
         self._here = f"/api/v1/namespaces/{pod_options.namespace}"
@@ -87,6 +87,24 @@ class GangClient:
     def placeholders_hold_a_node(self) -> bool:
         pods = self._api.items(f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={self._pod_options.placeholders}")
         return any(pod["spec"].get("nodeName") for pod in pods)
+
+    def step_holds_a_node(self) -> bool:
+        """Returns whether a rank or a placeholder of this named step or trial is on a node."""
+        pods = self._api.items(f"{self._here}/pods", labelSelector=f"{STEP_LABEL}={self._pod_options.step_id}")
+        return any(pod["spec"].get("nodeName") for pod in pods)
+
+    @retry_api
+    def delete_prerequisites(self) -> None:
+        """Deletes what the pods needed, which a thousand trials would otherwise pile up in the cluster."""
+        rbac = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{self._pod_options.namespace}"
+        paths = [f"{self._here}/configmaps/{self._name}{suffix}" for suffix in ("", "-code", "-scripts")]
+        paths += [f"{self._here}/secrets/{self._name}{suffix}" for suffix in ("", "-storage", "-inputs")]
+        for path in (*paths, f"{rbac}/rolebindings/{self._name}", f"{rbac}/roles/{self._name}"):
+            try:
+                self._api.unless_missing("DELETE", path)
+            except ClusterApiError as error:
+                if error.status != 403:  # without the right, they go with the namespace
+                    raise
 
     def _last_event(self, name: str, reason: str) -> str | None:
         events = self._api.items(f"{self._here}/events", fieldSelector=f"involvedObject.name={name},reason={reason}")

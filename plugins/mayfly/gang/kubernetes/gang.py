@@ -78,7 +78,8 @@ class PodGang(Gang[PodRank]):
         began = self.spec.clock.timestamp()
         if is_new:
             self._create_shared_objects(raise_if_stopped)
-            self._recovery.nodes += self.spec.excluded_nodes  # they were another cluster's
+            if not self.spec.step:  # another trial may have lost them on this very cluster
+                self._recovery.nodes += self.spec.excluded_nodes  # they were another cluster's
         are_ready: Callable[[], bool]
         if self.scale_up_policy:
             scale_up_policy = (
@@ -146,7 +147,7 @@ class PodGang(Gang[PodRank]):
             self.unclassified,
             self.pod_options.placeholders,
         )
-        if self.spec.has_had_attempts or self.spec.follows_a_failure:
+        if self.spec.has_had_attempts or self.spec.follows_a_failure or self.spec.step:
             watch.pass_over_old_events()
         lifetime = int(min(deadline - self.spec.clock.timestamp() + _SECONDS_FOR_THE_GANG_TO_COME, left + 60))
 
@@ -163,9 +164,7 @@ class PodGang(Gang[PodRank]):
     def withdraw(self) -> bool:
         if self._client.placeholders_hold_a_node():
             return False
-        self._client.evict_placeholders()
-        if self._requests:
-            self._requests.withdraw()
+        self.stop_awaiting()
         return True
 
     def _excludes_only_what_is_gone(self) -> bool:
@@ -246,7 +245,10 @@ class PodGang(Gang[PodRank]):
             archives = [Path(layout_of(spec).workdir)] if spec.workdir_sha256 else []
             archives += [checkpoint] if checkpoint.exists() else []
         grace, can_wait = spec.job.stop_grace_seconds, self.scale_up_policy is not None
-        echo, deadline = LogRelay(spec.run, spec.attempt, self.spec.clock.monotonic), self._start_deadline
+        echo, deadline = (
+            LogRelay(spec.step_key.arguments, spec.attempt, self.spec.clock.monotonic),
+            self._start_deadline,
+        )
         gone = partial(self._machine_is_gone, self.machine_check) if self.machine_check else None
         quiet = self.pod_options.quiet_heartbeat_seconds
         return PodWatch(
@@ -302,6 +304,24 @@ class PodGang(Gang[PodRank]):
 
     def remove(self, status: GangStatus[PodRank]) -> None:
         self._client.remove(status)
+        if self.spec.step:
+            self._client.delete_prerequisites()
+
+    def holds_nodes(self) -> bool:
+        return self._client.step_holds_a_node()
+
+    def clear(self) -> None:
+        super().clear()
+        self.stop_awaiting()
+
+    @property
+    def can_be_half_placed(self) -> bool:
+        return bool(self.scale_up_policy) and self.spec.job.num_nodes > 1 and not self._requests
+
+    def stop_awaiting(self) -> None:
+        self._client.evict_placeholders()
+        if self._requests:
+            self._requests.withdraw()
 
     def live_log(self, rank: int) -> LiveLog | None:
         found = self.status().ranks[rank]

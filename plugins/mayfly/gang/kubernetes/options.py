@@ -15,6 +15,7 @@ Kubeconfig = Callable[[], dict[str, Any]]  # builds one afresh
 ACCOUNT = "mayfly"  # the pods' ServiceAccount
 PLACEHOLDERS = "placeholders"
 TENANT_LABEL = "mayfly-cluster"
+STEP_LABEL = "mayfly/step"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class PodOptions:
     :param namespace: The namespace of all the gang's objects.
     :param tenant: The cluster's name, if the namespace is shared with others. Every object then has a name that no
         other run uses, and a label by which it is deleted.
+    :param step_id: What tells a named step or a trial from all others on the cluster. Mayfly sets it, not the target.
     :param train_image: The image that runs the script.
     :param image_mirror: The registry from which Mayfly's own images are pulled, if not their usual one.
     :param train_env: More variables for the script. The job's own override them.
@@ -77,6 +79,7 @@ class PodOptions:
     namespace: str
     train_image: str
     tenant: str | None = None
+    step_id: str | None = None
     image_mirror: str | None = None
     train_env: Mapping[str, str] = field(default_factory=dict)
     this_machine: ThisMachine | None = None
@@ -105,7 +108,12 @@ class PodOptions:
     @property
     def placeholders(self) -> str:
         """The name of the placeholders' Job, and the value of their gang label."""
-        return self.own_name(PLACEHOLDERS)
+        return f"{PLACEHOLDERS}-{self.step_id}" if self.step_id else self.own_name(PLACEHOLDERS)
+
+    @property
+    def step_labels(self) -> dict[str, str]:
+        """The label of a named step's ranks, placeholders and requests for nodes."""
+        return {STEP_LABEL: self.step_id} if self.step_id else {}
 
     @property
     def tenant_labels(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ from mayfly import names
 from mayfly.agent import inputs, protocol
 from mayfly.gang.environment import sidecar_variables, train_environment
 from mayfly.gang.images import PYTHON_IMAGE, RCLONE_IMAGE, SHELL_IMAGE, mirrored
-from mayfly.gang.kubernetes.options import ACCOUNT, HostMount, KubernetesObject, PodOptions
+from mayfly.gang.kubernetes.options import ACCOUNT, STEP_LABEL, HostMount, KubernetesObject, PodOptions
 from mayfly.gang.payload import agent_files, copies_of, input_name
 from mayfly.gang.spec import GangSpec
 from mayfly.job import Job
@@ -38,9 +38,9 @@ _IDLE_SCRIPT = (
 Volumes = dict[str, KubernetesObject]
 
 
-def gang_name(spec: GangSpec, tenant: str | None = None) -> str:
+def gang_name(spec: GangSpec, pod_options: PodOptions) -> str:
     # Two Airflows give the same name to their runs of one schedule, and may share a namespace.
-    return f"gang-{names.digest(tenant or spec.run, length=8)}-a{spec.attempt}"
+    return f"gang-{pod_options.step_id or names.digest(pod_options.tenant or spec.run, length=8)}-a{spec.attempt}"
 
 
 def account_of(job: Job, usual: str = ACCOUNT) -> str:
@@ -60,7 +60,7 @@ class Pods:
 
     @cached_property
     def name(self) -> str:
-        return gang_name(self.spec, self.pod_options.tenant)
+        return gang_name(self.spec, self.pod_options)
 
     @property
     def account(self) -> str:
@@ -119,7 +119,8 @@ class Pods:
 
     def _built(self, group: str, template: KubernetesObject) -> KubernetesObject:
         """Returns the template after the spec's `build_pod`. That may change all but the pods' names and group."""
-        in_its_group = {"metadata": {"labels": {**self.pod_options.tenant_labels, GANG_LABEL: group}}}
+        labels = {**self.pod_options.tenant_labels, **self.pod_options.step_labels, GANG_LABEL: group}
+        in_its_group = {"metadata": {"labels": labels}}
         as_a_pod = {
             "apiVersion": "v1",
             "kind": "Pod",
@@ -133,6 +134,13 @@ class Pods:
         job, pod_options = self.spec.job, self.pod_options
         apart = {"labelSelector": {"matchLabels": {GANG_LABEL: group}}, "topologyKey": "kubernetes.io/hostname"}
         spread: KubernetesObject = {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+        if pod_options.step_id:  # trials share no node either, so that a lost one ends only one of them
+            of_others = [
+                {"key": STEP_LABEL, "operator": "Exists"},
+                {"key": STEP_LABEL, "operator": "NotIn", "values": [pod_options.step_id]},
+            ]
+            rules = [apart, apart | {"labelSelector": {"matchExpressions": of_others}}]
+            spread = {"requiredDuringSchedulingIgnoredDuringExecution": rules}
         if not pod_options.one_pod_a_node:
             spread = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}
         affinity: KubernetesObject = {"podAntiAffinity": spread}

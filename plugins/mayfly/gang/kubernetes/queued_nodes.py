@@ -9,7 +9,7 @@ from mayfly.errors import ProvisionError, StockOutError
 from mayfly.gang.error_patterns import diagnose
 from mayfly.gang.kubernetes.api import KubernetesApi
 from mayfly.gang.kubernetes.manifests import GangManifests
-from mayfly.gang.kubernetes.options import KubernetesObject, PodOptions
+from mayfly.gang.kubernetes.options import STEP_LABEL, KubernetesObject, PodOptions
 from mayfly.gang.kubernetes.placeholders import Placeholders
 
 log = logging.getLogger(__name__)
@@ -23,16 +23,19 @@ _WAITING = ("NotProvisioned", "NotAccepted", "")
 
 @dataclass(frozen=True)
 class NodeRequests:
-    """A client for the ProvisioningRequests of one cluster, which has one at a time."""
+    """A client for the ProvisioningRequests of one step or trial, which has one at a time."""
 
     api: KubernetesApi
     pod_options: PodOptions
 
     def current(self) -> KubernetesObject | None:
-        return next((each for each in self.api.items(self._path) if "deletionTimestamp" not in each["metadata"]), None)
+        live = (each for each in self.api.items(self._path) if "deletionTimestamp" not in each["metadata"])
+        own = (each for each in live if each["metadata"].get("labels", {}).get(STEP_LABEL) == self.pod_options.step_id)
+        return next(own, None)
 
     def submit(self, name: str, template: KubernetesObject, count: int, seconds: int) -> None:
-        metadata = {"name": name, "namespace": self.pod_options.namespace}
+        metadata: KubernetesObject = {"name": name, "namespace": self.pod_options.namespace}
+        metadata |= {"labels": self.pod_options.step_labels} if self.pod_options.step_id else {}
         checked = {"labels": {"cloud.google.com/apply-warden-policies": "true"}}  # so it is changed as pods are
         spec = {
             "provisioningClassName": self.pod_options.provisioning_class,
@@ -118,7 +121,10 @@ class QueuedNodes:
         return False
 
     def _queue(self) -> None:
-        size, name = self.manifests.spec.job.num_nodes, f"nodes-{names.digest(self._watch.clock(), length=8)}"
+        size, name = (
+            self.manifests.spec.job.num_nodes,
+            f"nodes-{names.digest(self._watch.clock(), self.manifests.name, length=8)}",
+        )
         self.requests.submit(name, self.manifests.placeholder(), size, self.manifests.pods.seconds_left)
         self._may_be_spent = False
         log.info("Queued for %d nodes. They come together, and none bills until then.", size)

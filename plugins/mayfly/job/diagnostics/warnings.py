@@ -5,6 +5,7 @@ import re
 from mayfly.job.diagnostics.cron import cron_warnings
 from mayfly.job.diagnostics.launchers import launcher_warnings
 from mayfly.job.model import Job
+from mayfly.job.steps import JobStep
 
 # Skips leading commands that only install packages or set variables, since they cannot provide the script.
 _RUNS_A_SCRIPT_FROM_THE_WORKDIR = re.compile(
@@ -14,6 +15,23 @@ _RUNS_A_SCRIPT_FROM_THE_WORKDIR = re.compile(
 
 
 def job_warnings(job: Job) -> list[str]:
+    by_step = {step.name: _of_one_script(job.of_step(step)) + _of_a_sweep(job, step) for step in job.steps}
+    found = [f"{name}: {warning}" for name, warnings in by_step.items() for warning in warnings]
+    if not job.steps:
+        found = _of_one_script(job) + [warning for step in job.all_steps for warning in _of_a_sweep(job, step)]
+    return found + (cron_warnings(job.cron) if job.cron else [])
+
+
+def _of_a_sweep(job: Job, step: JobStep) -> list[str]:
+    envs = job.of_step(step).envs if step.trial_count > 1 else {}
+    return [
+        f"{name} is the same in every trial. If it names a run in a tracker, add ${{MAYFLY_TRIAL}} to it."
+        for name, value in envs.items()
+        if "${MAYFLY_RUN_ID}" in value and "${MAYFLY_TRIAL}" not in value
+    ]
+
+
+def _of_one_script(job: Job) -> list[str]:
     found = [
         f"`{name}` is a variable here. If the key was meant, unindent it."
         for name in job.envs
@@ -31,7 +49,7 @@ def job_warnings(job: Job) -> list[str]:
     found += _missing_script_warnings(job)
     if template := re.search(r"\$\{\{ *(?:secrets|dstack|run|env)\.\w+ *\}\}", " ".join([job.run, *job.envs.values()])):
         found.append(f"Mayfly does not fill in {template[0]}. Use a variable of `envs` or `secrets`, as in $NAME.")
-    return found + (cron_warnings(job.cron) if job.cron else []) + launcher_warnings(job)
+    return found + launcher_warnings(job)
 
 
 def _missing_script_warnings(job: Job) -> list[str]:

@@ -13,6 +13,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 
 from mayfly.cluster import Cluster
 from mayfly.errors import ProvisionError, StackError, StateError, StoppedError
+from mayfly.job import Job
 from mayfly.job.units import size_text
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
@@ -20,6 +21,7 @@ from mayfly.lifecycle.cluster import own_stack
 from mayfly.lifecycle.run import inputs
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.planning.limits import last_deadline, limits_of
+from mayfly.planning.steps import job_of_the_cluster, jobs_of_the_pools, of_all_steps
 from mayfly.stacks import StackSpec
 from mayfly.stacks.orphans import SECONDS_FOR_A_STEP
 from mayfly.state import store
@@ -41,13 +43,16 @@ _TRIES_IN_TEN_MINUTES = 25
 def create_cluster(lease: Lease, cluster: Cluster, runtime: Runtime) -> None:
     """Creates the cluster, or finishes a create that was cut short. Its nodes come later."""
     target, engine, clock = target_of(cluster.placement), runtime.engine, runtime.clock
-    plan, program = target.plan(lease.job.at(cluster.placement), cluster.placement), target.program(cluster)
-    for line in (*plan.notes(), *plan.resources()):
+    program = target.program(cluster)
+    plans = [target.plan(job, its.placement) for job, its in jobs_of_the_pools(lease.job, cluster)]
+    notes, resources = (line for x in plans for line in x.notes()), (line for x in plans for line in x.resources())
+    for line in dict.fromkeys([*notes, *resources]):
         log.info("%s", line)
     prepare(lease, cluster)
     cluster.fix_limits(limits := cluster.limits or limits_of(lease, cluster, clock))
-    # The deadline in its labels, and the time that it is exempt from upgrades, must cover each of its choices.
-    stack = stack_of(lease, cluster, last_deadline(lease, cluster, clock) if cluster.choices[1:] else limits.deadline)
+    # The deadline in its labels, and the time that it is exempt from upgrades, must cover all its choices and steps.
+    deadline = lease.deadline if cluster.steps else limits.deadline
+    stack = stack_of(lease, cluster, last_deadline(lease, cluster, clock) if cluster.choices[1:] else deadline)
     if cluster.may_exist:  # the task was cleared, or its worker died
         engine.end_leftovers(cluster.name)
         StackFile.of(cluster).fetch()
@@ -66,7 +71,7 @@ def create_cluster(lease: Lease, cluster: Cluster, runtime: Runtime) -> None:
 
     def up() -> None:
         if own_stack.is_used(cluster):
-            own_stack.create(cluster, lease.labels(limits.deadline), stack, engine)
+            own_stack.create(cluster, lease.labels(deadline), stack, engine)
         else:
             engine.create(stack)
 
@@ -79,7 +84,7 @@ def create_cluster(lease: Lease, cluster: Cluster, runtime: Runtime) -> None:
 
 def prepare(lease: Lease, cluster: Cluster) -> None:
     """Makes the last checks and look-ups before a create, while the lease can still say that nothing exists."""
-    target, job = target_of(cluster.placement), lease.job.at(cluster.placement)
+    target, job = target_of(cluster.placement), job_of_the_cluster(lease.job, cluster)
     program = target.program(cluster)
     target.admin.check_machine()
     # This also tests the permission: an identity that may not ask this could never confirm the destroy.
@@ -88,8 +93,15 @@ def prepare(lease: Lease, cluster: Cluster) -> None:
     if objection := program.objection(job):
         raise ProvisionError(objection)
     cluster.add_provider_data(program.prepare(job))
-    copied = sum(each.size or 0 for each in inputs.copied_at(job, cluster.placement, lease.inputs).values())
-    if (room := program.room_for_copies()) is not None and copied > room:
+    for name, state in lease.steps.items():
+        _check_room(lease.job.of_step(lease.job.step_named(name)), cluster.for_step(name), state.inputs)
+    if not lease.steps:
+        _check_room(job, cluster, lease.inputs)
+
+
+def _check_room(job: Job, cluster: Cluster, found: inputs.Inputs) -> None:
+    copied = sum(each.size or 0 for each in inputs.copied_at(job, cluster.placement, found).values())
+    if (room := target_of(cluster.placement).program(cluster).room_for_copies()) is not None and copied > room:
         raise ProvisionError(
             f"the copies of `file_mounts` ({size_text(copied)}) do not fit this machine's disk, which has "
             f"{size_text(room)} to spare. Use `mode: mount`, or an `instance_type` with a larger disk."
@@ -106,7 +118,8 @@ def stack_of(lease: Lease, cluster: Cluster, deadline: datetime) -> StackSpec:
 
 
 def cluster_spec(lease: Lease, cluster: Cluster, deadline: datetime) -> ClusterSpec:
-    return ClusterSpec(lease.job.at(cluster.placement), lease.labels(deadline), lease.inputs, lease.created, deadline)
+    found = lease.inputs | of_all_steps({name: state.inputs for name, state in lease.steps.items()})
+    return ClusterSpec(job_of_the_cluster(lease.job, cluster), lease.labels(deadline), found, lease.created, deadline)
 
 
 @retry_state

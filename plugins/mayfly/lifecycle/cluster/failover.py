@@ -39,6 +39,8 @@ class Failover:
             if not (upcoming := self._upcoming(lease)):
                 return None
             cluster = _fresh(lease, upcoming[0])
+            if cluster.steps:  # its pools are for them
+                return cluster
             can_share = plan_of(lease.job, cluster.placement).can_share_a_cluster
             has_failed_together = any(len(each.choices) == 1 and can_share(each.placement) for each in lease.clusters)
             if cluster.state == "planned" and not cluster.choices and not has_failed_together:

@@ -37,11 +37,15 @@ _FAILURES = (StackError, MachineError, ProvisionError, UnreachableError, OSError
 
 
 def provision(run: str, runtime: Runtime, *, with_nodes: bool = True) -> None:
-    """Gives the run a cluster, unless it has one. Raises ProvisionError if every placement fails."""
+    """
+    Gives the run a cluster, unless it has one. Raises ProvisionError if every placement fails.
+
+    Named steps ask for their own nodes.
+    """
     with locks.lock(run, runtime.engine.raise_if_stopped):
         lease = LeaseStore().get(run)
         if not lease.ready_cluster:
-            _Provisioner(run, runtime, Failover(lease, runtime.clock), with_nodes).fail_over()
+            _Provisioner(run, runtime, Failover(lease, runtime.clock), with_nodes and not lease.steps).fail_over()
 
 
 def ensure_nodes(run: str, runtime: Runtime) -> None:
@@ -55,6 +59,13 @@ def ensure_nodes(run: str, runtime: Runtime) -> None:
             if provisioner.gets_nodes(cluster, outlast_a_stock_out=is_the_only_one):
                 return
         provisioner.fail_over()
+
+
+def replace_failed_cluster(run: str, runtime: Runtime) -> None:
+    """Gives a run with named steps another cluster, unless it has a good one. The caller must hold the run's lock."""
+    lease = LeaseStore().get(run)
+    if not (cluster := lease.ready_cluster) or cluster.failure:
+        _Provisioner(run, runtime, Failover(lease, runtime.clock), with_nodes=False).fail_over()
 
 
 def destroy_failed_cluster(run: str, runtime: Runtime) -> None:
@@ -178,4 +189,4 @@ class _Provisioner:
     @retry_state
     def _readmit(self, nodes: list[str]) -> None:
         with LeaseStore().edit(self.run) as lease:
-            lease.step.readmit(nodes)
+            lease.readmit(nodes)

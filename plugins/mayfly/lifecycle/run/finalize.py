@@ -24,22 +24,48 @@ def finalize_files(lease: Lease, storage: RunStorage, *, has_failed: bool) -> li
     if lease.holds_a_cluster:
         return []
     with heartbeats.beating(lease.run, at_once=False):
-        try:
-            faults = _join_the_artifacts(lease, storage, has_failed)
-        except MayflyError as error:
-            if not has_failed:
-                raise
-            log.warning("Some artifacts stay in pieces, where `download` finds them: %s", error)
-            faults = []
-        else:
-            lease.step.mark_joined()
-        try:
-            if "train" in lease.phases or lease.origin.resumes:
-                checkpoints_of(lease, storage).publish(ended_well=lease.completed("train"))
-        except StorageError as error:
-            log.warning("Some checkpoints stay in checkpoints/%s, where `run --resume` finds them: %s", UPLOADS, error)
-        joining.delete_unfinished_uploads(storage.rclone, storage.layout)
+        faults = join_artifacts(lease, storage, has_failed=has_failed)
+        _publish_checkpoints(lease, storage)
     return faults
+
+
+def join_artifacts(lease: Lease, storage: RunStorage, *, has_failed: bool) -> list[str]:
+    """Does the first half of `finalize_files`, which a named step needs before the next can read its artifacts."""
+    try:
+        faults = _join_the_artifacts(lease, storage, has_failed)
+    except MayflyError as error:
+        if not has_failed:
+            raise
+        log.warning("Some artifacts stay in pieces, where `download` finds them: %s", error)
+        return []
+    lease.step.mark_joined()
+    return faults
+
+
+def has_finalized_a_step(lease: Lease) -> bool:
+    """Publishes a named step's checkpoints, and deletes what it needed while it ran. Returns whether that worked."""
+    try:
+        storage = RunStorage(lease)
+        if not lease.closed and lease.step.awaits_a_join:
+            return False
+        is_published = _publish_checkpoints(lease, storage)
+        storage.rclone.purge(storage.layout.transit)
+    except MayflyError as error:
+        log.warning("The files of %s stay as they were uploaded: %s", lease.step_key.title, error)
+        return False
+    return is_published
+
+
+def _publish_checkpoints(lease: Lease, storage: RunStorage) -> bool:
+    try:
+        if "train" in lease.phases or lease.origin.resumes:
+            checkpoints_of(lease, storage).publish(ended_well=lease.completed("train"))
+    except StorageError as error:
+        log.warning("Some checkpoints stay in checkpoints/%s, where `run --resume` finds them: %s", UPLOADS, error)
+        return False
+    finally:
+        joining.delete_unfinished_uploads(storage.rclone, storage.layout)
+    return True
 
 
 def _join_the_artifacts(lease: Lease, storage: RunStorage, has_failed: bool) -> list[str]:

@@ -5,21 +5,24 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mayfly.errors import BadInputError, StorageError
 from mayfly.gang.payload import copies_of
 from mayfly.job import Job, Placement
 from mayfly.job.bucket import Bucket
-from mayfly.job.model import FileMount
 from mayfly.job.mounts import LATEST
 from mayfly.job.units import megabytes, size_text
+from mayfly.job.values import FileMount
 from mayfly.lease import Lease
 from mayfly.mount_source import MountSource
+from mayfly.names import StepKey
 from mayfly.planning import access
 from mayfly.planning.candidates import candidates_of
+from mayfly.step_lease import StepLease, StepRecord
 from mayfly.storage import folders, sources
 from mayfly.storage.remotes import remote_of
-from mayfly.storage.run_storage import RunStorage
+from mayfly.storage.run_storage import RunStorage, whole_layout_of
 from mayfly.targets.registry import plan_of
 from mayfly.toolchain import RCLONE
 from mayfly.transfer.layout import RunLayout
@@ -37,15 +40,20 @@ def look_up(
     measure_all: bool = False,
     resumed: Lease | None = None,
     triggers: Mapping[str, str] | None = None,
+    known: dict[FileMount, MountSource] | None = None,
 ) -> Inputs:
     """
     Resolves the sources of `file_mounts`. Raises BadInputError for one that is missing or does not fit a node.
 
     With `offline`, buckets are not checked. A bucket that no placement copies is measured only with `measure_all`.
     `triggers` has the runs that have triggered this one, by their job. They take the place of `latest`.
+    `known` has the sources that other steps have looked up, and gets this job's.
     """
-    inputs = {}
+    inputs, known = {}, {} if known is None else known
     for path, mount in job.file_mounts.items():
+        if mount in known or mount.step:  # whose artifacts will be somewhere in the storage
+            inputs[path] = known.get(mount) or MountSource(location=job.storage)
+            continue
         if resumed and mount.run and _is_unchanged(path, job, resumed):
             inputs[path] = resumed.inputs[path]
             continue
@@ -61,8 +69,44 @@ def look_up(
                 if not mount.optional:
                     raise BadInputError(f"{error} Check the source, or add `optional: true`.") from None
                 inputs[path] = MountSource(location="", size=0, missing=str(error))
+    known |= {job.file_mounts[path]: found for path, found in inputs.items()}
     for placement in candidates_of(job).placements:
         _check_copies(job.at(placement), placement, inputs)
+    return inputs
+
+
+def look_up_steps(job: Job, *, resumed: Lease | None = None, **options: Any) -> dict[str, Inputs]:
+    """Does `look_up` for each named step. Steps that name one source get the same data."""
+    found, known = {}, dict[FileMount, MountSource]()
+    for step in job.all_steps:
+        earlier = (
+            StepLease.of(resumed, StepKey(resumed.run, step.name), StepRecord())
+            if resumed and step.name in resumed.steps
+            else None
+        )
+        found[step.name] = look_up(job.of_step(step), resumed=earlier, known=known, **options)
+    return found
+
+
+def with_those_of_earlier_steps(lease: StepLease, storage: RunStorage) -> Inputs:
+    """Returns a step's inputs with each step:// looked up. Raises BadInputError as `look_up` does."""
+    inputs, job = dict(lease.state.inputs), lease.job
+    for path, mount in job.file_mounts.items():
+        if not (source := mount.step):
+            continue
+        key = StepKey(lease.run, source.step, lease.whole.steps[source.step].best)
+        layout = RunLayout(whole_layout_of(lease).root + key.subfolder)
+        with _prefixing_errors(path):
+            try:
+                rclone = storage.rclone if job.bucket else None
+                inputs[path] = sources.in_artifacts(layout, source.part, rclone, f"the step {source.step}")
+            except sources.MissingSourceError as error:
+                if not mount.optional:
+                    advice = "It must write to $MAYFLY_OUTPUT_DIR. Or add `optional: true`."
+                    raise BadInputError(f"{error} {advice}") from None
+                inputs[path] = MountSource(location="", size=0, missing=str(error))
+    if (cluster := lease.ready_cluster) and inputs != lease.state.inputs:
+        _check_copies(job.at(cluster.placement), cluster.placement, inputs)
     return inputs
 
 
@@ -71,22 +115,31 @@ def copied_at(job: Job, placement: Placement, inputs: Mapping[str, MountSource])
     return copies_of(inputs, plan_of(job, placement).mounted(inputs))
 
 
-def freeze(lease: Lease, storage: RunStorage) -> Inputs:
-    """Uploads the local folders that some placement copies. Returns the lease's inputs, updated with where they are."""
-    job, inputs = lease.job, dict(lease.inputs)
+def freeze(job: Job, as_found: Inputs, storage: RunStorage, uploaded: Inputs) -> Inputs:
+    """
+    Uploads the local folders that some placement copies. Returns the sources, updated with where they are.
+
+    :param uploaded: The folders that other steps have uploaded, by their path on this machine. It gets this job's.
+    """
+    inputs = dict(as_found)
     copied = {path for placement in job.placements for path in copied_at(job, placement, inputs)}
-    for number, (path, found) in enumerate(lease.inputs.items()):
+    for path, found in as_found.items():
+        if job.file_mounts[path].step:
+            continue
         size = "" if found.size is None else f" ({size_text(found.size)})"
         log.info("%s is %s", path, f"empty: {found.missing}" if found.missing else found.location + size)
         if path not in copied or not job.file_mounts[path].folder:
             continue
+        if found.location in uploaded:
+            inputs[path] = uploaded[found.location]
+            continue
         if found.left_out:
             log.warning("%s: %s", path, what_is_left_out(found))
-        source, layout = Path(found.location), RunLayout(f"{storage.layout.transit}/input-{number}")
+        source, layout = Path(found.location), RunLayout(f"{storage.layout.transit}/input-{len(uploaded)}")
         with _prefixing_errors(path):
             checksum = folders.freeze(folders.Contents.of(source), storage.rclone, layout)
         frozen = {"root": layout.root, "part": source.name if found.is_file else "", "manifest_sha256": checksum}
-        inputs[path] = found.model_copy(update=frozen)
+        inputs[path] = uploaded[found.location] = found.model_copy(update=frozen)
     return inputs
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from mayfly.errors import MayflyError, StateError
 from mayfly.lifecycle import pending_writes
+from mayfly.lifecycle.pipeline import results
 from mayfly.lifecycle.step.lookup import gang_of
 from mayfly.state import heartbeats, store
 from mayfly.state.leases import LeaseStore
@@ -42,4 +43,4 @@ def wait_for_keep_expiry(run: str, raise_if_stopped: Callable[[], None]) -> None
                 pending_writes.try_to_record(lease)
                 lease = leases.get(run)
     with suppress(MayflyError):  # it only speeds up the destroy
-        gang_of(run).release()
+        gang_of(results.most_telling(lease).key if lease.steps else run).release()

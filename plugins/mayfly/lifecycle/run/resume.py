@@ -6,7 +6,8 @@ from mayfly.checkpoints import names
 from mayfly.errors import BadInputError
 from mayfly.job import Job
 from mayfly.lease import Lease
-from mayfly.lifecycle.step.checkpoints import checkpoints_of
+from mayfly.lifecycle.pipeline.begin import resumed_runs
+from mayfly.lifecycle.step.checkpoints import checkpoints_of, has_a_checkpoint
 from mayfly.state.leases import LeaseStore
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,29 @@ def check_resumable(job: Job, run: str | None) -> None:
             f"--resume: the checkpoints of {run} are in {earlier.job.storage}, another kind of store than "
             f"{job.storage}. Add --set storage={earlier.job.storage}"
         )
-    checkpoints = checkpoints_of(earlier)
-    if not any(not entry.is_log for snapshot in checkpoints.snapshots()[:1] for entry in snapshot.entries):
+    if job.has_steps or earlier.steps:
+        _check_steps(job, earlier)
+    elif not has_a_checkpoint(checkpoints := checkpoints_of(earlier)):
         raise BadInputError(
             f"--resume: {run} has no checkpoint that is known to be whole in {checkpoints.store.root}. A script "
             "must write them to $MAYFLY_CHECKPOINT_DIR. Leave out --resume to start from the beginning."
+        )
+
+
+def _check_steps(job: Job, earlier: Lease) -> None:
+    ours = [step.name for step in job.all_steps]
+    if not set(ours) & set(earlier.steps):
+        theirs = f"the steps {', '.join(earlier.steps)}" if earlier.steps else "no steps"
+        raise BadInputError(
+            f"--resume: {earlier.run} had {theirs}, and this job has {', '.join(ours) or 'none'}, so nothing carries "
+            "over. Leave out --resume to start from the beginning."
+        )
+    shared = ((run, name) for run in resumed_runs(earlier.run) for name in ours if name in run.steps)
+    begun = (each for run, name in shared for each in LeaseStore().trials_of(run, name) if each.started)
+    if not any(each.outcome == "success" or has_a_checkpoint(checkpoints_of(each)) for each in begun):
+        raise BadInputError(
+            f"--resume: no step of {earlier.run} has succeeded, or has a checkpoint that is known to be whole. "
+            "Leave out --resume to start from the beginning."
         )
 
 

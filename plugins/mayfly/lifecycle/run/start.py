@@ -3,7 +3,7 @@
 import logging
 import socket
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from mayfly.planning.candidates import candidates_of
 from mayfly.records import now
 from mayfly.state import identity
 from mayfly.state.leases import LeaseStore
+from mayfly.step_state import StepState
 from mayfly.storage import workdir
 from mayfly.storage.run_storage import RunStorage
 from mayfly.util import files
@@ -52,8 +53,9 @@ def new_lease(
     resumed = LeaseStore().find(origin.resumes) if origin.resumes else None
     day = resumed.date if resumed else job.date_at(due or now())
     job = job.on(day)
+    of_steps = inputs.look_up_steps(job, resumed=resumed, triggers=triggers)
     if found is None:
-        found = inputs.look_up(job, resumed=resumed, triggers=triggers)
+        found = {} if job.has_steps else inputs.look_up(job, resumed=resumed, triggers=triggers)
     started, installation = now(), identity.installation()
     clusters = [
         access.planned_cluster(names.cluster_name(installation, job.name, run, index), job, placement)
@@ -76,6 +78,7 @@ def new_lease(
         clusters=clusters,
         storage_conn_id=storage_conn_id,
         inputs=found,
+        steps={name: StepState(inputs=each) for name, each in of_steps.items()},
         keep=keep,
         origin=origin.model_copy(update={"date": None if day == job.date_at(started) else day}),
         phases={"lease": Phase(started=started)},
@@ -91,19 +94,37 @@ def open_run(lease: Lease) -> None:
         storage = RunStorage(lease)
         # Storage that cannot be written is found now, before a cluster is paid for.
         storage.probe()
+        if lease.steps:
+            _freeze_for_the_steps(lease, storage)
+            return
         if lease.job.workdir:
-            checksum = _upload_workdir(lease.job, storage)
+            checksum = _upload_workdir(lease.job, storage, lambda _: storage.layout.workdir)
             with LeaseStore().edit(lease.run) as stored:
                 stored.record_workdir(checksum)
         if lease.inputs:
-            frozen = inputs.freeze(lease, storage)
+            frozen = inputs.freeze(lease.job, lease.inputs, storage, {})
             with LeaseStore().edit(lease.run) as stored:
                 stored.record_inputs(frozen)
         if lease.origin.resumes:
             resume.copy_from_run(lease)
 
 
-def _upload_workdir(job: Job, storage: RunStorage) -> str:
+def _freeze_for_the_steps(lease: Lease, storage: RunStorage) -> None:
+    """Uploads each workdir and each local input once, however many steps use it."""
+    workdirs: dict[Path | None, str | None] = {None: None}
+    uploaded: inputs.Inputs = {}
+    for name, job in zip(lease.steps, lease.job.step_jobs, strict=True):
+        if job.workdir not in workdirs:
+            workdirs[job.workdir] = _upload_workdir(job, storage, storage.layout.workdir_of_steps)
+        frozen, checksum = inputs.freeze(job, lease.steps[name].inputs, storage, uploaded), workdirs[job.workdir]
+        with LeaseStore().edit(lease.run) as stored:
+            stored.steps[name].record_frozen(checksum, frozen)
+            if checksum:
+                stored.record_workdir(checksum)
+
+
+def _upload_workdir(job: Job, storage: RunStorage, place_of: Callable[[str], str]) -> str:
+    """Uploads the workdir's archive to the place for its checksum, and returns that checksum."""
     contents = workdir_report.contents_of(job)
     # Reported first, since packing takes long if a data set is included by mistake.
     report = workdir_report.WorkdirReport.of(contents)
@@ -113,5 +134,5 @@ def _upload_workdir(job: Job, storage: RunStorage) -> str:
     with tempfile.TemporaryDirectory(prefix="workdir-", dir=settings.private_home()) as scratch:
         archive = Path(scratch, "workdir.tar.gz")
         workdir.freeze(contents, archive)
-        storage.rclone.copy_file(archive, storage.layout.workdir)
-        return files.sha256_of(archive)
+        storage.rclone.copy_file(archive, place_of(checksum := files.sha256_of(archive)))
+        return checksum

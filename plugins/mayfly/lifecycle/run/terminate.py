@@ -10,15 +10,14 @@ from datetime import timedelta
 from functools import partial
 
 from mayfly.causes import Cause, describe
-from mayfly.errors import MayflyError, NoRoomError, PodsUnreachableError, StateError, StoppedError, UnreachableError
-from mayfly.gang.watch import AttemptResult
+from mayfly.errors import NoRoomError, PodsUnreachableError, StateError, StoppedError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes, phases
 from mayfly.lifecycle.cluster.destroy import destroy
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.run import verdict
 from mayfly.lifecycle.step.collect import advice_without_room, collect, collect_with_retries
-from mayfly.lifecycle.step.lookup import gang_of
+from mayfly.lifecycle.step.lookup import unrecorded_result
 from mayfly.stacks import Engine
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import is_elsewhere
@@ -45,7 +44,7 @@ def begin_termination(
     `unless` is called under the lease's lock, and can call the takeover off.
     """
     store = LeaseStore()
-    result = _unrecorded_result(store.get(run)) if saving else None
+    result = unrecorded_result(store.get(run)) if saving else None
     with store.edit(run) as lease:
         if lease.closed or unless(lease):
             return False
@@ -114,17 +113,3 @@ def must_be_saved_elsewhere(lease: Lease) -> bool:
 def _may_have_work(lease: Lease) -> bool:
     may_yet_succeed = lease.completed("train") and lease.outcome is None
     return bool(lease.ready_cluster) or not lease.has_ended("collect") or may_yet_succeed
-
-
-def _unrecorded_result(lease: Lease) -> AttemptResult | None:
-    """Returns how the training has ended, if it has and the lease does not say so yet."""
-    if lease.ready_cluster and "train" in lease.phases and not (lease.has_ended("train") or lease.step.is_restarting):
-        try:
-            status = gang_of(lease.run).status()
-        except StateError:
-            raise
-        except MayflyError:
-            return None
-        if status.succeeded or (status.cause() and not lease.ending):
-            return AttemptResult(None) if status.succeeded else AttemptResult.of(status, lease.limits)
-    return None

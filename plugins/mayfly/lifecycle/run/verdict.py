@@ -15,13 +15,15 @@ from mayfly.causes import Cause
 from mayfly.errors import MayflyError, Reason, StorageError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.lifecycle.phases import PHASES
+from mayfly.lifecycle.pipeline import results
 from mayfly.lifecycle.record import Latest, RunRecord
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.run.finalize import finalize_files
 from mayfly.lifecycle.step import gate
 from mayfly.records import now
-from mayfly.state import locks
+from mayfly.state import heartbeats, locks
 from mayfly.state.leases import LeaseStore
+from mayfly.storage import joining
 from mayfly.storage.run_storage import RunStorage, layout_of
 from mayfly.targets.registry import target_of
 
@@ -47,12 +49,16 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
     causes, ended = _known_causes(lease, task_states), now()
     try:
         storage = RunStorage(lease)
-        causes = causes or _missing_evidence(lease, storage)
-        causes += _coded(Reason.STORAGE, finalize_files(lease, storage, has_failed=bool(causes)))
-        with suppress(MayflyError) if causes else nullcontext():
-            lease.step.record_metrics(gate.last_metrics(lease, storage))
+        if lease.steps:
+            judged = _results_of_the_steps(lease, storage, has_failed=bool(causes))
+            causes = causes or _missing_evidence(lease, storage)
+        else:
+            judged, causes = lease, causes or _missing_evidence(lease, storage)
+            causes += _coded(Reason.STORAGE, finalize_files(lease, storage, has_failed=bool(causes)))
+            with suppress(MayflyError) if causes else nullcontext():
+                lease.step.record_metrics(gate.last_metrics(lease, storage))
         with _one_at_a_time(lease):
-            causes = causes or _missed_gates(lease, storage)
+            causes = causes or (_missed_gates(lease, judged) if judged else [])
             _publish(lease, causes, ended, storage)
     except MayflyError as error:
         if isinstance(error, UnreachableError | StorageError) and not causes and may_retry:
@@ -66,6 +72,17 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
         stored.step.take_results_of(lease.step)
         stored.conclude(causes, ended)
         return stored
+
+
+def _results_of_the_steps(lease: Lease, storage: RunStorage, *, has_failed: bool) -> Lease | None:
+    """Finalizes the steps' files, and gives the run the last one's results. Returns that step, if it has any."""
+    with heartbeats.beating(lease.run, at_once=False):
+        if not lease.holds_a_cluster:
+            results.finalize_steps(lease)
+            joining.delete_unfinished_uploads(storage.rclone, storage.layout)
+        with suppress(MayflyError) if has_failed else nullcontext():
+            return results.adopt(lease, storage)
+    return None
 
 
 def _known_causes(lease: Lease, task_states: Mapping[str, str | None] | None) -> list[Cause]:
@@ -90,13 +107,16 @@ def faults(lease: Lease, task_states: Mapping[str, str | None]) -> list[Cause]:
     """
     recorded = {name: lease.phases[name].cause for name in PHASES if name in lease.phases}
     errors = {name: cause.in_phase(name) for name, cause in recorded.items() if cause}
+    if lease.steps and (of_a_step := recorded.get("train")):  # it begins with the step's name
+        errors["train"] = of_a_step
     doubtful = next((name for name in PHASES if not lease.completed(name) or task_states.get(name) != "success"), None)
     causes = list(errors.values())
     if lease.cancellation and doubtful:
         causes = [lease.cancellation, *(errors[name] for name in ("collect", "destroy") if name in errors)]
     elif doubtful and doubtful not in errors:
         state = task_states.get(doubtful) or "no state"
-        text = f"{doubtful}: the task was killed, or marked by hand, before it could finish (Airflow: {state})."
+        task = lease.current_step if doubtful == "train" and lease.steps else doubtful
+        text = f"{task}: the task was killed, or marked by hand, before it could finish (Airflow: {state})."
         causes.insert(0, Cause(reason=Reason.TASK_KILLED, text=text))
     alive = (
         f"{cluster.name} may still be running. The reaper tries again: `mayfly reap` runs it now."
@@ -130,30 +150,32 @@ def _one_at_a_time(lease: Lease) -> AbstractContextManager[object]:
 
     Otherwise two runs that end together could both beat the latest, and the worse of them replace it last.
     """
-    if not any(each.needs_the_latest for each in lease.job.gate):
+    if not any(each.needs_the_latest for each in lease.job.step_jobs[-1].gate):
         return nullcontext()
     return locks.lock(f"{names.slug(lease.job.name, 30)}.{names.digest(layout_of(lease).latest, length=8)}")
 
 
-def _missed_gates(lease: Lease, storage: RunStorage) -> list[Cause]:
-    lease.step.record_gate(gate.checks(lease, storage))
-    for check in (each for each in lease.step.gate if each.passed):
-        log.info("The gate is passed: %s", check.finding)
-    missed = [f"gate: {check.finding}" for check in lease.step.gate if not check.passed]
+def _missed_gates(lease: Lease, judged: Lease) -> list[Cause]:
+    """Judges the run's gate. That of a last step is judged again only if the latest run may have changed since."""
+    if judged is not lease and not any(each.needs_the_latest for each in judged.job.gate):
+        return []
+    missed = gate.missed(judged, RunStorage(judged))
+    lease.step.record_gate(judged.step.gate)
     kept = "The artifacts are kept, and the run does not become the job's latest."
-    return _coded(Reason.GATE, [*missed, kept]) if missed else []
+    return [*missed, Cause(reason=Reason.GATE, text=kept)] if missed else []
 
 
 def _publish(lease: Lease, causes: list[Cause], ended: datetime, storage: RunStorage) -> None:
     lease.conclude(causes, ended)
-    storage.rclone.write(storage.layout.record, RunRecord.of(lease).to_json().encode())
+    storage.rclone.write(storage.layout.record, (record := RunRecord.of(lease)).to_json().encode())
     if not lease.holds_a_cluster:
         try:
             storage.rclone.purge(storage.layout.transit)
         except StorageError as error:
             log.warning("The workdir's archive stays in storage: %s", error)
     if lease.outcome == "success":
-        latest = Latest(run=lease.run, ended=ended, metrics=lease.step.metrics)
+        steps = {each.name: each.metrics for each in record.steps}
+        latest = Latest(run=lease.run, ended=ended, metrics=lease.step.metrics, steps=steps)
         storage.rclone.write(storage.layout.latest, latest.to_json().encode())
 
 

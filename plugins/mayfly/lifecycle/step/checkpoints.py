@@ -26,6 +26,11 @@ def checkpoints_of(lease: Lease, storage: RunStorage | None = None) -> RunCheckp
     return RunCheckpoints(CheckpointStore(storage.rclone, storage.layout), rules, lease.step.attempt, job.num_nodes)
 
 
+def has_a_checkpoint(checkpoints: RunCheckpoints) -> bool:
+    """Returns whether the newest snapshot holds more than logs."""
+    return any(not entry.is_log for snapshot in checkpoints.snapshots()[:1] for entry in snapshot.entries)
+
+
 def add_to_the_artifacts(checkpoints: RunCheckpoints, snapshots: Sequence[Snapshot], manifest: Manifest) -> list[str]:
     """Copies the matching files within storage, and adds them to the manifest. Returns what is wrong."""
     store, globs = checkpoints.store, checkpoints.rules.artifact_globs

@@ -42,6 +42,10 @@ def collect(run: str, raise_if_stopped: Callable[[], None], clock: Clock = SYSTE
         lease = LeaseStore().get(run)
         if lease.closed or (lease.taken_over and lease.completed("collect")):
             log.info("The run has ended, and there is nothing more to collect.")
+        elif lease.steps:
+            from mayfly.lifecycle.pipeline.conclude import collect_steps  # which calls this function for each
+
+            collect_steps(lease, raise_if_stopped, clock)
         else:
             _collect(lease, raise_if_stopped, clock)
 
@@ -76,7 +80,7 @@ def advice_without_room(lease: Lease) -> str:
     return (
         f"The pod is kept, and bills, until {until}, which is all that its {lease.limits.cap} allows. "
         f"Fix the storage or make room in {settings.home()}, and the run goes on. Or copy them out with "
-        f"`mayfly exec {lease.run} -- sh -c 'tar -c -C $MAYFLY_OUTPUT_DIR .' > artifacts.tar`, "
+        f"`mayfly exec {lease.step_key.arguments} -- sh -c 'tar -c -C $MAYFLY_OUTPUT_DIR .' > artifacts.tar`, "
         f"and end the run with `mayfly down {lease.run}`."
     )
 
@@ -123,7 +127,8 @@ def _collect(lease: Lease, raise_if_stopped: Callable[[], None], clock: Clock) -
             done = manifest.ranks_with_a_receipt(
                 storage.rclone, storage.layout, lease.step.attempt, lease.job.num_nodes
             )
-    if "train" in lease.phases and len(done) < lease.job.num_nodes:
+    has_had_a_gang = bool(lease.step.attempts) if lease.step_key.step else "train" in lease.phases
+    if has_had_a_gang and len(done) < lease.job.num_nodes:
         rescue.save_pod_files(lease, done, raise_if_stopped)
         rescue.store_what_was_fetched(lease, _seconds_to_retry(lease, clock), raise_if_stopped)
     storage = RunStorage(lease)
@@ -133,7 +138,7 @@ def _collect(lease: Lease, raise_if_stopped: Callable[[], None], clock: Clock) -
         partial(_verify, lease), seconds, raise_if_stopped, is_up, tell=partial(log.warning, "%s")
     )
     if checksum:
-        with LeaseStore().edit(lease.run) as stored:
+        with LeaseStore().edit(lease.key) as stored:
             stored.step.record_manifest(checksum, awaits_a_join=awaits_a_join)
     if faults:
         raise StorageError("\n".join(faults))
@@ -185,7 +190,7 @@ def _verify(lease: Lease) -> tuple[str | None, bool, list[str]]:
     if not verified.files and not faults and lease.completed("train"):
         log.warning(
             "%s",
-            manifest.no_artifacts(lease.run, storage.layout, has_checkpoints=has_checkpoints),
+            manifest.no_artifacts(lease.step_key.arguments, storage.layout, has_checkpoints=has_checkpoints),
         )
     reported = faults if lease.completed("train") else damage
     has_large_files = any("mtime_ns" in each for receipt in receipts.values() for each in receipt.artifacts)

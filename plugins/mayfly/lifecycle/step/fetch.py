@@ -40,7 +40,7 @@ _LEAST_LEFT_FREE, _MOST_LEFT_FREE = 2 * files.ROOM_LEFT_FREE, 1 << 30
 
 def fetched(lease: Lease) -> list[Path]:
     """Returns the folder of each rank whose files have been fetched completely."""
-    return sorted(mark.parent for mark in _folder_of(lease.run).glob(f"rank-*/{_FETCHED}"))
+    return sorted(mark.parent for mark in _folder_of(lease.key).glob(f"rank-*/{_FETCHED}"))
 
 
 def why_it_was_fetched(folder: Path) -> str:
@@ -59,7 +59,7 @@ def fetch_rank(gang: Gang[Any], rank: Rank) -> list[str]:
     Raises NoRoomError or UnreachableError, and then leaves nothing behind.
     """
     assert rank.report is not None
-    folder = _folder_of(gang.spec.run) / f"rank-{rank.number}"
+    folder = _folder_of(str(gang.spec.step_key)) / f"rank-{rank.number}"
     if (folder / _FETCHED).exists():
         return []
     try:

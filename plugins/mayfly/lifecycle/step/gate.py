@@ -4,15 +4,17 @@ import logging
 import math
 from collections.abc import Collection, Iterator
 
-from mayfly.errors import RecordError
+from mayfly.causes import Cause
+from mayfly.errors import Reason, RecordError
 from mayfly.job import nearest
 from mayfly.job.gate import Gate
-from mayfly.job.model import is_valid_name
+from mayfly.job.values import is_valid_name
 from mayfly.lease import Lease
 from mayfly.lifecycle.record import Latest
 from mayfly.lifecycle.step.metrics import Metrics, last_values_in, metrics_of
 from mayfly.step import GateCheck
-from mayfly.storage.run_storage import RunStorage
+from mayfly.step_lease import StepLease
+from mayfly.storage.run_storage import RunStorage, whole_layout_of
 from mayfly.transfer.layout import METRICS, RunLayout
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,15 @@ def checks(lease: Lease, storage: RunStorage) -> list[GateCheck]:
     compared = {gate.metric for gate in gates if gate.needs_the_latest}
     is_plain = all(gate.metric in values for gate in gates) and not any(map(math.isnan, values.values()))
     metrics = Metrics(last=values) if is_plain else metrics_of(lease, storage, for_the_verdict=True)
-    return judge(gates, metrics, _latest(storage, compared) if compared else None)
+    return judge(gates, metrics, _latest(lease, storage, compared) if compared else None)
+
+
+def missed(lease: Lease, storage: RunStorage) -> list[Cause]:
+    """Puts the gate's results in `lease.step`, and returns a cause for each that is a miss."""
+    lease.step.record_gate(checks(lease, storage))
+    for check in (each for each in lease.step.gate if each.passed):
+        log.info("The gate is passed: %s", check.finding)
+    return [Cause(reason=Reason.GATE, text=f"gate: {each.finding}") for each in lease.step.gate if not each.passed]
 
 
 def judge(gates: Collection[Gate], metrics: Metrics, latest: Latest | None) -> list[GateCheck]:
@@ -98,13 +108,18 @@ def _has_no_value(metric: str, metrics: Metrics) -> str:
     return f"{metric} never appeared among the run's metrics. {hint}"
 
 
-def _latest(storage: RunStorage, wanted: Collection[str]) -> Latest | None:
-    path = storage.layout.latest
+def _latest(lease: Lease, storage: RunStorage, wanted: Collection[str]) -> Latest | None:
+    """Returns the latest successful run. For a named step, its metrics are those of the step of that name."""
+    path = whole_layout_of(lease).latest
     if (text := storage.rclone.read(path)) is None:
         return None
     latest = Latest.parse(text, path)
     if not is_valid_name(latest.run):
         raise RecordError(f"{path} is damaged: {latest.run!a} is not a run's name. Fix or delete it.")
+    if isinstance(lease, StepLease):
+        is_the_last = lease.step_key.step == next(reversed(lease.whole.steps))
+        usual = latest.metrics if is_the_last else {}  # as when the job had no steps yet
+        return latest.model_copy(update={"metrics": latest.steps.get(lease.step_key.step, usual)})
     if not latest.metrics.keys() >= set(wanted):  # as when an earlier release wrote it
         theirs = RunLayout(f"{path.rpartition('/')[0]}/{latest.run}")
         latest.metrics = last_values_in(storage.rclone, theirs, wanted) | latest.metrics

@@ -24,12 +24,14 @@ from mayfly.gang.base import Gang
 from mayfly.gang.watch import API_OUTAGE_SECONDS
 from mayfly.job.units import size_text
 from mayfly.lease import Lease
+from mayfly.lifecycle.pipeline import nodes
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.lifecycle.step import rescue, restart_policy
 from mayfly.lifecycle.step.checkpoints import checkpoints_of
 from mayfly.lifecycle.step.lookup import current_gang, gang_of
 from mayfly.state import locks
 from mayfly.state.leases import LeaseStore
+from mayfly.step_lease import StepLease
 from mayfly.storage import joining
 from mayfly.storage.checkpoints.finalize import RunCheckpoints
 from mayfly.storage.run_storage import RunStorage
@@ -50,7 +52,8 @@ def running_gang(run: str, runtime: Runtime) -> Gang[Any]:
 
     A gang that has been launched is only found again, with no call to a cluster that may be down just now.
     """
-    lease = LeaseStore().get(run)
+    if isinstance(lease := LeaseStore().get(run), StepLease):
+        return _running_gang_of_a_step(lease, runtime)
     step = lease.step
     was_rejected = step.has_an_open_attempt and lease.has_only_failed_clusters
     if step.current and step.current.launched and not step.is_restart_due and not was_rejected:
@@ -65,6 +68,21 @@ def running_gang(run: str, runtime: Runtime) -> Gang[Any]:
 
         waits.through_an_api_outage(partial(ensure_nodes, run, runtime))
     return _launch(run, runtime, waits)
+
+
+def _running_gang_of_a_step(lease: StepLease, runtime: Runtime) -> Gang[Any]:
+    key, waits = lease.step_key, _Waits(lease.key, runtime)
+    if lease.is_displaced and nodes.has_noted_a_displacement(key, runtime):
+        lease = LeaseStore().get_step(key)
+    step = lease.step
+    if step.current and step.current.launched and not step.is_restart_due:
+        return current_gang(lease, runtime)
+    if step.is_restart_due and lease.record.closed_attempt != step.attempt:
+        _close_attempt(lease, waits)
+        nodes.after_an_attempt(lease, runtime)
+    if not step.has_an_open_attempt:
+        waits.through_an_api_outage(partial(nodes.ensure_nodes, key, runtime))
+    return _launch(lease.key, runtime, waits)
 
 
 @dataclass(frozen=True)
@@ -106,7 +124,7 @@ class _Waits:
 
 def _close_attempt(lease: Lease, waits: _Waits) -> None:
     """Saves what the ended attempt has left, and removes its gang."""
-    with locks.lock(f"{lease.run}.files", waits.raise_if_over):
+    with locks.lock(f"{lease.key}.files", waits.raise_if_over):
         _clear_away(lease, waits)
         stored_ids = waits.through_a_storage_outage(_fence_and_commit, lease)
     restart_policy.raise_if_no_progress(lease, stored_ids)
@@ -156,7 +174,7 @@ def _clear_away(lease: Lease, waits: _Waits) -> None:
             runtime=waits.runtime,
         )
         if status := waits.through_an_api_outage(empty):
-            waits.through_an_api_outage(partial(gang_of(lease.run, waits.runtime).remove, status))
+            waits.through_an_api_outage(partial(gang_of(lease.key, waits.runtime).remove, status))
     rescue.store_what_was_fetched(lease, _SECONDS_OF_AN_OUTAGE, waits.raise_if_over)
 
 
@@ -192,7 +210,7 @@ def _hand_over(lease: Lease, storage: RunStorage) -> list[str]:
     storage.rclone.move(layout.tree("artifacts"), layout.earlier_artifacts(last))
     if not snapshots or all(each.is_log for each in snapshots[0].entries):
         log.warning("No whole checkpoint has been stored, so training starts from the beginning.")
-    if snapshots and (archive := gang_of(lease.run).checkpoint_archive):
+    if snapshots and (archive := gang_of(lease.key).checkpoint_archive):
         _pack_checkpoints(checkpoints, snapshots, archive)
     return [each.id for each in snapshots]
 

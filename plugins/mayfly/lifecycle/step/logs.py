@@ -84,7 +84,7 @@ class RankLog:
         yield b""
         time.sleep(0 if at_once else _SECONDS_BETWEEN_LOOKS)
         with self._state.tolerated():
-            self.lease = LeaseStore().get(self.lease.run)
+            self.lease = LeaseStore().get(self.lease.key)
 
     def _from_the_pod_with_a_retry(self) -> Iterator[bytes]:
         started = time.monotonic()
@@ -129,7 +129,7 @@ class RankLog:
 
     def _from_storage(self) -> Iterator[bytes]:
         """Yields the stored log, or else a rescued one, which is complete and exists because the storage failed."""
-        rescued = settings.home() / "rescue" / self.lease.run / f"rank-{self._rank}" / LOG
+        rescued = settings.home() / "rescue" / self.lease.key / f"rank-{self._rank}" / LOG
         if self.lease.step.attempt == self._attempt and self.lease.has_ended("collect") and rescued.is_file():
             self.found = True
             with rescued.open("rb") as file:

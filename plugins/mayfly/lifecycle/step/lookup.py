@@ -3,9 +3,10 @@
 from typing import Any
 
 from mayfly.cluster import Cluster
-from mayfly.errors import TrainingError
+from mayfly.errors import MayflyError, StateError, TrainingError
 from mayfly.gang.base import Gang
 from mayfly.gang.spec import GangSpec
+from mayfly.gang.watch import AttemptResult
 from mayfly.lease import Lease
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.state.leases import LeaseStore
@@ -24,6 +25,21 @@ def current_gang(lease: Lease, runtime: Runtime | None = None) -> Gang[Any]:
     return target_of(cluster.placement).gang(gang_spec(lease, cluster, runtime))
 
 
+def unrecorded_result(lease: Lease) -> AttemptResult | None:
+    """Returns how the training has ended, if it has and the lease does not say so yet."""
+    is_training = "train" in lease.phases and not (lease.has_ended("train") or lease.step.is_restarting)
+    if lease.ready_cluster and is_training and not lease.steps:
+        try:
+            status = gang_of(lease.key).status()
+        except StateError:
+            raise
+        except MayflyError:
+            return None
+        if status.succeeded or (status.cause() and not lease.ending):
+            return AttemptResult(None) if status.succeeded else AttemptResult.of(status, lease.limits)
+    return None
+
+
 def gang_spec(lease: Lease, cluster: Cluster, runtime: Runtime | None = None) -> GangSpec:
     """Returns the spec of the current attempt's gang on this cluster."""
     runtime = runtime or Runtime()
@@ -31,7 +47,7 @@ def gang_spec(lease: Lease, cluster: Cluster, runtime: Runtime | None = None) ->
     begun = attempt or lease.phases.get("train")  # the oldest leases have no attempts
     came_up = (each.started for each in step.attempts.values() if each.ended and each.had_started)
     return GangSpec(
-        run=lease.run,
+        **lease.step_key._asdict(),
         date=lease.date,
         job=lease.job.at(cluster.placement),
         cluster=cluster,
@@ -46,7 +62,7 @@ def gang_spec(lease: Lease, cluster: Cluster, runtime: Runtime | None = None) ->
         started=begun.started if begun else None,
         resume_from=tuple((attempt and attempt.resume_from) or ()),
         silent_nodes=tuple(attempt.silent_nodes if attempt else ()),
-        excluded_until=step.excluded_nodes,
+        excluded_until=lease.lost_nodes | step.excluded_nodes,
         has_had_attempts=bool(step.attempts),
         has_started_here=any(cluster.since and started >= cluster.since for started in came_up),
         follows_a_failure=any(each.failure for each in lease.clusters),

@@ -126,7 +126,7 @@ def metrics_of(lease: Lease, storage: RunStorage, *, for_the_verdict: bool = Fal
     if not for_the_verdict:
         lacking = set(range(1, lease.step.attempt + 1)) - {each.attempt for each in digests}
         digests += _digests_of_live_copies(storage.rclone, storage.layout, lacking)
-    gated, may_inherit = [each.metric for each in lease.job.gate], bool(lease.origin.resumes or lease.inputs)
+    gated, may_inherit = lease.job.judged_metrics, bool(lease.origin.resumes or lease.inputs)
     metrics = Metrics.of(digests, lease.step.attempt, gated, may_inherit)
     metrics.warnings += map(str, damaged.values())
     return metrics

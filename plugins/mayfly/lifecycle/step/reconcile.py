@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from mayfly.causes import describe
-from mayfly.errors import LaunchRejectedError, MayflyError, StateError
+from mayfly.errors import LaunchRejectedError, MayflyError, ProvisionError, StateError, TrainingError, UnreachableError
 from mayfly.gang.base import Gang
 from mayfly.gang.watch import AttemptResult, GangWatch
 from mayfly.lifecycle import phases
-from mayfly.lifecycle.runtime import Runtime
+from mayfly.lifecycle.pipeline import nodes
+from mayfly.lifecycle.runtime import MustWait, Runtime
 from mayfly.lifecycle.step import restart_policy
 from mayfly.lifecycle.step.launch import running_gang
 from mayfly.lifecycle.step.lookup import current_gang
+from mayfly.names import StepKey
 from mayfly.state.leases import LeaseStore
 
 log = logging.getLogger(__name__)
@@ -63,6 +65,7 @@ def reconcile(
 
     Whatever it raises is worth a retry, which goes on from what the lease says. Every other failure is `Failed`.
 
+    :param run: The run's name, or the key of a named step or a trial.
     :param result: How the current attempt has ended, if somebody else has followed it.
     :param follow: Waits for a running gang's result. It returns None to leave that to somebody else.
     """
@@ -72,13 +75,18 @@ def reconcile(
             gang = None  # its cluster may be given up
             try:
                 gang = running_gang(run, runtime)
+                result = follow(gang, runtime)
             except LaunchRejectedError as error:
                 result = AttemptResult(str(error), turned_away=True)
+            except (ProvisionError, UnreachableError, TrainingError) as error:
+                if isinstance(error, StateError) or not _was_displaced(run, runtime):
+                    raise
+                result = None
                 continue
-            if (result := follow(gang, runtime)) is None:
+            if result is None:
                 runtime.raise_if_stopped()
                 return Waiting()
-    except StateError:  # the gang needs no state, so a retry finds it unharmed
+    except (StateError, MustWait):  # the gang needs no state, so a retry finds it unharmed
         raise
     except BaseException as error:
         if runtime.stopped_because and _can_go_on_restarting(run):
@@ -96,14 +104,24 @@ def _has_succeeded(run: str, result: AttemptResult | None, runtime: Runtime) -> 
     if result.cause is None:
         log.info("Every rank has succeeded.")
         return True
-    restart_policy.record_failure(run, result, runtime.clock)
+    if _was_displaced(run, runtime):
+        return False
+    if result.turned_away and (key := StepKey.parse(run)).step:
+        nodes.record_a_rejection(key, result, runtime)
+    else:
+        restart_policy.record_failure(run, result, runtime.clock)
     return False
+
+
+def _was_displaced(run: str, runtime: Runtime) -> bool:
+    return bool((key := StepKey.parse(run)).step) and nodes.has_noted_a_displacement(key, runtime)
 
 
 def _can_go_on_restarting(run: str) -> bool:
     """Returns whether a retry is to finish a restart, which may wait for hours and so must outlive its worker."""
     lease = LeaseStore().get(run)
-    return lease.step.is_restarting and not lease.is_stopping
+    awaits_its_nodes = bool(lease.step_key.step) and not lease.step.attempts
+    return (lease.step.is_restarting or awaits_its_nodes) and not lease.is_stopping
 
 
 def _record_failure(run: str, error: BaseException, gang: Gang[Any] | None, runtime: Runtime) -> Succeeded | Failed:

@@ -56,7 +56,7 @@ def save_pod_files(
     run, a pod that goes while it is read is just one more lost node.
     """
     try:
-        gang = gang_of(lease.run, runtime)
+        gang = gang_of(lease.key, runtime)
         gang.request_stop(lease.job.stop_grace_seconds if grace is None else grace)
         status = _wait_for_uploads(gang, raise_if_stopped)
     except (TrainingError, ProvisionError):

@@ -48,7 +48,7 @@ def _end_attempt(run: str, result: AttemptResult, clock: Clock) -> None:
     count = f"restart {_errors(lease)} of {allowed} on errors" if result.blame == "error" else "a preemption"
     log.warning("Attempt %d has ended: %s\nRestarting the gang (%s).", lease.step.attempt, result.cause, count)
     # Airflow keeps only the log of a task's last deferral.
-    log.info("Its output stays in `mayfly logs %s --attempt %d`.", run, lease.step.attempt)
+    log.info("Its output stays in `mayfly logs %s --attempt %d`.", lease.step_key.arguments, lease.step.attempt)
 
 
 def _must_record_the_end(lease: Lease, result: AttemptResult, clock: Clock) -> bool:

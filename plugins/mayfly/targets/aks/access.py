@@ -52,11 +52,15 @@ class AksAccess(ClusterAccess):
             tolerated_taints=[_SPOT_TAINT] if options_of(self.cluster.placement).use_spot else [],
             pod_labels={"azure.workload.identity/use": "true"} if client_id else {},
             account_annotations={"azure.workload.identity/client-id": client_id} if client_id else {},
-            mounted={path: blob_driver.volume(path) for path in buckets},
+            mounted={path: blob_driver.volume(spec.step + path) for path in buckets},
             cluster_objects=[
                 {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}},
                 *[device_plugin(usual.image_mirror)] * has_gpus,
-                *(each for path in buckets for each in blob_driver.objects(path, buckets[path], str(client_id))),
+                *(
+                    each
+                    for path, bucket in buckets.items()
+                    for each in blob_driver.objects(spec.step + path, bucket, str(client_id))
+                ),
             ],
         )
 

@@ -17,7 +17,7 @@ _STREAMING = (
 
 
 def volume(path: str) -> KubernetesObject:
-    """Returns the pod's volume for the mount at `path`."""
+    """Returns the pod's volume for the mount at `path`, which begins with the step's name if there is one."""
     return {"persistentVolumeClaim": {"claimName": _name(path), "readOnly": True}}
 
 

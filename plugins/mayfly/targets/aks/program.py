@@ -104,7 +104,7 @@ class AksProgram(ReplaceableProgram):
             "cluster_identity": provider_data.get("cluster_identity"),
             "tier": options.tier.capitalize(),
             "network": network.program_inputs(options, provider_data),
-        }
+        } | ({"frees_idle_nodes": True} if self.cluster.steps else {})
 
 
 def node_group(cluster: Cluster) -> str:

@@ -10,10 +10,11 @@ from mayfly.errors import UnreachableError
 from mayfly.gang.credentials import StorageAccess
 from mayfly.gang.spec import GangSpec
 from mayfly.job import Job, Placement
+from mayfly.job.steps import MOST_STEPS
 from mayfly.targets.azureml.admin import AzureMlAdmin
-from mayfly.targets.azureml.options import AzureMlOptions, compute_name
+from mayfly.targets.azureml.options import AzureMlOptions, compute_name, pool_name
 from mayfly.targets.azureml.plan import TRAITS, AzureMlPlan, workspace_of
-from mayfly.targets.azureml.program import DESCRIBED_LABELS, WITH_SECRETS, AzureMlProgram
+from mayfly.targets.azureml.program import COMPUTES_FOUND, DESCRIBED_LABELS, WITH_SECRETS, AzureMlProgram, pool_names
 from mayfly.targets.base import ListedCluster, Target
 from mayfly.targets.common.helpers import wait_until_gone
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class AzureMlTarget(Target):
-    """Runs jobs on Azure ML. A cluster is one compute in a long-lived workspace, with its jobs and its secrets."""
+    """Runs jobs on Azure ML. A cluster is a compute in a long-lived workspace, with its jobs and its secrets."""
 
     name = "azureml"
     options = AzureMlOptions
@@ -39,7 +40,7 @@ class AzureMlTarget(Target):
 
     def exists(self, cluster: Cluster) -> bool:
         workspace = workspace_of(cluster.provider_data)
-        if workspace.api.get(workspace.compute_id(cluster.name)):
+        if any(workspace.api.get(workspace.compute_id(name)) for name in pool_names(cluster)):
             return True
         if any(job.needs_a_cancel for job in workspace.unfinished_jobs(cluster.name)):
             return True
@@ -49,20 +50,25 @@ class AzureMlTarget(Target):
         # The compute is deleted whatever else fails. It goes last, because it is what the reaper's inventory finds.
         workspace = workspace_of(cluster.provider_data)
         with ExitStack() as afterwards:
-            afterwards.callback(wait_until_gone, cluster.name, partial(workspace.delete_or_see_gone, cluster.name))
+            afterwards.callback(wait_until_gone, cluster.name, partial(_delete_the_computes, cluster, workspace))
             afterwards.callback(_clear_the_vault, cluster, workspace)
             workspace.end_jobs(cluster.name)
 
     def inventory(self, provider_data: Mapping[str, str], installation: str) -> list[ListedCluster]:
-        workspace, listed = workspace_of(provider_data), []
+        workspace, listed = workspace_of(provider_data), dict[str, ListedCluster]()
         for compute in workspace.computes():
             name, *values = str(compute["properties"].get("description") or "none").split() or ["none"]
-            if compute_name(name) == compute["name"].lower() and values[:1] == [installation]:
+            possible = [compute_name(pool_name(name, pool)) for pool in range(MOST_STEPS)]
+            if compute["name"].lower() not in possible or values[:1] != [installation]:
+                continue
+            if name not in listed:
                 cluster = Cluster(name=name, placement=Placement(target=self.name), provider_data=dict(provider_data))
                 with suppress(UnreachableError):  # a failed lookup must not hide the compute
                     cluster.provider_data |= workspace.find_the_vault() if WITH_SECRETS in values else {}
-                listed.append(ListedCluster(cluster, dict(zip(DESCRIBED_LABELS, values, strict=False))))
-        return listed
+                listed[name] = ListedCluster(cluster, dict(zip(DESCRIBED_LABELS, values, strict=False)))
+            if (count := possible.index(compute["name"].lower()) + 1) > len(pool_names(listed[name].cluster)):
+                listed[name].cluster.add_provider_data({COMPUTES_FOUND: str(count)})
+        return list(listed.values())
 
     def has_live_ranks(self, cluster: Cluster) -> bool:
         return bool(workspace_of(cluster.provider_data).unfinished_jobs(cluster.name))
@@ -84,6 +90,12 @@ def _vault(cluster: Cluster, workspace: "Workspace") -> "Vault | None":
     if "vault" in cluster.provider_data and workspace.api.get(cluster.provider_data["vault"]):
         return Vault(workspace.api, cluster.provider_data["vault_url"], cluster.name)
     return None
+
+
+def _delete_the_computes(cluster: Cluster, workspace: "Workspace") -> bool:
+    """Asks Azure to delete each of the cluster's computes, and returns whether all are gone."""
+    are_gone = [workspace.delete_or_see_gone(name) for name in pool_names(cluster)]
+    return all(are_gone)
 
 
 def _clear_the_vault(cluster: Cluster, workspace: "Workspace") -> None:

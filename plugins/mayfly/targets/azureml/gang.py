@@ -69,7 +69,7 @@ class JobGang(Gang[NodeRank]):
         self, raise_if_stopped: Callable[[], None], *, is_new: bool, outlast_a_stock_out: bool
     ) -> list[str]:
         # A compute scales up only for a job, so the wait for nodes happens in the job's queue.
-        if not is_new and not self.workspace.api.get(self.workspace.compute_id(self.spec.cluster.name)):
+        if not is_new and not self.workspace.api.get(self.workspace.compute_id(self.submission.pool)):
             raise ProvisionError(f"the compute of {self.spec.cluster.name} was deleted.")
         return []
 
@@ -80,7 +80,7 @@ class JobGang(Gang[NodeRank]):
         with _storage_errors_as_unreachable():
             self.submission.store_the_inputs(self.storage.rclone, secrets, self.vault(self.workspace))
         self.workspace.submit(self.submission.job())
-        log.info("Submitted a job to the compute %s: %s", compute_name(self.spec.cluster.name), self.page)
+        log.info("Submitted a job to the compute %s: %s", compute_name(self.submission.pool), self.page)
 
     def watch(self) -> JobWatch:
         return JobWatch(self, self.spec.clock.timestamp)

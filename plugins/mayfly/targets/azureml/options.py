@@ -49,6 +49,16 @@ def usual_identity(workspace: str) -> str:
     return f"mayfly-{workspace}-nodes"
 
 
+def pool_name(cluster: str, pool: int) -> str:
+    """Returns the name after which a cluster's compute is named. Steps have a compute for each kind of machine."""
+    return f"{cluster}-{pool + 1}" if pool else cluster
+
+
+def of_the_pool(key: str, pool: int) -> str:
+    """Returns the key of the provider data that holds a fact about one compute's machines."""
+    return f"{key}_{pool + 1}" if pool else key
+
+
 def compute_name(cluster: str) -> str:
     """
     Returns the name of a cluster's compute.

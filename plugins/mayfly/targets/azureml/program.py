@@ -3,19 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mayfly.cluster import DEADLINE_LABEL, INSTALLATION_LABEL, RUN_LABEL
+from mayfly.cluster import DEADLINE_LABEL, INSTALLATION_LABEL, RUN_LABEL, Cluster
 from mayfly.job import Job
 from mayfly.targets.azureml import account, network
-from mayfly.targets.azureml.options import compute_name
+from mayfly.targets.azureml.options import compute_name, of_the_pool, pool_name
 from mayfly.targets.azureml.plan import AzureMlPlan, has_secrets, options_of, workspace_of
 from mayfly.targets.base import ClusterSpec
 from mayfly.targets.common import azure_network
 from mayfly.targets.common.own_program import ReplaceableProgram
+from mayfly.targets.common.pools import Pool
 from mayfly.toolchain import NODE_BUNDLE
 
 # Azure's documentation is inconsistent on whether a compute keeps tags, so these are in its description too.
 DESCRIBED_LABELS = (INSTALLATION_LABEL, RUN_LABEL, DEADLINE_LABEL)
 WITH_SECRETS = "with-secrets"
+COMPUTES_FOUND = "computes"  # in the provider data of a cluster that has no lease
 _BYTES_FOR_THE_IMAGE = 20 * 2**30
 
 
@@ -41,21 +43,28 @@ class AzureMlProgram(ReplaceableProgram):
             )
         if objection := network.why_not_usable(workspace.api, options, found, job.num_nodes):
             return objection
-        pool = AzureMlPlan(job, self.cluster.placement).training_pool(self.cluster.machines)
-        return account.why_size_unavailable(workspace.regional(region, "vmSizes"), pool, region)
+        sizes = workspace.regional(region, "vmSizes")
+        return next(
+            filter(None, (account.why_size_unavailable(sizes, each, region) for each in self._pools(job))), None
+        )
+
+    def _pools(self, job: Job) -> list[Pool]:
+        plan = AzureMlPlan(job, self.cluster.placement)
+        return plan.pools_of_the_steps(self.cluster) or [plan.training_pool(self.cluster.machines)]
 
     def prepare(self, job: Job) -> dict[str, str]:
         NODE_BUNDLE.paths()
         workspace = workspace_of(self.cluster.provider_data)
         region = workspace.existing(workspace.id)["location"]
-        pool = AzureMlPlan(job, self.cluster.placement).training_pool(self.cluster.machines)
-        size = account.size_on_offer(workspace.regional(region, "vmSizes"), pool) or {}
         additions = {
             "region": region,
             "client_id": workspace.existing(self.cluster.provider_data["identity"])["properties"]["clientId"],
-            "memory_gb": str(size.get("memoryGB") or 2),
-            "disk_bytes": str(account.disk_bytes(size)),
         }
+        sizes = workspace.regional(region, "vmSizes")
+        for index, pool in enumerate(self._pools(job)):
+            size = account.size_on_offer(sizes, pool) or {}
+            additions[of_the_pool("memory_gb", index)] = str(size.get("memoryGB") or 2)
+            additions[of_the_pool("disk_bytes", index)] = str(account.disk_bytes(size))
         if has_secrets(job):
             from mayfly.targets.azureml.vault import Vault
 
@@ -64,19 +73,22 @@ class AzureMlProgram(ReplaceableProgram):
         return additions
 
     def room_for_copies(self) -> int | None:
-        return max(0, disk - _BYTES_FOR_THE_IMAGE) if (disk := int(self.cluster.provider_data["disk_bytes"])) else None
+        disk = int(self.cluster.provider_data[of_the_pool("disk_bytes", self.cluster.pool)])
+        return max(0, disk - _BYTES_FOR_THE_IMAGE) if disk else None
 
     def environment(self) -> dict[str, str]:
         return workspace_of(self.cluster.provider_data).api.provider_environment()
 
     def is_found_by_name(self, resource_type: str, inputs: Mapping[str, Any]) -> bool:
-        return resource_type.endswith(":Compute") and inputs.get("computeName") == compute_name(self.cluster.name)
+        computes = [compute_name(each) for each in pool_names(self.cluster)]
+        return resource_type.endswith(":Compute") and inputs.get("computeName") in computes
 
     def inputs(self, spec: ClusterSpec) -> dict[str, Any]:
-        options, pool = (
-            options_of(self.cluster.placement),
-            AzureMlPlan(spec.job, self.cluster.placement).training_pool(self.cluster.machines),
-        )
+        options, (pool, *others) = options_of(self.cluster.placement), self._pools(spec.job)
+        more = [
+            {"name": compute_name(name), "vm_size": each.machine.instance_type, "max_nodes": each.max_nodes}
+            for name, each in zip(pool_names(self.cluster)[1:], others, strict=True)
+        ]
         words = [self.cluster.name, *(spec.labels[label] for label in DESCRIBED_LABELS)]
         return {
             "name": compute_name(self.cluster.name),
@@ -94,4 +106,10 @@ class AzureMlProgram(ReplaceableProgram):
             "subnet": options.subnet
             and azure_network.subnet_id(options.subnet, self.cluster.provider_data["subscription"]),
             "private_nodes": options.private_nodes,
-        }
+        } | ({"more_computes": more} if more else {})
+
+
+def pool_names(cluster: Cluster) -> list[str]:
+    """Returns the `pool_name` of each of a cluster's computes."""
+    count = len(cluster.training_pools) or int(cluster.provider_data.get(COMPUTES_FOUND, 1))
+    return [pool_name(cluster.name, pool) for pool in range(count)]

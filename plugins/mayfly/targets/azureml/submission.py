@@ -20,9 +20,9 @@ from mayfly.job.bucket import Bucket
 from mayfly.job.units import megabytes
 from mayfly.mount_source import MountSource
 from mayfly.records import now
-from mayfly.storage.run_storage import layout_of
+from mayfly.storage.run_storage import layout_of, whole_layout_of
 from mayfly.targets.azureml.node.config import CODE, CONFIG, Access, NodeConfig
-from mayfly.targets.azureml.options import compute_name
+from mayfly.targets.azureml.options import compute_name, of_the_pool, pool_name
 from mayfly.toolchain import NODE_BUNDLE
 from mayfly.transfer.rclone import Rclone
 
@@ -52,7 +52,12 @@ class Submission:
 
     @property
     def name(self) -> str:
-        return f"{self.spec.cluster.name}-a{self.spec.attempt}"
+        step = f"-{names.digest(self.spec.step_key, length=12)}" * bool(self.spec.step)
+        return f"{self.spec.cluster.name}{step}-a{self.spec.attempt}"
+
+    @property
+    def pool(self) -> str:
+        return pool_name(self.spec.cluster.name, self.spec.cluster.pool)
 
     @property
     def status_store(self) -> str:
@@ -100,16 +105,15 @@ class Submission:
         spec, job = self.spec, self.spec.job
         places = {"kit": (self._bundle_url, "download"), "orders": (self._config_url, "download")}
         places |= {f"mount_{number}": (each.location, "ro_mount") for number, each in enumerate(self.mounted.values())}
+        memory_gb = float(spec.cluster.provider_data[of_the_pool("memory_gb", spec.cluster.pool)])
         # As much as a pod gets. The service's own 2 GB are too little for a DataLoader's workers.
-        shm_megabytes = (
-            megabytes(job.shm_size) if job.shm_size else int(float(self.spec.cluster.provider_data["memory_gb"]) * 1024)
-        )
+        shm_megabytes = megabytes(job.shm_size) if job.shm_size else int(memory_gb * 1024)
         return command(
             name=self.name,
-            display_name=f"{spec.run}, attempt {spec.attempt}",
+            display_name=f"{spec.step_key.title}, attempt {spec.attempt}",
             experiment_name=names.slug(job.name, 63),
             tags={**spec.labels, self.spec.cluster.name: "cluster"},
-            compute=compute_name(self.spec.cluster.name),
+            compute=compute_name(self.pool),
             instance_count=job.num_nodes,
             distribution=PyTorchDistribution(process_count_per_instance=1),  # `run` starts one per GPU
             environment=Environment(image=image_of(job, self.spec.cluster.placement)),
@@ -141,7 +145,7 @@ class Submission:
 
     @property
     def _bundle_url(self) -> str:
-        return f"{layout_of(self.spec).transit}/kit"
+        return f"{whole_layout_of(self.spec).transit}/kit"
 
 
 def _wasbs(url: str) -> str:

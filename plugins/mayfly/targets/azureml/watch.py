@@ -46,7 +46,7 @@ class JobWatch(GangWatch[NodeRank]):
         self._finalizing_since: float | None = None
         self._logged: set[str] = set()
         self._offset, self._log_is_whole = 0, False
-        self._relay = LogRelay(self.gang.spec.run, self.gang.spec.attempt, self.clock)
+        self._relay = LogRelay(self.gang.spec.step_key.arguments, self.gang.spec.attempt, self.clock)
 
     def poll(self) -> AttemptResult | None:
         if self.clock() < self._next_look:
@@ -98,7 +98,7 @@ class JobWatch(GangWatch[NodeRank]):
 
     def _give_up_waiting(self, job: JobState) -> AttemptResult:
         if job.is_waiting:
-            why = self.gang.workspace.why_no_nodes(self.gang.spec.cluster.name) or "Its compute names no reason."
+            why = self.gang.workspace.why_no_nodes(self.gang.submission.pool) or "Its compute names no reason."
             advice = "Try again later, add another placement, or raise `provision_timeout`."
             cause = f"the job stayed {job.status} for too long. {why}\n{advice}"
         else:
@@ -123,7 +123,7 @@ class JobWatch(GangWatch[NodeRank]):
         if job.is_waiting and self.clock() >= self._next_reason:
             self._next_reason = self.clock() + _SECONDS_BETWEEN_LOOKS_AT_THE_COMPUTE
             with suppress(UnreachableError):
-                if why := self.gang.workspace.why_no_nodes(self.gang.spec.cluster.name):
+                if why := self.gang.workspace.why_no_nodes(self.gang.submission.pool):
                     self._log_once(f"Its compute says: {why}")
         is_whole = bool(leader.report and leader.report.done_saving)
         if leader.report and not self._log_is_whole:

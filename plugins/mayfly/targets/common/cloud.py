@@ -4,12 +4,15 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from mayfly.catalog import Machine
+from mayfly.cluster import Cluster
 from mayfly.job import Placement
 from mayfly.job.bucket import FORMS
+from mayfly.job.units import megabytes
 from mayfly.mount_source import MountSource
 from mayfly.targets.base import Admin, CheckResult, PlacementError, PlacementPlan, Traits
 from mayfly.targets.common.helpers import connection_id, image_notes
@@ -71,6 +74,25 @@ class CloudPlan(PlacementPlan):
                 return None
             total += pool.paid_nodes * (pool.node_price or 0)
         return round(total, 4)
+
+    def price_per_node_hour(self) -> float | None:
+        return self.training_pool().node_price
+
+    def sized_for(self, cluster: Cluster, steps: Sequence[str], *, one_gang: bool = False) -> Self:
+        """Returns the plan of the pool that serves these steps, with all its nodes or those of its largest gang."""
+        own = [cluster.steps[name] for name in steps]
+        size = {
+            "num_nodes": max(each.gang_size if one_gang else each.width for each in own),
+            "disk_size": max((each.disk_size for each in own), key=megabytes),
+        }
+        return replace(self, job=self.job.model_copy(update=size), placement=own[0].placement)
+
+    def pools_of_the_steps(self, cluster: Cluster) -> list[Pool]:
+        """Returns the training pools of a cluster for named steps. It is empty for a job without steps."""
+        return [
+            self.sized_for(cluster, steps).training_pool(cluster.steps[steps[0]].machines)
+            for steps in cluster.training_pools
+        ]
 
     def machines(self) -> list[Machine]:
         return [pool.machine for pool in self.pools()]

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from mayfly import names
 from mayfly.cluster import Cluster
 from mayfly.errors import ProvisionError, UnreachableError
 from mayfly.gang.error_patterns import ScaleUpPolicy
@@ -87,6 +88,8 @@ class PodTarget(Target):
 
         access = self.access(spec.cluster)
         options, policy = access.pod_options(spec), access.scale_up_policy(spec.job)
+        if spec.step:
+            options = replace(options, step_id=names.digest(spec.cluster.name, spec.step_key, length=12))
         return PodGang(spec, access.kubeconfig, options, policy, self.traits.pulls_images, access.machine_check())
 
     def has_live_ranks(self, cluster: Cluster) -> bool:

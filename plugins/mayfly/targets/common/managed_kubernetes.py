@@ -68,9 +68,9 @@ class ManagedKubernetesPlan(CloudPlan):
         return self.placement != other and rests[0] == rests[1] and not bills_when_idle
 
     def pools_of(self, cluster: Cluster) -> list[Pool]:
-        """Returns the pools of a cluster at this placement, with a training pool for each of its choices."""
+        """Returns the pools of a cluster at this placement, with a training pool for each choice or kind of step."""
         system, training, *own = self.pools(cluster.machines)
-        trainers = [
+        trainers = self.pools_of_the_steps(cluster) or [
             replace(self, job=self.job.at(each.placement), placement=each.placement).training_pool(each.machines)
             for each in cluster.choices
         ]
@@ -79,7 +79,9 @@ class ManagedKubernetesPlan(CloudPlan):
         return [system, *(trainers[:1] or [training]), *further, *own]
 
     def pool_in_use(self, cluster: Cluster) -> Pool:
-        """Returns the training pool that belongs to the cluster's current placement."""
+        """Returns the training pool that belongs to the cluster's current placement, or to its step."""
+        if cluster.steps:
+            return self.pools_of(cluster)[1 + cluster.pool]
         placements = [each.placement for each in cluster.choices] or [cluster.placement]
         return self.pools_of(cluster)[1 + placements.index(cluster.placement)]
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, ValidationInfo
 
-from mayfly.job.model import JobPath
+from mayfly.job.values import JobPath
 from mayfly.targets.base import ClusterSpec, Program
 
 

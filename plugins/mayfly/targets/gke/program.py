@@ -9,6 +9,7 @@ from mayfly.errors import ProvisionError, UnreachableError
 from mayfly.job import Job
 from mayfly.targets.base import ClusterSpec
 from mayfly.targets.common.own_program import ReplaceableProgram
+from mayfly.targets.common.pools import Pool
 from mayfly.targets.gke import network, node_pools
 from mayfly.targets.gke.plan import GkePlan, api_of, is_queued, options_of, path_of
 from mayfly.transfer import uniform_access
@@ -29,11 +30,9 @@ class GkeProgram(ReplaceableProgram):
 
     def prepare(self, job: Job) -> dict[str, str]:
         # Only for a new cluster: one that an earlier release began to create has no pool that queues.
-        return (
-            {"queues": "true"}
-            if self.cluster.state == "planned" and options_of(self.cluster.placement).flex_start
-            else {}
-        )
+        placements = [self.cluster.placement, *(each.placement for each in self.cluster.steps.values())]
+        is_flexible = any(options_of(each).flex_start for each in placements)
+        return {"queues": "true"} if self.cluster.state == "planned" and is_flexible else {}
 
     def environment(self) -> dict[str, str]:
         return api_of(self.cluster.provider_data).provider_environment() | {
@@ -72,10 +71,15 @@ class GkeProgram(ReplaceableProgram):
                 "machine_type": system.machine.instance_type,
                 "disk_gb": system.disk_gb,
             },
-            "pools": [
-                node_pools.inputs(pool, job, options, is_queued=is_queued(pool, job, self.cluster)) for pool in pools
-            ],
-        }
+            "pools": [self._pool_inputs(pool, index, job) for index, pool in enumerate(pools)],
+        } | ({"frees_idle_nodes": True} if self.cluster.steps else {})
+
+    def _pool_inputs(self, pool: Pool, index: int, job: Job) -> dict[str, Any]:
+        cluster = self.cluster
+        for steps in cluster.training_pools[index : index + 1]:
+            job = GkePlan(job, cluster.placement).sized_for(cluster, steps, one_gang=True).job
+            cluster = cluster.for_step(steps[0])
+        return node_pools.inputs(pool, job, options_of(cluster.placement), is_queued=is_queued(pool, job, cluster))
 
     def describe(self) -> dict[str, str]:
         if (

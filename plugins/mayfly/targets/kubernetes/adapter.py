@@ -13,7 +13,7 @@ from mayfly.connections import Connection
 from mayfly.errors import BadInputError, NoPermissionError, ProvisionError, UnreachableError
 from mayfly.gang.error_patterns import ErrorPattern
 from mayfly.job import Job, Placement
-from mayfly.job.model import JobPath
+from mayfly.job.values import JobPath
 from mayfly.targets.base import (
     Admin,
     CheckResult,

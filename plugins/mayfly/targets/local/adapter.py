@@ -19,9 +19,10 @@ from mayfly.errors import ProvisionError, UnreachableError
 from mayfly.gang.kubernetes.options import HostMount, KubernetesObject, PodOptions, ThisMachine
 from mayfly.gang.spec import GangSpec
 from mayfly.job import Job, Placement
-from mayfly.job.model import JobPath, PlacementOptions
+from mayfly.job.model import PlacementOptions
 from mayfly.job.mounts import overlap
 from mayfly.job.units import Price, megabytes, size_text
+from mayfly.job.values import JobPath
 from mayfly.mount_source import MountSource
 from mayfly.targets.base import (
     Admin,
