@@ -22,6 +22,7 @@ from mayfly.state.leases import LeaseStore
 from mayfly.state.locks import LockRecord
 from mayfly.state.programs import FrozenProgram, OwnStack
 from mayfly.state.scan_scopes import Recheck, ScanScope
+from mayfly.step_lease import StepRecord
 from mayfly.storage.manifest import Manifest, Receipt
 from tests.support import make_lease, spec_of
 
@@ -43,6 +44,7 @@ FORMATS = {
     "pending-writes": PendingWrites,
     "frozen-program": FrozenProgram,
     "own-stack": OwnStack,
+    "step": StepRecord,
 }
 
 

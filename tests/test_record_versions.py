@@ -68,7 +68,7 @@ class Later(Unlisted):
         NewField(path="job.priority", default=0, version=6),
         NewField(path="job.notes", default=[], version=6, decides_outcome=True),
         NewValue(path="job.max_active_runs", value="any", substitute=1000, version=6),
-        NewField(path="remark", default="", version=8),
+        NewField(path="remark", default="", version=9),
     )
 
 
@@ -114,8 +114,8 @@ def test_a_record_has_the_next_version_only_while_it_uses_what_needs_that():
     lease = later()
     lease.remark = "quota"
 
-    assert Later.parse(lease.to_json(), "the store") == lease.model_copy(update={"version": 8})
-    with pytest.raises(RecordError, match="format 8, from a newer Mayfly"):
+    assert Later.parse(lease.to_json(), "the store") == lease.model_copy(update={"version": 9})
+    with pytest.raises(RecordError, match="format 9, from a newer Mayfly"):
         Lease.parse(lease.to_json(), "the store")
 
     lease = Later.parse(lease.to_json(), "the store")

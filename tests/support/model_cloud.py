@@ -215,6 +215,12 @@ class Storage:
             raise StorageError("The storage is full.")
         self._files[path] = content if isinstance(content, bytes) else b"".join(content)
 
+    def files(self, folder, **options):
+        return {}
+
+    def transfer(self, verb, pairs):
+        effect()
+
     def move(self, folder, destination):
         effect()
 

@@ -47,11 +47,13 @@ _AN_UNEXPLAINED_ERROR = re.compile(r"(?!Connection)\w+(Error|Exception|Iteration
 class World:
     """`wrongs` lists what must never happen, and `seen` what did happen that a test may want to have reached."""
 
+    cloud_class, target_class = Cloud, ModelTarget
+
     def __init__(self):
         self._folder = Path(tempfile.mkdtemp(prefix="mayfly-model-")).resolve()
         self.state = self._folder / "state"
         self.scheduler = Scheduler({machine: self._folder / machine for machine in MACHINES})
-        self.cloud = Cloud(self.scheduler, self._witness)
+        self.cloud = self.cloud_class(self.scheduler, self._witness)
         self.runs, self.wrongs, self.seen = {}, [], set()
         self.cut_off = set()  # the machines that cannot reach the state
         self.read_only = set()  # and those that can only read it
@@ -325,7 +327,7 @@ class World:
 
     def _fake_the_cloud(self):
         patch, cloud = self._patch, self.cloud
-        target, others = ModelTarget(cloud), registry.target_named
+        target, others = self.target_class(cloud), registry.target_named
         patch.setattr(registry, "target_named", lambda name: target if name == target.name else others(name))
         patch.setattr(stacks, "Engine", partial(ModelEngine, cloud))
         patch.setattr(run_storage, "RCLONE", SimpleNamespace(path=lambda: None))

@@ -152,7 +152,7 @@ def test_nodes_that_find_the_storage_again_one_after_the_other_are_not_given_up(
 class Gang:
     """It shows what `status_at` says for the seconds since the watch began."""
 
-    page = "page"
+    page, submission = "page", SimpleNamespace(pool="cluster")
     workspace = SimpleNamespace(why_no_nodes=lambda _: "No quota.")
 
     def __init__(self, status_at):

@@ -44,7 +44,7 @@ def failure(lease: Lease, *, after_a_leak: bool) -> Alert:
     elif "train" in lease.phases:
         what = "failed"
         whose = f" --rank {rank}" if (rank := lease.failed_rank) else ""
-        whose = f" --step {lease.latest_step}" * bool(lease.steps) + whose
+        whose = f" --step {lease.latest_step}{whose}" if lease.steps else whose
         step = f"Read `mayfly logs {run}{whose}`, and fix the cause. {resuming}"
     else:
         what = "failed before it trained"

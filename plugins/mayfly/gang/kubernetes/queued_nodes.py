@@ -123,7 +123,7 @@ class QueuedNodes:
     def _queue(self) -> None:
         size, name = (
             self.manifests.spec.job.num_nodes,
-            f"nodes-{names.digest(self._watch.clock(), self.manifests.name, length=8)}",
+            f"nodes-{names.digest(self._watch.clock(), self.requests.pod_options.step_id, length=8)}",
         )
         self.requests.submit(name, self.manifests.placeholder(), size, self.manifests.pods.seconds_left)
         self._may_be_spent = False

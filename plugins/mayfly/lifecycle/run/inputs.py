@@ -77,15 +77,16 @@ def look_up(
 
 def look_up_steps(job: Job, *, resumed: Lease | None = None, **options: Any) -> dict[str, Inputs]:
     """Does `look_up` for each named step. Steps that name one source get the same data."""
-    found, known = {}, dict[FileMount, MountSource]()
-    for step in job.all_steps:
-        earlier = (
-            StepLease.of(resumed, StepKey(resumed.run, step.name), StepRecord())
-            if resumed and step.name in resumed.steps
-            else None
-        )
-        found[step.name] = look_up(job.of_step(step), resumed=earlier, known=known, **options)
-    return found
+    known: dict[FileMount, MountSource] = {}
+
+    def as_in_the_resumed_run(name: str) -> Lease | None:
+        had_it = resumed and name in resumed.steps
+        return StepLease.of(resumed, StepKey(resumed.run, name), StepRecord()) if resumed and had_it else None
+
+    return {
+        step.name: look_up(job.of_step(step), resumed=as_in_the_resumed_run(step.name), known=known, **options)
+        for step in job.all_steps
+    }
 
 
 def with_those_of_earlier_steps(lease: StepLease, storage: RunStorage) -> Inputs:
