@@ -38,7 +38,7 @@ def describe(job: Job, placement: Placement, inputs: Mapping[str, Inputs]) -> di
     plans = [plan_of(own, its.placement) for own, its in jobs_of_the_pools(job, cluster)]
     return {
         "resources": list(dict.fromkeys(line for each in plans for line in each.resources())),
-        "notes": list(dict.fromkeys(notes)),
+        "notes": [x for x in dict.fromkeys(notes) if not any(other != x and other.startswith(x) for other in notes)],
         "usd_per_hour_between_steps": cluster.usd_per_hour,
         "steps": steps,
         "file_mounts": {},

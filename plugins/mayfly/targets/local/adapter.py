@@ -17,6 +17,7 @@ from mayfly import settings
 from mayfly.cluster import Cluster
 from mayfly.errors import ProvisionError, UnreachableError
 from mayfly.gang.kubernetes.options import HostMount, KubernetesObject, PodOptions, ThisMachine
+from mayfly.gang.kubernetes.pods import GPU
 from mayfly.gang.spec import GangSpec
 from mayfly.job import Job, Placement
 from mayfly.job.model import PlacementOptions
@@ -175,6 +176,7 @@ class LocalAccess(ClusterAccess):
                 rclone=str(RCLONE.path()),
                 loopback=HOST_LOOPBACK,
             ),
+            tolerated_taints=[GPU] if spec.step and not spec.job.gpus_per_node else [],  # all steps share the nodes
             start_timeout_seconds=180,
             most_cpus=_most_cpus(),
             most_megabytes=_most_megabytes(),
