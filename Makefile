@@ -31,7 +31,7 @@ done
 resuming = -p tests.progress --progress=$(PROGRESS)$(1) $(if $(KEEP),--keep-progress)
 report_failures = [ -z "$$failed" ] || { echo "Failed in:$$failed$(1)" >&2; exit 1; }
 
-.PHONY: demo ui test test-unit test-slice test-all test-integration test-e2e test-team test-targets test-recovery test-upgrade test-frameworks test-faults test-cloud test-install test-oldest lint schema fault-page setup emulators setup-oldest bench bench-speed bench-losses bench-team bench-recovery bench-storage requirements check-python check-machine
+.PHONY: demo ui test test-unit test-slice test-all test-integration test-e2e test-team test-targets test-recovery test-upgrade test-frameworks test-faults test-cloud test-install test-oldest lint schema fault-page setup emulators setup-oldest bench bench-speed bench-steps bench-losses bench-team bench-recovery bench-storage requirements check-python check-machine
 .NOTPARALLEL:
 
 demo: check-machine $(INSTALLED)
@@ -106,7 +106,7 @@ schema: $(INSTALLED)
 fault-page: $(INSTALLED)
 	$(BIN)/python -m tests.support.faults.page
 
-bench: bench-speed bench-losses bench-team bench-recovery bench-storage
+bench: bench-speed bench-steps bench-losses bench-team bench-recovery bench-storage
 
 bench-speed: setup
 	$(BIN)/python -m benchmarks.idle
@@ -116,6 +116,9 @@ bench-speed: setup
 	$(BIN)/python -m benchmarks.gangs
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.sweep
+
+bench-steps: setup
+	$(BIN)/python -m benchmarks.steps
 
 bench-losses: setup
 	$(BIN)/python -m benchmarks.losses

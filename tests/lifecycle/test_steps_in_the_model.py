@@ -190,6 +190,7 @@ def test_a_cancel_in_the_last_sweep_is_no_success_although_a_trial_has_succeeded
 
 
 @pytest.mark.slow
+@pytest.mark.faults
 @pytest.mark.parametrize("task", [(0, 0), (1, 1), (2, 0)], ids=["a step", "a trial", "a sweep's end"])
 @pytest.mark.parametrize("retried", [True, False], ids=["retried", "for good"])
 def test_a_task_can_be_killed_at_every_point(task, retried):
@@ -260,6 +261,7 @@ def make_a_move(world, run, kind, *details):
 
 
 @pytest.mark.slow
+@pytest.mark.faults
 @settings(max_examples=int(os.environ.get("MAYFLY_MODEL_EXAMPLES", "40")))
 @given(st.sampled_from([STEPS, STEPS[1:], WITHOUT_BEST]), st.lists(MOVES, min_size=5, max_size=30), st.booleans())
 def test_no_history_leaks_lies_repeats_work_or_gets_stuck(steps, moves, airflow_comes_back):

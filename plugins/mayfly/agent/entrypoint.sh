@@ -121,8 +121,8 @@ copy_linked_files() {
 finish() {
   tool rm -f $MAYFLY_CONTROL/reserve-*
   [ -z "$MAYFLY_KILLED" ] || write killed "$MAYFLY_KILLED" || exit 1
-  MAYFLY_SCRIPT=$(tool cat $MAYFLY_CONTROL/step)
-  write exit "$1 ${MAYFLY_SCRIPT:-run} $MAYFLY_STOPPED" && write linked "$(copy_linked_files)" || exit 1
+  MAYFLY_STAGE=$(tool cat $MAYFLY_CONTROL/step)
+  write exit "$1 ${MAYFLY_STAGE:-run} $MAYFLY_STOPPED" && write linked "$(copy_linked_files)" || exit 1
   until [ -e $MAYFLY_CONTROL/release ]; do tool sleep 0.1; done
   exit "$1"
 }

@@ -8,12 +8,12 @@ tool() { $MAYFLY_RANK_ROOT/tools/busybox "$@"; }
 run_steps() {
   if command -v bash >/dev/null; then set -- bash; else set -- $MAYFLY_RANK_ROOT/tools/busybox sh; fi
   describe_the_gang
-  for MAYFLY_SCRIPT in setup run; do
-    [ -e $MAYFLY_RANK_ROOT/scripts/$MAYFLY_SCRIPT ] || continue
-    echo $MAYFLY_SCRIPT >$MAYFLY_CONTROL/step
-    [ $MAYFLY_SCRIPT = setup ] || link_accelerate_config
+  for MAYFLY_STAGE in setup run; do
+    [ -e $MAYFLY_RANK_ROOT/scripts/$MAYFLY_STAGE ] || continue
+    echo $MAYFLY_STAGE >$MAYFLY_CONTROL/step
+    [ $MAYFLY_STAGE = setup ] || link_accelerate_config
     # In a session of its own, or a script's `kill 0` would reach this shell.
-    tool setsid "$@" -e -o pipefail $MAYFLY_RANK_ROOT/scripts/$MAYFLY_SCRIPT 4>&- || return
+    tool setsid "$@" -e -o pipefail $MAYFLY_RANK_ROOT/scripts/$MAYFLY_STAGE 4>&- || return
   done
 }
 

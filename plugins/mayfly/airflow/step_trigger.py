@@ -18,7 +18,6 @@ from mayfly.lifecycle.pipeline import waiting
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.names import StepKey
-from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
 from mayfly.util import files
 
@@ -56,8 +55,7 @@ class StepTrigger(BaseTrigger):
         try:
             files.ensure_a_temporary_folder()
             lease, has_read = LeaseStore().get(key.run), True
-            beating = heartbeats.beating(key.run, at_once=False)
-            with in_airflow(RunRequestFile.of(lease)), alert_on_refused_login(key.run), beating:
+            with in_airflow(RunRequestFile.of(lease)), alert_on_refused_login(key.run):
                 waiting.wait(key, runtime, self._needs_a_look)
         except StoppedError:
             return None

@@ -32,7 +32,7 @@ def step_problems(job: Job, has_refused: Callable[[Location], bool]) -> Problems
         if "serviceAccountName" in step.pod_config.get("spec", {}):
             yield (*at, "pod_config"), "steps.pod_config: all steps have one ServiceAccount. Name it at the top level."
         yield from _of_a_sweep(step, own, at, has_refused)
-        if not any(has_refused(("steps", each, "name")) for each in range(len(names))):
+        if not any(has_refused(("steps", each, key)) for each in range(len(names)) for key in ("name", "best")):
             yield from _of_sources(job, own, index)
     if (count := sum(step.trial_count for step in job.steps)) > MOST_TRIALS:
         yield ("steps",), f"steps: together they make {count:,} trials, and the most is {MOST_TRIALS:,}. Use fewer."

@@ -66,7 +66,7 @@ class RunRecord(Record):
             cause=lease.cause,
             reason=lease.reason,
             placement=lease.latest_cluster.placement if lease.latest_cluster else None,
-            attempts=lease.step.attempt if "train" in phases else 0,
+            attempts=lease.step.attempt if "train" in phases and not lease.steps else 0,
             started=lease.created,
             ended=lease.ended,
             phases={name: PhaseTime(started=phase.started, seconds=phase.seconds) for name, phase in phases.items()},

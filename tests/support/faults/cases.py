@@ -122,6 +122,21 @@ ON_PULUMI = Table(
     },
 )
 
+IN_STEPS = Table(
+    ["second", "sweep"],
+    {
+        "SIGTERM of the task": [SUCCEEDED, SUCCEEDED],
+        "SIGKILL of the task": [SUCCEEDED, SUCCEEDED],
+        "SIGKILL of the triggerer": [None, SUCCEEDED],
+        "SIGKILL of all of Airflow": [reaped(FAILED), reaped(FAILED)],
+        "The run is marked failed": [FAILED, FAILED],
+        "One trial is marked failed": [None, SUCCEEDED],
+        "The DAG is paused": [None, reaped(FAILED)],
+        "The job file is deleted": [SUCCEEDED, SUCCEEDED],
+        "The task is cleared": [SUCCEEDED, SUCCEEDED],
+    },
+)
+
 DISKS_AND_SILENCE = Table(
     ["provision", "train", "collect", "destroy"],
     {

@@ -19,13 +19,15 @@ def fault(name):
 
 def run_case(stage, name, target, task, expected):
     project, strike = stage.project, FAULTS[name]
-    stage.serve(defers=not (task == "train" and name.endswith("of the task")))  # a deferred task has no process
+    stage.serve(
+        defers=not (task in ("train", "sweep") and name.endswith("of the task"))
+    )  # a deferred task has no process
     case = stage.new_case(target, task)
     try:
         # A fault of the cloud is in place before the task begins, so it starts the run itself.
         with nullcontext() if name.startswith("The cloud") else stage.held(case):
             strike(stage, case)
-            if case.stalled and task == "train":
+            if case.stalled and task in ("train", "sweep"):
                 _assert_that_training_goes_on(stage, case)
         wait_for(lambda: _has_settled(stage, case), "the run to settle", 300)
         outcome, _, ended_by = expected.partition(", ")
@@ -56,8 +58,11 @@ def _has_settled(stage, case):
     if not case.stalled:
         return stage.state(case) in ("success", "failed")
     [lease] = stage.leases(case)
-    has_stored = "train" not in lease["phases"] or stage.read(case, f"{lease['run']}/.mayfly/attempt-1/rank-0.json")
-    return has_stored and not any(gate.parent.exists() for gate in stage.gates()) and stage.is_silent(case)
+    return (
+        stage.has_stored(case, lease)
+        and not any(gate.parent.exists() for gate in stage.gates())
+        and stage.is_silent(case)
+    )
 
 
 def _assert_that_training_goes_on(stage, case):
@@ -160,6 +165,13 @@ def _wait_for_the_parse(stage, case):
 def clear_the_task(stage, case):
     body = {"dry_run": False, "only_failed": False, "dag_run_id": RUN_ID, "task_ids": [case.task]}
     stage.project.api.call("POST", "dags", case.job, "clearTaskInstances", body=body)
+
+
+@fault("One trial is marked failed")
+def mark_a_trial_failed(stage, case):
+    body = {"new_state": "failed"}
+    stage.project.api.call("PATCH", "dags", case.job, "dagRuns", RUN_ID, "taskInstances", "sweep", "0", body=body)
+    wait_for(lambda: stage.leases(case)[-1]["steps"]["sweep"]["running"] == [1, 2], "the next trial's turn")
 
 
 @fault("The whole run is cleared")

@@ -7,6 +7,7 @@ import shlex
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -149,6 +150,10 @@ class Stage:
         file = self.project.home / "storage" / case.job / path
         return file.read_bytes() if file.exists() else None
 
+    def has_stored(self, case, lease):
+        """Whether the ranks that have been launched have stored their files."""
+        return "train" not in lease["phases"] or self.read(case, f"{lease['run']}/.mayfly/attempt-1/rank-0.json")
+
     def assert_nothing_is_left(self):
         assert self.pulumi() == []
         self.project.assert_nothing_is_left()
@@ -227,13 +232,47 @@ class Stage:
             os.close(pipe)
 
 
+class StepsStage(Stage):
+    """On `local`, with the steps `first` and `second`, and then a `sweep` of three trials."""
+
+    def job_keys(self, case):
+        gated = f"{WAIT_FOR_GATE}; " if case.task == "sweep" else ""
+        loss = """echo '{"loss": 1}' > $MAYFLY_CHECKPOINT_DIR/metrics.jsonl"""
+        sweep = {"matrix": {"N": [0, 1, 2]}, "max_parallel": 2, "best": {"min": "loss"}}
+        steps = [{"name": "first", "run": WAIT_FOR_GATE}, {"name": "second", "run": "true"}] * (case.task == "second")
+        return {"steps": [*steps, {"name": "sweep", "run": f"{gated}{SAVE}; {loss}", **sweep}]}
+
+    def task(self, case, task=None):
+        task = task or case.task
+        return self.project.task(case.job, RUN_ID, task, *["0"] * (task == "sweep"))
+
+    @contextmanager
+    def held(self, case):
+        self.trigger(case)
+        wait_for(lambda: len(self.gates()) == (2 if case.task == "sweep" else 1), "the scripts")
+        if case.task == "second":
+            with self._stalling_the_write("probe") as has_arrived:
+                self.open_gates()
+                wait_for(has_arrived, "the second step")
+                yield
+            return
+        state = "deferred" if self._defers else "running"
+        tasks = [partial(self.project.task, case.job, RUN_ID, "sweep", each) for each in "012"]
+        wait_for(lambda: all(task()["state"] == state for task in tasks), f"the trials to be {state}")
+        yield
+
+    def has_stored(self, case, lease):
+        receipts = (f"{lease['run']}/steps/sweep/{trial}/.mayfly/attempt-1/rank-0.json" for trial in (0, 1))
+        return case.task != "sweep" or all(self.read(case, each) for each in receipts)
+
+
 @contextmanager
-def local_stage(folder):
+def local_stage(folder, kind=Stage):
     needs_local_clusters()
     project = Project(folder, **IMPATIENT)
     try:
         project.serve()
-        yield Stage(project)
+        yield kind(project)
     finally:
         project.end_what_we_started()
 

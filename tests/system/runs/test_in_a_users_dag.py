@@ -269,3 +269,18 @@ def test_the_example_trains_under_dag_test(idle_project):
     )
     assert (tested.returncode, run["outcome"]) == (0, "success")
     project.assert_nothing_is_left()
+
+
+def test_a_group_sweeps_over_values_from_another_task_and_hands_on_the_best_trial(host):
+    body = """
+    script = "cd $MAYFLY_OUTPUT_DIR; echo $LOSS > model; [ $LOSS != 1 ]; "
+    script += r'echo {\\"loss\\":$LOSS} > metrics.jsonl'
+    job = Job(run=script, matrix={"LOSS": [0]}, max_parallel=2, best={"min": "loss"})
+    tune = MayflyTaskGroup("tune", job=job, overrides={"matrix.LOSS": echo([3, 1, 2])})
+    echo.override(task_id="deploy")(tune.output)
+    """
+
+    run = host("tuning", body)
+
+    assert run.ending() == "success", run.states
+    assert (model_of(run.xcom("deploy")), run.states["tune.train[1]"]) == ("2\n", "failed")

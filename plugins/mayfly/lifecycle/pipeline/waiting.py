@@ -8,7 +8,7 @@ from mayfly.lease import Lease
 from mayfly.lifecycle.pipeline import nodes
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.names import StepKey
-from mayfly.state import store
+from mayfly.state import heartbeats, store
 from mayfly.state.leases import LeaseStore
 
 _last_read: dict[str, tuple[datetime, Lease]] = {}
@@ -23,7 +23,9 @@ def wait(key: StepKey, runtime: Runtime, needs_a_look: Callable[[list[int]], boo
     """
     whole, trial = LeaseStore().get(key.run), key.trial or 0
     if trial not in whole.steps[key.step].queued:
-        nodes.wait_for_nodes(key, runtime)
+        # Only here: trials that queue behind a paused DAG must not keep the reaper from its idle cluster.
+        with heartbeats.beating(key.run, at_once=False):
+            nodes.wait_for_nodes(key, runtime)
     while trial in (state := whole.steps[key.step]).queued and not (whole.is_stopping or needs_a_look(state.running)):
         runtime.raise_if_stopped()
         runtime.clock.sleep(store.current().poll_seconds)
