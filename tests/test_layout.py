@@ -155,7 +155,7 @@ def test_the_job_files_in_the_docs_are_valid(tmp_path, text):
     for script in re.findall(r"\S+\.py", job.run):
         (tmp_path / script).touch()
 
-    assert job.run.startswith(("torchrun", "accelerate launch", "deepspeed"))
+    assert any(each.run.startswith(("torchrun", "accelerate launch", "deepspeed")) for each in job.step_jobs)
     assert job_warnings(job) == []
 
 

@@ -61,7 +61,7 @@ def test_every_version_of_every_stored_format_opens_whole(name, version):
     record = FORMATS[name].parse(path.read_bytes(), path)
 
     opened = record.model_dump(mode="json", exclude_unset=True)
-    step = opened.pop("step", {})  # whose fields a lease stores as its own
+    step = opened.pop("step", {}) if name == "lease" else {}  # whose fields a lease stores as its own
     assert opened | step == json.loads(path.read_text())
 
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mayfly.lifecycle.cluster import provision
 from mayfly.lifecycle.record import RunRecord
 from mayfly.state.leases import LeaseStore
 from tests.support.model_cloud import HOUR, MINUTE, USD_PER_HOUR
@@ -25,6 +26,10 @@ def world():
     with closing(SteppedWorld()) as world:
         yield world
         world.check()
+
+
+def sweep(trials, **keys):
+    return STEPS[1] | {"matrix": {"N": list(map(str, range(trials)))}, "max_parallel": trials} | keys
 
 
 def into_the_sweep(world, run):
@@ -130,6 +135,78 @@ def test_a_trial_whose_task_is_gone_is_ended_by_one_that_waits(world):
     assert orphan.state == "stopped"
     lease = world.to_the_end(run)
     assert (lease.outcome, RunRecord.of(lease).steps[1].trials[0].reason) == ("success", "task_killed")
+
+
+def test_a_trial_whose_task_is_gone_is_ended_by_one_that_trains(world):
+    run = world.add_steps([sweep(2)])
+    world.until(run, lambda: world.gang("train", 0) and world.gang("train", 1))
+    orphan = world.gang("train", 1)
+
+    run.kill(run.groups[0][1], retried=False)
+    world.until(run, lambda: orphan.state == "stopped")
+
+    assert outcomes(world.to_the_end(run)) == {"train": ["success", "failed"]}
+    assert len(world.launched()) == 2
+
+
+def test_a_trial_whose_task_is_gone_gives_its_node_to_one_that_waits_for_it(world):
+    world.cloud.capacity["east"] = 1
+    run = world.add_steps([sweep(2)])
+    world.until(run, world.cloud.live)
+    world.go_on(run, MINUTE)
+    [(key, orphan)] = world.cloud.live()
+
+    run.kill(key, retried=False)
+    world.until(run, lambda: world.gang("train", 1 - key.trial))
+
+    assert (orphan.state, world.to_the_end(run).outcome) == ("stopped", "success")
+
+
+def test_trials_that_each_get_a_part_of_their_nodes_give_the_cluster_up(world):
+    world.cloud.capacity["east"], world.cloud.half_places = 1, True
+    run = world.add_steps([sweep(2, num_nodes=2)])
+    run.seconds_to_resume = 10
+
+    world.until(run, lambda: not run.task, 20)
+
+    assert (LeaseStore().get(run.name).reason, world.launched(), world.cloud.ours) == ("no_cluster", [], [])
+
+
+def test_a_cancel_during_a_failover_is_no_success_although_a_trial_has_succeeded(world, monkeypatch):
+    def cancel_first(run, *arguments):
+        LeaseStore().request_cancel(run, "cancelled with Ctrl-C")
+        mark(run, *arguments)
+
+    run, mark = world.add_steps([sweep(3, max_parallel=1)], accounts=("east", "west")), provision.mark_cluster
+    world.until(run, lambda: world.gang("train", 0))
+    monkeypatch.setattr(provision, "mark_cluster", cancel_first)
+    world.cloud.capacity["east"] = 0
+
+    lease = world.to_the_end(run, seconds=2 * MINUTE)
+
+    assert (lease.outcome, lease.reason, outcomes(lease)["train"][0]) == ("failed", "cancelled", "success")
+
+
+def test_trials_that_wait_for_anothers_node_cost_nothing(world):
+    world.cloud.capacity["east"] = 1
+    run = world.add_steps([sweep(3)])
+    world.until(run, world.cloud.live)
+    for _ in range(10):
+        world.go_on(run, 2 * MINUTE)
+
+    assert LeaseStore().get(run.name).ready_cluster.price_now == USD_PER_HOUR
+
+
+def test_a_trial_gets_the_money_that_the_others_have_left(world):
+    run = world.add_steps([sweep(4)], max_cost=200)
+    world.until(run, lambda: len(world.cloud.live()) == 4)
+    for trial in range(3):
+        world.cloud.end(world.gang("train", trial), "failed")
+
+    world.until(run, lambda: not run.task, 5 * MINUTE)
+
+    assert world.launched().count(("train", 3, "east")) == 2
+    assert 185 < LeaseStore().get(run.name).cost <= 200
 
 
 def test_nodes_count_only_while_a_step_has_them(world):

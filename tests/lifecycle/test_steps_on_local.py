@@ -78,7 +78,8 @@ def test_a_trial_that_loses_its_node_goes_on_from_its_checkpoint_and_the_other_t
 
 def test_a_resumed_run_keeps_what_has_succeeded_unless_its_input_has_changed(tmp_path):
     train = (
-        'echo $MAYFLY_RUN_ID >> $MAYFLY_CHECKPOINT_DIR/runs; [ "$LOSS" != "$FAILS" ]\n'
+        "cd $MAYFLY_CHECKPOINT_DIR; { cat runs || true; echo $MAYFLY_RUN_ID; } > runs.tmp; mv runs.tmp runs\n"
+        '[ "$LOSS" != "$FAILS" ]\n'
         f"cp $MAYFLY_CHECKPOINT_DIR/runs $MAYFLY_OUTPUT_DIR/model; {reports(loss='$LOSS')}"
     )
     steps = [

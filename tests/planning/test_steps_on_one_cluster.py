@@ -75,6 +75,14 @@ def test_a_placements_machine_is_for_the_steps_that_take_the_jobs_accelerators(w
     assert (len(cluster.training_pools), len(cpus.training_pools)) == (4, 1)  # a queue is for one size of gang
 
 
+def test_a_step_can_decline_accelerators_that_only_the_placement_names(write):
+    steps = [{"name": "prepare", "accelerators": "none"}, {"name": "train"}]
+
+    [cluster] = clusters_of(write(accelerators="none", steps=steps, placements=[GKE | {"accelerators": "L4:1"}]))
+
+    assert [each.startswith("g2-") for each in machines_of(cluster)] == [False, True]
+
+
 def test_each_choice_at_the_top_level_is_a_cluster_to_try(write):
     clusters = clusters_of(write(accelerators=["A100:8", "A100-80GB:8"]))
 

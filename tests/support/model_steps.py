@@ -14,7 +14,7 @@ from mayfly.lifecycle.pipeline import conclude, waiting
 from mayfly.lifecycle.pipeline.advance import Queued, Task, advance
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.lifecycle.step import gate
-from mayfly.lifecycle.step.reconcile import Failed
+from mayfly.lifecycle.step.reconcile import Failed, Waiting, poll
 from mayfly.names import StepKey
 from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
@@ -51,6 +51,7 @@ class SharedCloud(Cloud):
         self.capacity, self.launches = {}, []  # each launch is its key, its cluster and its gang
         self._named, self._placeholders = {}, {}  # by cluster and name. A placeholder's value: whether it has a node.
         self.on_launch = lambda key: None
+        self.half_places = False  # whether every gang lacks one more node for good
 
     def live(self):
         return [(key, gang) for key, cluster, gang in self.launches if gang.is_alive and cluster.name in self.clusters]
@@ -109,7 +110,10 @@ class SharedCloud(Cloud):
         taken = sum(has for (cluster, _), has in self._placeholders.items() if cluster == resource.name)
         taken += sum(gang.is_alive for (cluster, _), gang in self._named.items() if cluster == resource.name)
         self._placeholders[key] |= taken < self.capacity.get(resource.account, 99)
-        return _wait_for_a_node("pods", not self._placeholders[key])
+        pods = _wait_for_a_node("pods", not self._placeholders[key])
+        if self.half_places and self._placeholders[key]:
+            pods[0]["spec"] = {"nodeName": "node"}
+        return pods + _wait_for_a_node("pods", True) * self.half_places
 
 
 def _listing(items):
@@ -145,6 +149,8 @@ class SharedTarget(ModelTarget):
 
 class SteppedRun(Run):
     """Its phase `train` consists of tasks: one for each step and trial, and one after each sweep."""
+
+    seconds_to_resume = 0  # from a trigger's event to a worker
 
     def __init__(self, name, job, world):
         super().__init__(name, job, world, None, "training")
@@ -212,10 +218,18 @@ class SteppedRun(Run):
         def abandoned(trials):
             return [each for each in trials if key._replace(trial=each) in self.inner]
 
+        def follow(gang, runtime):
+            def has_an_orphan():
+                return abandoned(range(len(LOSSES))) and abandoned(LeaseStore().get(key.run).steps[key.step].running)
+
+            return poll(gang.watch(), runtime, has_an_orphan)
+
         clock, may_retry = ModelClock(self._cloud.scheduler), self.inner_tries.get(key, 0) < phases.RETRIES["train"]
-        task = Task(may_retry=may_retry, abandoned=abandoned)
-        while isinstance(state := advance(key, Runtime(clock=clock, patience=8), task), Queued):
-            waiting.wait(key, Runtime(clock=clock, is_only_watching=True), lambda running: bool(abandoned(running)))
+        task = Task(follow=follow, may_retry=may_retry, abandoned=abandoned)
+        while isinstance(state := advance(key, Runtime(clock=clock, patience=8), task), Queued | Waiting):
+            if isinstance(state, Queued):
+                waiting.wait(key, Runtime(clock=clock, is_only_watching=True), lambda running: bool(abandoned(running)))
+                clock.sleep(self.seconds_to_resume)
         return "failed" if isinstance(state, Failed) else "success"
 
 

@@ -1,16 +1,15 @@
 """The trigger that waits for a named step's turn or nodes in Airflow's triggerer."""
 
 import json
-import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
-from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from mayfly.airflow import trial_tasks
 from mayfly.airflow.connections import in_airflow
-from mayfly.airflow.task_context import ENDED_STATES, alert_on_refused_login, states_of_trials
+from mayfly.airflow.task_context import alert_on_refused_login
 from mayfly.airflow.trigger import in_a_thread
 from mayfly.causes import describe
 from mayfly.errors import StateError, StoppedError
@@ -20,11 +19,6 @@ from mayfly.lifecycle.runtime import Runtime
 from mayfly.names import StepKey
 from mayfly.state.leases import LeaseStore
 from mayfly.util import files
-
-_SECONDS_BETWEEN_LOOKS_AT_AIRFLOW = 20
-_AT_WORK = {"queued", "running", "deferred"}
-# By DAG run and task: when one of its triggers last asked, and the trials that were not at work then.
-_looks: dict[tuple[str, ...], tuple[float, set[int]]] = {}
 
 
 class StepTrigger(BaseTrigger):
@@ -56,31 +50,13 @@ class StepTrigger(BaseTrigger):
             files.ensure_a_temporary_folder()
             lease, has_read = LeaseStore().get(key.run), True
             with in_airflow(RunRequestFile.of(lease)), alert_on_refused_login(key.run):
-                waiting.wait(key, runtime, self._needs_a_look)
+                waiting.wait(key, runtime, partial(trial_tasks.one_has_ended_or_idles, self.task_instance))
         except StoppedError:
             return None
         except Exception as error:
             is_an_outage = has_read and isinstance(error, StateError)  # which a worker finds too, and defers again
             return None if is_an_outage else describe(error)
         return None
-
-    def _needs_a_look(self, running: Collection[int]) -> bool:
-        """
-        Returns whether a trial that has its turn has lost its task, or cannot get one of Airflow's places for it.
-
-        Waking one waiting task settles the first, and frees a place for the second.
-        """
-        ti: Any = self.task_instance
-        asked_at, was_idle = _looks.setdefault(where := (ti.dag_id, ti.run_id, ti.task_id), (time.monotonic(), set()))
-        if time.monotonic() < asked_at + _SECONDS_BETWEEN_LOOKS_AT_AIRFLOW:
-            return False
-        for stale in [each for each, look in list(_looks.items()) if time.monotonic() > look[0] + 600]:
-            _looks.pop(stale, None)
-        _looks[where] = time.monotonic(), was_idle
-        states = states_of_trials(RuntimeTaskInstance, ti, running)
-        idle = {trial for trial, state in states.items() if state not in _AT_WORK}
-        _looks[where] = time.monotonic(), idle
-        return bool(idle & was_idle) or not ENDED_STATES.isdisjoint(states.values())
 
 
 def _leave_it_to_a_worker(pod: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from mayfly.airflow import trial_tasks
 from mayfly.airflow.connections import in_airflow
 from mayfly.airflow.task_context import alert_on_refused_login
 from mayfly.causes import Cause, describe
@@ -22,6 +23,7 @@ from mayfly.gang.watch import AttemptResult, GangWatch
 from mayfly.lease import Lease
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.step.lookup import current_gang
+from mayfly.names import StepKey
 from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
 from mayfly.util import files
@@ -35,11 +37,15 @@ _STORED_PATH = "mayfly.airflow.tasks.train.GangTrigger"  # a triggerer of any re
 _SECONDS_BETWEEN_TRIES = 10
 
 
-def watch_to_the_end(run: str, stop: threading.Event) -> dict[str, Any]:
+def watch_to_the_end(
+    run: str, stop: threading.Event, needs_a_worker: Callable[[], bool] = lambda: False
+) -> dict[str, Any]:
     """
     Watches the gang until its attempt ends or `stop` is set, and returns the trigger's event.
 
     If the event's `unreachable` is set, this process never saw the gang, and a worker should try instead.
+
+    :param needs_a_worker: Returns whether the task has something to do while its gang goes on.
     """
     page, result, unreachable = None, None, None
     watch: GangWatch[Any] | None = None
@@ -53,6 +59,8 @@ def watch_to_the_end(run: str, stop: threading.Event) -> dict[str, Any]:
                 if not watch.has_answered and time.monotonic() > began + SECONDS_FOR_A_FIRST_ANSWER:
                     unreachable = watch.failure_to_answer
                     break
+                if needs_a_worker():
+                    return {"run": run, "waited": True, "page": page}
     except Exception as error:
         result = AttemptResult(describe(error))
         unreachable = None if watch and watch.has_answered else result.cause
@@ -111,7 +119,21 @@ class GangTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         stop = threading.Event()
-        yield TriggerEvent(await in_a_thread(partial(watch_to_the_end, self.run_name, stop), stop.set))
+        yield TriggerEvent(
+            await in_a_thread(partial(watch_to_the_end, self.run_name, stop, self._has_an_orphan), stop.set)
+        )
+
+    def _has_an_orphan(self) -> bool:
+        """Returns whether another trial of this sweep has lost its task, as by a mark, and its gang may train on."""
+        if (key := StepKey.parse(self.run_name)).trial is None:
+            return False
+        try:
+            return trial_tasks.one_has_ended(
+                self.task_instance, lambda: LeaseStore().get(key.run).steps[key.step].running
+            )
+        except Exception as error:  # an outage of Airflow or of the state must not end this trial
+            log.debug("Could not look at the other trials: %s", describe(error))
+            return False
 
 
 async def in_a_thread(work: Callable[[], Result], stop: Callable[[], None]) -> Result:

@@ -180,12 +180,14 @@ class Job(Strict):
         """Each step as a job without steps, or else this job alone."""
         return [self.of_step(each) for each in self.all_steps] or [self]
 
-    def has_its_own_machine(self, step: JobStep) -> bool:
-        return "accelerators" in step.model_fields_set and step.accelerators != self.accelerators
+    def has_its_own_machine(self, step: JobStep, placement: Placement) -> bool:
+        """Returns whether a step names other accelerators than the top level, or none where the placement has some."""
+        declines = not step.accelerators and placement.options.get("accelerators") not in (None, "none")
+        return "accelerators" in step.model_fields_set and (declines or step.accelerators != self.accelerators)
 
     def placement_of(self, step: JobStep, placement: Placement) -> Placement:
         """Returns a placement without the keys that choose a machine, if the step names other accelerators."""
-        if placement.options.get("accelerators") == "none" or not self.has_its_own_machine(step):
+        if placement.options.get("accelerators") == "none" or not self.has_its_own_machine(step, placement):
             return placement
         dropped = {*MACHINE_KEYS, *["flex_start"] * (not step.accelerators)}
         return Placement(**placement.model_dump(exclude=dropped))

@@ -111,7 +111,7 @@ def _largest(job: Job, steps: Mapping[str, StepNodes]) -> str:
 def _check_machine_keys(job: Job, placement: Placement) -> None:
     if placement.options.get("min_nodes"):
         raise PlacementError("the pools of steps and sweeps are empty while nothing needs them. Drop it.", "min_nodes")
-    if all(map(job.has_its_own_machine, job.all_steps)):
+    if all(job.has_its_own_machine(each, placement) for each in job.all_steps):
         for key in (key for key in ("instance_type", "reservation") if placement.options.get(key)):
             problem = "it is for the steps that take the job's `accelerators`, and every step names its own."
             raise PlacementError(f"{problem} Move that step's `accelerators` to the top level.", key)

@@ -82,11 +82,13 @@ class Fleet:
         }
 
     def give_a_machine(self, pool, rooms):
-        """A spare one, or else an idle one of another pool's first nodes. Returns its room, or None."""
+        """A spare one, or else an idle one of another pool. Returns its room, or None."""
         machine = next(iter(self._spare() or self._idle(pool, rooms)), None)
         if not machine:
             return None
         if machine in self._members:
+            other = self._members[machine].pool
+            self.sizes[other.name] -= self.sizes[other.name] > other.nodes  # it is scaled down
             self._release(machine)
         self._join(machine, pool)
         rooms[machine] = Room.new_in(pool)
@@ -117,9 +119,7 @@ class Fleet:
         return [
             machine
             for machine, member in self._members.items()
-            if member.pool.name != wanted_by.name
-            and self.sizes[member.pool.name] <= member.pool.nodes
-            and all(map(_belongs_to_a_daemon_set, rooms[machine].pods))
+            if member.pool.name != wanted_by.name and all(map(_belongs_to_a_daemon_set, rooms[machine].pods))
         ]
 
     def _fill(self, pool):

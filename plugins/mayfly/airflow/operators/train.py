@@ -176,11 +176,12 @@ class TrainOperator(KubernetesPodOperator):
 
         ti = context["ti"]
 
-        def abandoned(trials: Collection[int]) -> list[int]:
-            return [trial for trial, state in states_of_trials(ti, ti, trials).items() if state in ENDED_STATES]
+        def those_in(states: Collection[str], trials: Collection[int]) -> list[int]:
+            return [trial for trial, state in states_of_trials(ti, ti, trials).items() if state in states]
 
         alert, may_retry = partial(alerts.notify_no_room, key.run), ti.try_number <= ti.max_tries
-        return Task(follow=follow, may_retry=may_retry, alert=alert, abandoned=abandoned)
+        abandoned, starting = partial(those_in, ENDED_STATES), partial(those_in, {"queued", "running"})
+        return Task(follow=follow, may_retry=may_retry, alert=alert, abandoned=abandoned, starting=starting)
 
     def _step_trigger(self, key: StepKey, context: Context) -> BaseTrigger:
         """Returns the trigger for a step that waits. If it may wait for nodes, that gets a sample placeholder."""
@@ -188,7 +189,8 @@ class TrainOperator(KubernetesPodOperator):
         from mayfly.gang.kubernetes.gang import PodGang
         from mayfly.lifecycle.step.lookup import current_gang
 
-        lease, pods = LeaseStore().get_step(key), list[KubernetesObject]()
+        lease = LeaseStore().get_step(key)
+        pods: list[KubernetesObject] = []
 
         def build_pod(pod: KubernetesObject) -> KubernetesObject:
             pods[:] = pod, self.build_pod(context, pod)

@@ -33,12 +33,14 @@ class Task:
     :param may_retry: Whether the task is tried again if this raises.
     :param alert: Tells people that a pod's files fit nowhere.
     :param abandoned: Takes the numbers of trials, and returns those whose task has ended.
+    :param starting: Takes the numbers of trials, and returns those whose task has a worker or is about to get one.
     """
 
     follow: Follow = follow_to_the_end
     may_retry: bool = False
     alert: Alert = lambda cause, advice: None
     abandoned: Callable[[Collection[int]], Collection[int]] = lambda _: ()
+    starting: Callable[[Collection[int]], Collection[int]] = lambda _: ()
 
 
 def advance(
@@ -78,6 +80,8 @@ def _train(lease: StepLease, runtime: Runtime, task: Task, result: AttemptResult
             phases.end(lease.key, "train", error)
         if LeaseStore().get(lease.key).has_ended("train"):
             return None
+    elif result is None:
+        _has_ended_abandoned_trials(lease.step_key, lease.state.running, runtime, task)
     state = reconcile(lease.key, runtime, result, task.follow)
     if isinstance(state, Failed) and not isinstance(state.error, MayflyError):
         log.error("Mayfly has failed in an unexpected way.", exc_info=state.error)
@@ -96,17 +100,27 @@ def _why_it_may_not_begin(lease: StepLease) -> str | None:
 def _wait_for_its_turn(lease: StepLease, runtime: Runtime, task: Task) -> None:
     """Returns once fewer than `max_parallel` trials are ahead. Raises MustWait if somebody else is to wait for that."""
     key, leases = lease.step_key, LeaseStore()
+    # The first tasks start together, and the turns are for the lowest numbers, not for the quickest.
+    ahead = () if lease.state.started else task.starting(range(min(lease.number, lease.definition.concurrency)))
     with leases.edit(key.run) as whole:
+        for trial in () if whole.steps[key.step].started else ahead:
+            whole.join_the_queue(key._replace(trial=trial), runtime.clock.now())
         whole.join_the_queue(key, runtime.clock.now())
     while lease.number in (state := whole.steps[key.step]).queued:
         if whole.is_stopping:
             raise StoppedError("the run is ending, so this trial does not begin.")
-        abandoned = task.abandoned(state.running)
-        for trial in abandoned:
-            log.warning("The task of trial %d has ended, so this one ends that trial in its place.", trial)
-            conclude.finish(key._replace(trial=trial), runtime, task.alert)
+        abandoned = _has_ended_abandoned_trials(key, state.running, runtime, task)
         if not abandoned and runtime.patience is not None:
             raise MustWait
         runtime.raise_if_stopped()
         runtime.clock.sleep(0 if abandoned else store.current().poll_seconds)
         whole = leases.get(key.run)
+
+
+def _has_ended_abandoned_trials(key: StepKey, running: Collection[int], runtime: Runtime, task: Task) -> bool:
+    """Ends the other trials that have their turn and no task any more. Returns whether there were any."""
+    others = [trial for trial in running if trial != (key.trial or 0)]
+    for trial in (abandoned := task.abandoned(others) if others else ()):
+        log.info("The task of trial %d has ended, so this one makes sure that its gang has too.", trial)
+        conclude.finish(key._replace(trial=trial), runtime, task.alert)
+    return bool(abandoned)

@@ -57,6 +57,8 @@ def finish_sweep(run: str, step: str, runtime: Runtime, alert: Alert) -> Lease:
     ranking.report(trials)
     causes, best = ranking.outcome_of(trials)
     with leases.edit(run) as whole:
+        if whole.is_stopping and any(each.outcome != "success" for each in trials):  # so none is known to be the best
+            causes = [whole.cancellation or whole.takeover or _KILLED]
         whole.conclude_step(step, causes, runtime.clock.now(), best)
     return whole
 

@@ -25,6 +25,7 @@ from mayfly.errors import (
 )
 from mayfly.gang.base import Gang
 from mayfly.gang.watch import AttemptResult
+from mayfly.lease import Lease
 from mayfly.lifecycle.cluster.failover import Failover
 from mayfly.lifecycle.runtime import MustWait, Runtime
 from mayfly.lifecycle.step.lookup import current_gang
@@ -33,6 +34,7 @@ from mayfly.planning.limits import limits_from_now
 from mayfly.state import locks, store
 from mayfly.state.leases import LeaseStore
 from mayfly.step_lease import NodeRequest, Refusal, StepLease
+from mayfly.targets.registry import target_of
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +73,12 @@ def ensure_nodes(key: StepKey, runtime: Runtime) -> None:
             wait_for_nodes(key, runtime)
 
 
-def wait_for_nodes(key: StepKey, runtime: Runtime) -> None:
-    """Waits for the answer to the step's open request, and records it. Without one, it waits out a failover."""
+def wait_for_nodes(key: StepKey, runtime: Runtime, until: Callable[[Lease], bool] = lambda _: False) -> None:
+    """
+    Waits for the answer to the step's open request, and records it. Without one, it waits out a failover.
+
+    :param until: Takes the run's lease now and then, and returns whether to leave the request open and return.
+    """
     lease = LeaseStore().get_step(key)
     cluster, request = lease.usable_cluster, lease.record.request
     if not cluster:
@@ -80,7 +86,7 @@ def wait_for_nodes(key: StepKey, runtime: Runtime) -> None:
             return
     if not request or not request.is_open or request.cluster != cluster.name:
         return
-    check, gang = _checker(key, cluster, runtime), current_gang(lease, runtime)
+    check, gang = _checker(key, cluster, runtime, until), current_gang(lease, runtime)
     outlasts = request.is_behind_others or not Failover(lease.whole, runtime.clock).has_another_than(
         lease.whole.cluster(cluster.name)
     )
@@ -88,9 +94,11 @@ def wait_for_nodes(key: StepKey, runtime: Runtime) -> None:
         while request.not_before and runtime.clock.now() < request.not_before:
             check()
             runtime.clock.sleep(store.current().poll_seconds)
-        with _one_gang_at_a_time(lease, gang, check):
+        with _one_gang_at_a_time(lease, gang, runtime, check):
+            if not request.is_behind_others:  # which may take hours, in which only the others' nodes bill
+                _hold(key, cluster, runtime)
             back = gang.await_nodes(check, is_new=request.is_new, outlast_a_stock_out=outlasts)
-    except _ClusterChanged:
+    except _WaitIsOver:
         return
     except (ProvisionError, UnreachableError) as error:
         if isinstance(error, StateError) or is_transient(error):
@@ -103,6 +111,8 @@ def wait_for_nodes(key: StepKey, runtime: Runtime) -> None:
         back, answer = [], dict[str, object]({"refusal": kind, "message": str(error)})
     else:
         answer = {"is_met": True}
+        if request.is_behind_others:
+            _hold(key, cluster, runtime)
     if back:
         with LeaseStore().edit(key.run) as whole:
             whole.readmit(back)
@@ -131,6 +141,28 @@ def has_noted_a_displacement(key: StepKey, runtime: Runtime) -> bool:
     return True
 
 
+def has_noted_more_time(key: StepKey, result: AttemptResult, runtime: Runtime) -> bool:
+    """
+    Ends an attempt that `max_cost` has stopped as preempted, if money is left for another. Returns whether it has.
+
+    A gang learns its stop time at its launch, and other trials may have ended early since.
+    """
+    cluster = (lease := LeaseStore().get_step(key)).usable_cluster
+    if result.reason != Reason.MAX_COST or not cluster or lease.is_stopping or not lease.step.has_an_open_attempt:
+        return False
+    with LeaseStore().edit(key.run) as whole:
+        stored = whole.cluster(cluster.name)
+        limits = limits_from_now(whole, stored, runtime.clock)
+        if limits.stop < runtime.clock.now() + target_of(stored.placement).traits.overhead.total:
+            return False
+        stored.fix_limits(limits)
+    cause = "it has used its share of the run's max_cost, of which other trials have left a part."
+    with LeaseStore().edit_step(key) as lease:
+        lease.step.end_attempt(runtime.clock.now(), "preemption", cause, silent_nodes=[], had_started=True)
+    log.warning("Attempt %d has ended: %s\nRestarting the gang.", lease.step.attempt, cause)
+    return True
+
+
 def after_an_attempt(lease: StepLease, runtime: Runtime) -> None:
     """Tells the other trials which nodes the ended attempt has lost. If it had trained, a failover begins anew."""
     has_trained = bool(lease.step.current and lease.step.current.had_started)
@@ -150,8 +182,14 @@ def release(key: StepKey, runtime: Runtime) -> None:
             lease.add_cost(cost)
 
 
+def _hold(key: StepKey, cluster: Cluster, runtime: Runtime) -> None:
+    """Starts counting the step's nodes as billing."""
+    with LeaseStore().edit(key.run) as whole:
+        whole.cluster(cluster.name).hold_nodes(key.step, key.trial or 0, runtime.clock.now())
+
+
 def _ask(lease: StepLease, cluster: Cluster, runtime: Runtime, pause: timedelta | None = None) -> None:
-    """Starts counting the step's nodes, fits the caps to their price, and records the request."""
+    """Fits the caps to the price of the step's nodes, and records a request for them."""
     key, at = lease.step_key, runtime.clock.now()
     with LeaseStore().edit(key.run) as whole:
         stored = whole.cluster(cluster.name)
@@ -159,7 +197,6 @@ def _ask(lease: StepLease, cluster: Cluster, runtime: Runtime, pause: timedelta 
         if at >= limits.stop:
             raise StoppedError(limits.reached, reason=limits.reason)
         stored.fix_limits(limits)
-        stored.hold_nodes(key.step, lease.number, at)
     request = NodeRequest(
         cluster=cluster.name,
         is_new=lease.record.cluster != cluster.name,
@@ -188,10 +225,13 @@ def _take_the_refusal(lease: StepLease, cluster: Cluster, request: NodeRequest, 
 
 
 def _another_has_nodes(lease: StepLease, cluster: Cluster) -> bool:
+    """Returns whether another trial has all its nodes. One that has only some may never get the rest."""
     for trial in cluster.holders(lease.step_key.step).keys() - {lease.number}:
         with suppress(ProvisionError):  # the cluster has ended
             other = LeaseStore().step_of(lease.whole, lease.step_key._replace(trial=trial))
-            if current_gang(other).holds_nodes():
+            gang, request = current_gang(other), other.record.request
+            is_placed = other.step.has_an_open_attempt or (request and request.is_met) or not gang.can_be_half_placed
+            if is_placed and gang.holds_nodes():
                 return True
     return False
 
@@ -216,20 +256,23 @@ def _the_runs_lock(run: str, runtime: Runtime) -> Iterator[None]:
 
 
 @contextmanager
-def _one_gang_at_a_time(lease: StepLease, gang: Gang[Any], check: Callable[[], None]) -> Iterator[None]:
+def _one_gang_at_a_time(
+    lease: StepLease, gang: Gang[Any], runtime: Runtime, check: Callable[[], None]
+) -> Iterator[None]:
     """Lets only one of a sweep's gangs wait with a part of its nodes, since two could each lack the other's."""
     with ExitStack() as stack:
         if gang.can_be_half_placed and lease.definition.concurrency > 1:
             gang.stop_awaiting()  # of an earlier wait, which has lost the lock
+            release(lease.step_key, runtime)
             stack.enter_context(locks.lock(f"{lease.run}.placing", check))
         yield
 
 
-class _ClusterChanged(Exception):
-    """The wait is pointless, since its cluster has been given up or the run is ending."""
+class _WaitIsOver(Exception):
+    """The wait's cluster has been given up, the run is ending, or the caller has something else to do."""
 
 
-def _checker(key: StepKey, cluster: Cluster, runtime: Runtime) -> Callable[[], None]:
+def _checker(key: StepKey, cluster: Cluster, runtime: Runtime, until: Callable[[Lease], bool]) -> Callable[[], None]:
     """Returns the function that a wait for nodes calls between its polls, and that raises to end it."""
     began = looked_at = runtime.clock.monotonic()
 
@@ -240,7 +283,7 @@ def _checker(key: StepKey, cluster: Cluster, runtime: Runtime) -> Callable[[], N
             raise MustWait
         if runtime.clock.monotonic() > looked_at + _SECONDS_BETWEEN_LOOKS_AT_THE_LEASE:
             looked_at, whole = runtime.clock.monotonic(), LeaseStore().get(key.run)
-            if whole.is_stopping or whole.cluster(cluster.name).failure:
-                raise _ClusterChanged
+            if whole.is_stopping or whole.cluster(cluster.name).failure or until(whole):
+                raise _WaitIsOver
 
     return check

@@ -1,7 +1,7 @@
 """Waits for a named step's turn or nodes in place of its task, so that no worker is held."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime
 
 from mayfly.lease import Lease
@@ -15,7 +15,7 @@ _last_read: dict[str, tuple[datetime, Lease]] = {}
 _reading = threading.Lock()
 
 
-def wait(key: StepKey, runtime: Runtime, needs_a_look: Callable[[list[int]], bool]) -> None:
+def wait(key: StepKey, runtime: Runtime, needs_a_look: Callable[[Collection[int]], bool]) -> None:
     """
     Returns when `advance` has something to do.
 
@@ -25,7 +25,7 @@ def wait(key: StepKey, runtime: Runtime, needs_a_look: Callable[[list[int]], boo
     if trial not in whole.steps[key.step].queued:
         # Only here: trials that queue behind a paused DAG must not keep the reaper from its idle cluster.
         with heartbeats.beating(key.run, at_once=False):
-            nodes.wait_for_nodes(key, runtime)
+            nodes.wait_for_nodes(key, runtime, lambda lease: needs_a_look(lease.steps[key.step].running))
     while trial in (state := whole.steps[key.step]).queued and not (whole.is_stopping or needs_a_look(state.running)):
         runtime.raise_if_stopped()
         runtime.clock.sleep(store.current().poll_seconds)

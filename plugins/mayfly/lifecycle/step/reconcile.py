@@ -106,9 +106,9 @@ def _has_succeeded(run: str, result: AttemptResult | None, runtime: Runtime) -> 
         return True
     if _was_displaced(run, runtime):
         return False
-    if result.turned_away and (key := StepKey.parse(run)).step:
+    if (key := StepKey.parse(run)).step and result.turned_away:
         nodes.record_a_rejection(key, result, runtime)
-    else:
+    elif not (key.step and nodes.has_noted_more_time(key, result, runtime)):
         restart_policy.record_failure(run, result, runtime.clock)
     return False
 
