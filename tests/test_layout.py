@@ -152,7 +152,7 @@ def test_the_job_files_in_the_docs_are_valid(tmp_path, text):
     (tmp_path / "job.yaml").write_text(text)
 
     job = JobFile(tmp_path / "job.yaml", {"workdir": "."} if "workdir:" in text else {}).job()
-    for script in re.findall(r"\S+\.py", job.run):
+    for script in re.findall(r"\S+\.py", " ".join(each.run for each in job.step_jobs)):
         (tmp_path / script).touch()
 
     assert any(each.run.startswith(("torchrun", "accelerate launch", "deepspeed")) for each in job.step_jobs)

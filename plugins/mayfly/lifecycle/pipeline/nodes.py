@@ -153,7 +153,8 @@ def has_noted_more_time(key: StepKey, result: AttemptResult, runtime: Runtime) -
     with LeaseStore().edit(key.run) as whole:
         stored = whole.cluster(cluster.name)
         limits = limits_from_now(whole, stored, runtime.clock)
-        if limits.stop < runtime.clock.now() + target_of(stored.placement).traits.overhead.total:
+        unused = lease.limits.destroy - lease.limits.stop  # the time to save, which is no money of the others
+        if limits.stop < runtime.clock.now() + unused + target_of(stored.placement).traits.overhead.start:
             return False
         stored.fix_limits(limits)
     cause = "it has used its share of the run's max_cost, of which other trials have left a part."
