@@ -9,34 +9,19 @@ from mayfly.errors import ProvisionError
 from mayfly.gang.kubernetes import nodes, queued_nodes, scale_ups
 from mayfly.reaper.sweep import sweep
 from mayfly.state import heartbeats
-from tests.standins.azure import Azure
 from tests.standins.emulators import emulator
-from tests.standins.google import Google
 from tests.standins.kubernetes import queue
 from tests.standins.kubernetes.images import MIRROR
-from tests.support import clouds, needs_local_clusters
+from tests.support import clouds_with_kubernetes
 from tests.support.bare_run import BareRun
 from tests.support.cloud_report import report
 from tests.support.clouds import AKS, GKE
 
 pytestmark = [pytest.mark.integration, pytest.mark.slow, pytest.mark.targets]
+google, azure = clouds_with_kubernetes.google, clouds_with_kubernetes.azure
 
 WAITS_IN_ITS_FIRST_ATTEMPT = 'echo "attempt $MAYFLY_ATTEMPT"; [ $MAYFLY_ATTEMPT != 1 ] || sleep 600'
 IMAGE = "python:3.13-slim"
-
-
-@pytest.fixture
-def google(tmp_path, monkeypatch):
-    needs_local_clusters()
-    with Google(tmp_path / "google", kubernetes=True) as cloud:
-        yield clouds.use(cloud, "google_cloud_default", monkeypatch)
-
-
-@pytest.fixture
-def azure(tmp_path, monkeypatch):
-    needs_local_clusters()
-    with Azure(tmp_path / "azure", kubernetes=True) as cloud:
-        yield clouds.use(cloud, "azure_default", monkeypatch)
 
 
 @pytest.fixture

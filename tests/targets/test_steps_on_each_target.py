@@ -7,35 +7,20 @@ import pytest
 from mayfly.lifecycle.step.checkpoints import checkpoints_of
 from mayfly.lifecycle.step.lookup import current_gang
 from mayfly.targets.registry import target_of
-from tests.standins.azure import Azure
 from tests.standins.emulators import emulator
-from tests.standins.google import Google
-from tests.support import clouds, needs_local_clusters
+from tests.support import clouds, clouds_with_kubernetes
 from tests.support.bare_steps import THREE_STEPS, BareSteps
 from tests.support.clouds import AKS, AZUREML, GKE, created
 from tests.support.shared_cluster import shared_cluster
 
 pytestmark = [pytest.mark.integration, pytest.mark.slow, pytest.mark.targets]
+google, azure = clouds_with_kubernetes.google, clouds_with_kubernetes.azure
 
 IMAGE = {"image": "python:3.13-slim"}
 
 
 def on_three_machines(last):
     return [*THREE_STEPS[:2], THREE_STEPS[2] | {"accelerators": last}]
-
-
-@pytest.fixture
-def google(tmp_path, monkeypatch):
-    needs_local_clusters()
-    with Google(tmp_path / "google", kubernetes=True) as cloud:
-        yield clouds.use(cloud, "google_cloud_default", monkeypatch)
-
-
-@pytest.fixture
-def azure(tmp_path, monkeypatch):
-    needs_local_clusters()
-    with Azure(tmp_path / "azure", kubernetes=True) as cloud:
-        yield clouds.use(cloud, "azure_default", monkeypatch)
 
 
 @pytest.fixture
@@ -54,7 +39,9 @@ def test_on_gke_one_create_and_one_delete_serve_three_kinds_of_machine(google, b
     assert [(each.verb, each.kind) for each in google.operations] == [("create", "cluster"), ("delete", "cluster")]
     [cluster], [asked] = google.past_clusters, created(google, "Cluster")
     assert list(dict.fromkeys(cluster.scale_ups)) == ["train", "train2", "train3"]
-    sizes = [(x["autoscaling"]["minNodeCount"], x["autoscaling"]["maxNodeCount"]) for x in asked["nodePools"][1:]]
+    sizes = [
+        (x["autoscaling"]["totalMinNodeCount"], x["autoscaling"]["totalMaxNodeCount"]) for x in asked["nodePools"][1:]
+    ]
     assert (sizes, asked["clusterAutoscaling"]["autoscalingProfile"]) == (
         [(0, 1), (0, 2), (0, 1)],
         "OPTIMIZE_UTILIZATION",

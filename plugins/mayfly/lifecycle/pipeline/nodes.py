@@ -98,6 +98,9 @@ def wait_for_nodes(key: StepKey, runtime: Runtime, until: Callable[[Lease], bool
             if not request.is_behind_others:  # which may take hours, in which only the others' nodes bill
                 _hold(key, cluster, runtime)
             back = gang.await_nodes(check, is_new=request.is_new, outlast_a_stock_out=outlasts)
+            if request.is_behind_others:
+                _hold(key, cluster, runtime)
+            _record_the_answer(key, request.model_copy(update={"is_met": True}), back)  # for the lock's next holder
     except _WaitIsOver:
         return
     except (ProvisionError, UnreachableError) as error:
@@ -108,17 +111,16 @@ def wait_for_nodes(key: StepKey, runtime: Runtime, until: Callable[[Lease], bool
         with suppress(ProvisionError, UnreachableError):
             gang.stop_awaiting()
         kind = next((kind for kind, each in _ERRORS.items() if isinstance(error, each)), "other")
-        back, answer = [], dict[str, object]({"refusal": kind, "message": str(error)})
-    else:
-        answer = {"is_met": True}
-        if request.is_behind_others:
-            _hold(key, cluster, runtime)
+        _record_the_answer(key, request.model_copy(update={"refusal": kind, "message": str(error)}), [])
+
+
+def _record_the_answer(key: StepKey, request: NodeRequest, back: list[str]) -> None:
     if back:
         with LeaseStore().edit(key.run) as whole:
             whole.readmit(back)
     with LeaseStore().edit_step(key) as stored:
         stored.readmit(back)
-        stored.record_request(request.model_copy(update=answer))
+        stored.record_request(request)
 
 
 def record_a_rejection(key: StepKey, result: AttemptResult, runtime: Runtime) -> None:
@@ -266,7 +268,24 @@ def _one_gang_at_a_time(
             gang.stop_awaiting()  # of an earlier wait, which has lost the lock
             release(lease.step_key, runtime)
             stack.enter_context(locks.lock(f"{lease.run}.placing", check))
+            _wait_until_the_others_are_placed(lease.step_key, runtime, check)
         yield
+
+
+def _wait_until_the_others_are_placed(key: StepKey, runtime: Runtime, check: Callable[[], None]) -> None:
+    """Waits for the pods of every trial whose nodes have come. Those are free for a moment, when it is launched."""
+    cluster = LeaseStore().get(key.run).ready_cluster
+    for trial in cluster.holders(key.step) if cluster else ():
+        while _is_moving_in(LeaseStore().get_step(key._replace(trial=trial))):
+            check()
+            runtime.clock.sleep(1)
+
+
+def _is_moving_in(lease: StepLease) -> bool:
+    request = lease.record.request
+    if not (request and request.is_met and lease.usable_cluster) or lease.has_ended("train"):
+        return False
+    return not lease.step.has_an_open_attempt or not all(rank.node for rank in current_gang(lease).status().ranks)
 
 
 class _WaitIsOver(Exception):
