@@ -245,7 +245,7 @@ def test_a_bad_row_is_refused_with_its_line(load, home, content, said):
 def test_the_example_jobs_are_admitted_and_run_files_that_exist(path):
     job = load_job(path)
 
-    assert (job.workdir / re.search(r"\w+\.py", job.run)[0]).is_file()
+    assert all((each.workdir / re.search(r"\w+\.py", each.run)[0]).is_file() for each in job.step_jobs)
 
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])

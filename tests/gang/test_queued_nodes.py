@@ -17,7 +17,7 @@ pytestmark = pytest.mark.unit
 class Queue:
     """A request that has these conditions, and placeholders that get no node."""
 
-    pod_options = None
+    pod_options = SimpleNamespace(step_id=None)
 
     def __init__(self, *, outlasts=False, **reasons):
         conditions = [{"type": kind, "status": "True", "reason": reason} for kind, reason in reasons.items()]
