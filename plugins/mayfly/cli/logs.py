@@ -57,6 +57,8 @@ def _follow_the_steps(first: Lease, rank: int) -> None:
                     _show(lease, rank, None, follow=not lease.outcome)
                 except _NoLogError as error:
                     _note(str(error))
+                if lease.outcome:  # it ended while an earlier one was followed
+                    _note(f"{lease.step_key.title} has ended ({outcome_word(lease.outcome, lease.reason)}).")
     while not (whole := leases.get(first.run)).outcome:
         time.sleep(1)
     _note(f"{whole.run} has ended ({outcome_word(whole.outcome, whole.reason)}).")
