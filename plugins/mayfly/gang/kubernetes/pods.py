@@ -9,7 +9,7 @@ from mayfly import names
 from mayfly.agent import inputs, protocol
 from mayfly.gang.environment import sidecar_variables, train_environment
 from mayfly.gang.images import PYTHON_IMAGE, RCLONE_IMAGE, SHELL_IMAGE, mirrored
-from mayfly.gang.kubernetes.options import ACCOUNT, STEP_LABEL, HostMount, KubernetesObject, PodOptions
+from mayfly.gang.kubernetes.options import ACCOUNT, HostMount, KubernetesObject, PodOptions
 from mayfly.gang.payload import agent_files, copies_of, input_name
 from mayfly.gang.spec import GangSpec
 from mayfly.job import Job
@@ -20,6 +20,7 @@ from mayfly.records import now
 from mayfly.storage.run_storage import layout_of
 
 GANG_LABEL = "mayfly/gang"
+_ROLE_LABEL = "mayfly/role"  # tells a step's ranks from its placeholders, which may share a node
 SIDECAR_CONTAINER = "mayfly"
 OWN_CONTAINERS = ("mayfly-shell", "mayfly-rclone", "mayfly-inputs", SIDECAR_CONTAINER)
 PULL_SECRET = "mayfly-registry"
@@ -134,13 +135,17 @@ class Pods:
         job, pod_options = self.spec.job, self.pod_options
         apart = {"labelSelector": {"matchLabels": {GANG_LABEL: group}}, "topologyKey": "kubernetes.io/hostname"}
         spread: KubernetesObject = {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+        labels = dict(pod_options.pod_labels)
         if pod_options.step_id:  # trials share no node either, so that a lost one ends only one of them
-            of_others = [
-                {"key": STEP_LABEL, "operator": "Exists"},
-                {"key": STEP_LABEL, "operator": "NotIn", "values": [pod_options.step_id]},
+            # All in one term: the scheduler looks at a waiting pod again only if one that left matched all its terms.
+            ranks, placeholders = (names.digest(pod_options.step_id, each, length=16) for each in ("ranks", "others"))
+            labels[_ROLE_LABEL], spared = (ranks, placeholders) if group == self.name else (placeholders, ranks)
+            of_steps = [
+                {"key": _ROLE_LABEL, "operator": "Exists"},
+                {"key": _ROLE_LABEL, "operator": "NotIn", "values": [spared]},
             ]
-            rules = [apart, apart | {"labelSelector": {"matchExpressions": of_others}}]
-            spread = {"requiredDuringSchedulingIgnoredDuringExecution": rules}
+            rule = apart | {"labelSelector": {"matchExpressions": of_steps}}
+            spread = {"requiredDuringSchedulingIgnoredDuringExecution": [rule]}
         if not pod_options.one_pod_a_node:
             spread = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}
         affinity: KubernetesObject = {"podAntiAffinity": spread}
@@ -150,7 +155,7 @@ class Pods:
             affinity["nodeAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": terms}
         template = {
             "metadata": {
-                "labels": {**pod_options.pod_labels},
+                "labels": labels,
                 "annotations": {**_KEEP_THE_NODE, **pod_options.pod_annotations},
             },
             "spec": {
