@@ -12,6 +12,7 @@ def program(
     shared_folders: list[str],
     writable_layers: list[str],
     labels: dict[str, str] | None = None,
+    real_gpus: bool = False,
 ) -> None:
     cluster = pulumi.CustomResource(
         "mayfly:local:Cluster",
@@ -20,6 +21,7 @@ def program(
             "folder": folder,
             "nodes": nodes,
             "gpusPerNode": gpus_per_node,
+            **({"realGpus": True} if real_gpus else {}),
             "sharedFolders": shared_folders,
             "writableLayers": writable_layers,
             "labels": labels,

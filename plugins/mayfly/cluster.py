@@ -59,6 +59,7 @@ class Cluster(BaseModel):
     :param is_retryable: Whether that failure may go away, as a lack of capacity does.
     :param choices: The choices for which it has a training pool. Empty if it has one only for its own placement.
     :param unclassified: The cloud's messages that match no error pattern.
+    :param faulty_nodes: The nodes whose GPUs have failed, which no later gang gets.
     :param steps: The nodes that each named step may ask for.
     :param node_use: For how long each named step has had nodes.
     :param pool: The training pool that is meant, in a copy from `for_step`. It is not stored.
@@ -79,6 +80,7 @@ class Cluster(BaseModel):
     is_retryable: bool = Field(default=False, alias="may_pass")
     choices: list[Choice] = []
     unclassified: list[str] = []
+    faulty_nodes: list[str] = []
     steps: dict[str, StepNodes] = {}
     node_use: dict[str, NodeUse] = {}
     pool: int = Field(default=0, exclude=True)
@@ -115,7 +117,7 @@ class Cluster(BaseModel):
     def release_nodes(self, step: str, trial: int, at: datetime) -> float:
         """Ends a gang's use of its nodes, and returns what that has cost."""
         use = self.node_use.get(step)
-        return use.release(trial, min(at, self.until or at)) * self._price_for_a_gang(step) if use else 0.0
+        return use.release(trial, min(at, self.until or at)) * self.price_for_a_gang(step) if use else 0.0
 
     def holders(self, step: str) -> dict[int, datetime]:
         """Returns since when each of a step's trials has had or awaited nodes here."""
@@ -123,9 +125,10 @@ class Cluster(BaseModel):
 
     def cost_of_a_holder(self, step: str, trial: int) -> float:
         since = self.holders(step).get(trial)
-        return self.hours(since) * self._price_for_a_gang(step) if since else 0.0
+        return self.hours(since) * self.price_for_a_gang(step) if since else 0.0
 
-    def _price_for_a_gang(self, step: str) -> float:
+    def price_for_a_gang(self, step: str) -> float:
+        """Returns the price in USD per hour of one gang's nodes, with its share of the rest of the cluster."""
         return (self.price_during(step) or 0) / self.steps[step].gangs
 
     @property

@@ -11,6 +11,8 @@ class Reason(StrEnum):
     SCRIPT_FAILED = "script_failed"
     PREEMPTED = "preempted"
     STALLED = "stalled"
+    IDLE_GPUS = "idle_gpus"  # by `min_gpu_utilization`
+    HARDWARE = "hardware"
     MAX_DURATION = "max_duration"
     MAX_COST = "max_cost"
     STORAGE = "storage"

@@ -113,6 +113,11 @@ class Lease(Record):
         NewMapping(path="job.schedule", version=6),
         NewField(path="job.stop_grace", default="30s", version=6),
         NewField(path="job.artifacts_from_checkpoints", default=[], version=6, decides_outcome=True),
+        NewField(path="job.min_gpu_utilization", default=None, version=6),
+        NewField(path="step.usage", default=None, version=6),
+        NewField(path="step.attempts.*.faulty_nodes", default=[], version=6),
+        NewField(path="step.attempts.*.resumes_work_until", default=None, version=6),
+        NewField(path="clusters.*.faulty_nodes", default=[], version=6),
         NewField(path="job.cpus", default=None, version=6),
         NewField(path="job.memory", default=None, version=6),
         NewField(path="job.accelerators.alternatives", default=[], version=6),
@@ -268,6 +273,10 @@ class Lease(Record):
         costs = [cluster.cost() for cluster in self.clusters]
         return None if None in costs else sum(filter(None, costs))
 
+    def cost_between(self, start: datetime, end: datetime) -> float:
+        """Returns the part of `cost` that falls between two moments."""
+        return sum(each.cost(start, end) or 0 for each in self.clusters)
+
     @property
     def kept_until(self) -> datetime | None:
         """The time until which a failed run's cluster is kept for debugging, or None if it is not kept."""
@@ -363,6 +372,10 @@ class Lease(Record):
 
     def avoid_nodes(self, nodes: Mapping[str, datetime], at: datetime) -> None:
         self.lost_nodes = {node: until for node, until in {**self.lost_nodes, **nodes}.items() if until > at}
+
+    def avoid_faulty_nodes(self, nodes: Iterable[str]) -> None:
+        if cluster := self.ready_cluster:
+            cluster.faulty_nodes = sorted({*cluster.faulty_nodes, *nodes})
 
     def readmit(self, nodes: Iterable[str]) -> None:
         """Stops excluding nodes that have come back."""

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from mayfly.records import MetricValue
+from mayfly.usage import Usage
 
 FailureKind = Literal["preemption", "error"]  # the kinds of failure after which the gang may be restarted
 
@@ -24,6 +25,8 @@ class Attempt(BaseModel):
     cause: str | None = None
     had_started: bool = True  # whether every rank had come up
     silent_nodes: list[str] = []
+    faulty_nodes: list[str] = []
+    resumes_work_until: datetime | None = None  # when the newest of its checkpoints was written
 
 
 class GateCheck(BaseModel):
@@ -43,6 +46,7 @@ class Step(BaseModel):
     awaits_a_join: bool = False  # some artifacts are still in pieces
     metrics: dict[str, MetricValue] = {}  # the last value of each
     gate: list[GateCheck] = []
+    usage: Usage | None = None
 
     @property
     def current(self) -> Attempt | None:
@@ -77,9 +81,9 @@ class Step(BaseModel):
             attempt.resume_from = []
         return attempt
 
-    def choose_checkpoints(self, ids: list[str]) -> None:
-        """Fixes the checkpoints that the open attempt resumes from."""
-        self.attempts[self.attempt].resume_from = ids
+    def choose_checkpoints(self, ids: list[str], written: datetime | None = None) -> None:
+        """Fixes the checkpoints that the open attempt resumes from, of which the newest was `written` then."""
+        self.attempts[self.attempt].resume_from, self.attempts[self.attempt].resumes_work_until = ids, written
 
     def mark_launched(self, at: datetime) -> None:
         self.attempts[self.attempt].launched, self.attempts[self.attempt].started = True, at
@@ -95,6 +99,9 @@ class Step(BaseModel):
         attempt = self.attempts.setdefault(self.attempt, Attempt(started=at, launched=True))
         attempt.ended, attempt.ended_by, attempt.cause = at, blame, cause
         attempt.silent_nodes, attempt.had_started = silent_nodes, had_started
+
+    def record_faulty_nodes(self, nodes: Iterable[str]) -> None:
+        self.attempts[self.attempt].faulty_nodes = list(nodes)
 
     def readmit(self, nodes: Iterable[str]) -> None:
         """Stops excluding nodes that have come back."""
@@ -114,7 +121,10 @@ class Step(BaseModel):
     def record_gate(self, checks: list[GateCheck]) -> None:
         self.gate = checks
 
+    def record_usage(self, usage: Usage | None) -> None:
+        self.usage = usage
+
     def take_results_of(self, judged: "Step") -> None:
         """Copies what the verdict has found out on its own copy of this step."""
         self.metrics, self.gate, self.awaits_a_join = judged.metrics, judged.gate, judged.awaits_a_join
-        self.manifest_sha256 = judged.manifest_sha256
+        self.manifest_sha256, self.usage = judged.manifest_sha256, judged.usage

@@ -157,6 +157,9 @@ class StepLease(Lease):
             return None
         return self.record.cost + sum(each.cost_of_a_holder(self.address.step, self.number) for each in self.clusters)
 
+    def cost_between(self, start: datetime, end: datetime) -> float:
+        return sum(each.hours(start, end) * each.price_for_a_gang(self.address.step) for each in self.clusters)
+
     @property
     def usable_cluster(self) -> Cluster | None:
         """The ready cluster, unless it has been given up."""
@@ -176,6 +179,7 @@ class StepLease(Lease):
     def take_over_results(self, earlier: "StepLease", at: datetime) -> None:
         """Records that this step's files are copies of those of an earlier run's, which had succeeded."""
         self.record.step, self.record.kept_from = earlier.step, earlier.record.kept_from or earlier.run
+        self.record.step.record_usage(None)  # it was the earlier run's money
         self.record.phases |= {name: Phase(started=at, ended=at) for name in ("train", "collect")}
 
     def record_request(self, request: NodeRequest | None) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mayfly.agent.protocol import MIRROR, RESULTS
-from mayfly.agent.upload import KINDS, LOG
+from mayfly.agent.upload import DIAGNOSTICS, KINDS, LOG
 
 _SHARE_FOR_A_WARNING = 0.15
 _EVICTION = "Most clusters evict a pod at about 10% free, and its output folder is then lost."
@@ -93,7 +93,7 @@ def create_mirror(rest_of_the_log: bytes) -> None:
             (draft / LOG).write_bytes(log.read_bytes() + rest_of_the_log)
     except OSError:  # the memory is full too
         (draft / LOG).unlink(missing_ok=True)
-    for path in (log, *(RESULTS / kind for kind in KINDS), *RESULTS.glob(".*.json")):
+    for path in (log, *(RESULTS / kind for kind in (*KINDS, DIAGNOSTICS)), *RESULTS.glob(".*.json")):
         with suppress(FileExistsError):
             (draft / path.name).symlink_to(path)
     draft.rename(MIRROR)  # only now, since it takes the results' place

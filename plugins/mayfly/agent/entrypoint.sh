@@ -43,6 +43,15 @@ open_files() {
   tool ls -ln /proc/[0-9]*/exe 2>/dev/null
 }
 
+# Starts probes.sh for each new question of the sidecar. It is not waited for, since `nvidia-smi` can hang.
+start_probes() {
+  for MAYFLY_KIND in gpus stacks; do
+    [ -e $MAYFLY_CONTROL/ask-$MAYFLY_KIND ] || continue
+    tool mv $MAYFLY_CONTROL/ask-$MAYFLY_KIND $MAYFLY_CONTROL/asked-$MAYFLY_KIND
+    $MAYFLY_RANK_ROOT/tools/busybox sh $MAYFLY_RANK_ROOT/code/mayfly/agent/probes.sh $MAYFLY_KIND 3>&- 4>&- &
+  done
+}
+
 # Waits up to $1 seconds for the sidecar to ask for the open files, and answers.
 # The request is a single byte on a pipe, because a timeout or a signal could cut a longer line in two.
 answer_for() {
@@ -123,7 +132,7 @@ finish() {
   [ -z "$MAYFLY_KILLED" ] || write killed "$MAYFLY_KILLED" || exit 1
   MAYFLY_STAGE=$(tool cat $MAYFLY_CONTROL/step)
   write exit "$1 ${MAYFLY_STAGE:-run} $MAYFLY_STOPPED" && write linked "$(copy_linked_files)" || exit 1
-  until [ -e $MAYFLY_CONTROL/release ]; do tool sleep 0.1; done
+  until [ -e $MAYFLY_CONTROL/release ]; do start_probes && tool sleep 0.1; done
   exit "$1"
 }
 
@@ -132,6 +141,7 @@ tool mkfifo $MAYFLY_CONTROL/code
 tool head -c 524288 /dev/zero | tool tee $MAYFLY_CONTROL/reserve-1 >$MAYFLY_CONTROL/reserve-2
 until [ -e $MAYFLY_CONTROL/go ]; do
   if [ -e $MAYFLY_CONTROL/release ] || [ $MAYFLY_TERMINATED = yes ]; then MAYFLY_STOPPED=yes && finish 143; fi
+  start_probes
   tool sleep 0.1
 done
 
@@ -149,6 +159,7 @@ while kill -0 $MAYFLY_SCRIPT 2>/dev/null; do
     end_all_others "${MAYFLY_GRACE:-${MAYFLY_SPOT_GRACE:-$MAYFLY_STOP_GRACE}}"
     break
   fi
+  start_probes
   answer_for 0.1
 done
 # A fallback exit code. It is read only if steps.sh wrote none, because the stop or the script killed it.

@@ -1,11 +1,11 @@
-"""Uploads a rank's log and metrics while its script runs, so that most of them survive the loss of the node."""
+"""Uploads a rank's log, metrics and telemetry while its script runs, so that most of it survives a lost node."""
 
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from mayfly.agent.upload import LOG
+from mayfly.agent.upload import DIAGNOSTICS, DIGEST, LOG
 from mayfly.errors import StorageError
 from mayfly.metrics.scanner import Scanner
 from mayfly.transfer.layout import RunLayout
@@ -20,7 +20,7 @@ _PAUSE_PER_CPU_SECOND = 20  # so that scanning many files takes little from the 
 
 class LiveUpload:
     """
-    The periodic upload of one rank's log and metric digest.
+    The periodic upload of one rank's log, metric digest and telemetry.
 
     :param rclone: None if the pod cannot reach the storage. The metrics are then only read, ready for the last upload.
     :param results: The rank's results folder.
@@ -30,6 +30,8 @@ class LiveUpload:
         self.metrics = Scanner(results, attempt, rank)
         self._rclone, self._log = rclone, rclone and LogUpload(rclone, results / LOG, layout, attempt, rank)
         self._stored_digest, self._digest = layout.metric_digest(attempt, rank), b""
+        self._telemetry_file, self._stored_telemetry = results / DIAGNOSTICS / DIGEST, layout.telemetry(attempt, rank)
+        self._telemetry = b""
 
     def run_until(self, ended: threading.Event) -> None:
         pause: float = _SHORTEST_PAUSE
@@ -53,6 +55,14 @@ class LiveUpload:
         with suppress(StorageError, OSError):
             if self._rclone and not ended.is_set():
                 self._upload_the_digest(self._rclone)
+        with suppress(StorageError, OSError):
+            if (
+                self._rclone
+                and not ended.is_set()
+                and (content := self._telemetry_file.read_bytes()) != self._telemetry
+            ):
+                self._rclone.write(self._stored_telemetry, content)
+                self._telemetry = content
         for_the_work = (time.thread_time() - began) * _PAUSE_PER_CPU_SECOND
         for_the_bytes = len(self._digest) / _BYTES_A_SECOND
         for_the_objects = self._log.objects * _PAUSE_PER_OBJECT if self._log else 0

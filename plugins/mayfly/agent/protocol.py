@@ -8,10 +8,11 @@ request to stop.
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mayfly.checkpoints.model import known_fields
 from mayfly.checkpoints.selection import Retention
@@ -45,7 +46,10 @@ STOP = "stop"  # its value is the seconds between SIGTERM and SIGKILL
 RELEASE = "release"  # set once `collect` needs nothing more from the pods
 SAVE_AGAIN = "save-again"  # each new value asks the ranks whose last upload failed for another
 ROUND = "round"  # rank 0's request to upload the parts of a checkpoint
+STACKS = "stacks"  # each new value asks the ranks for their Python stacks
+LAST_STACKS = "last-stacks"  # a rank's request for them, before it stops a gang that does nothing
 GRACE_AFTER_A_FAILURE = 5
+_BYTES_FOR_STACKS = 120_000  # of all ranks
 NO_API = "Mayfly: the cluster's API: "  # marks API errors in the sidecar's log, its only other way to report
 
 
@@ -57,7 +61,10 @@ class RankStatus:
     exit_code: int | None = None
     step: str = "run"
     stopped: bool = False  # by Mayfly or Kubernetes, so the exit code says nothing about the script
-    limit: str | None = None  # the cause, if it was still running when the run reached a time or cost limit
+    limit: str | None = None  # the cause, if it was still running when the run reached a limit
+    limit_reason: str | None = None  # that limit's code, unless it is one of the run's two caps
+    hardware_fault: str | None = None  # what is wrong with its node's GPUs
+    advice: str | None = None  # the next step, for a known error of the script
     error: str | None = None  # a failure that is not the script's
     last_lines: list[str] = field(default_factory=list)
     saved: bool = False
@@ -107,6 +114,7 @@ class RankHeartbeat:
     offer: dict[str, Any] = field(default_factory=dict)  # its inventory of checkpoints
     round: str = ""  # the id of the last checkpoint round that it took part in
     stored: bool = False  # whether it stored its part of that round
+    gpu_use: float | None = None  # the mean percentage over the job's window, once that is known
 
     def to_entries(self, rank: int, size: int = 1) -> dict[str, str]:
         """Returns this heartbeat as entries of the status store, dropping the oldest events to make it fit."""
@@ -115,6 +123,45 @@ class RankHeartbeat:
         while len(text := json.dumps(values, separators=(",", ":"))) > _entry_size_limit(size) and values["news"]:
             values["news"] = values["news"][1:]
         return {f"pulse-{rank}": text}
+
+
+class Frame(NamedTuple):
+    """One line of a Python stack."""
+
+    function: str
+    file: str
+    line: int
+
+    @property
+    def is_the_users(self) -> bool:
+        return not re.search(r"-packages/|/lib/python\d|^<frozen", self.file)
+
+
+class ProcessStack(NamedTuple):
+    """The main thread's stack of one or more processes, with the innermost frame first."""
+
+    names: list[str]
+    frames: list[Frame]
+
+
+@dataclass(frozen=True)
+class RankStacks:
+    """A rank's answer to the request `STACKS` with the value `request`, or with `is_last` to `LAST_STACKS`."""
+
+    request: str
+    is_last: bool
+    processes: list[ProcessStack]
+
+    def to_entries(self, rank: int, size: int = 1) -> dict[str, str]:
+        """Returns this as entries of the status store. To fit, it drops the least telling frames, then processes."""
+        names: dict[tuple[Frame, ...], list[str]] = {}
+        for each in self.processes:
+            names.setdefault(tuple(each.frames), []).extend(each.names)
+        whole = sorted(((who, list(frames)) for frames, who in names.items()), key=lambda each: len(each[0]))
+        brief = [(who, [*frames[:1], *[x for x in frames[1:] if x.is_the_users][:3]]) for who, frames in whole]
+        forms = (whole, *(brief[:count] for count in range(len(brief), -1, -1)))
+        texts = (json.dumps([self.request, self.is_last, each], separators=(",", ":")) for each in forms)
+        return {f"stacks-{rank}": next(text for text in texts if len(text) <= _BYTES_FOR_STACKS // size)}
 
 
 def _entry_size_limit(size: int) -> int:
@@ -157,7 +204,20 @@ def heartbeats_in(status_store: Mapping[str, str]) -> dict[int, RankHeartbeat]:
     }
 
 
-def _by_rank(status_store: Mapping[str, str], prefix: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def stacks_in(status_store: Mapping[str, str]) -> dict[int, RankStacks]:
+    return {
+        rank: RankStacks(request, is_last, [ProcessStack(who, [Frame(*x) for x in frames]) for who, frames in stacks])
+        for rank, (request, is_last, stacks) in _by_rank(status_store, "stacks-")
+    }
+
+
+def gpu_use_in(heartbeats: Iterable[RankHeartbeat | None]) -> float | None:
+    """Returns the mean recent use of these ranks' GPUs, or None unless each of them knows its own."""
+    uses = [each.gpu_use if each else None for each in heartbeats]
+    return None if None in uses or not uses else sum(filter(None, uses)) / len(uses)
+
+
+def _by_rank(status_store: Mapping[str, str], prefix: str) -> Iterator[tuple[int, Any]]:
     return (
         (int(key.removeprefix(prefix)), json.loads(text))
         for key, text in status_store.items()

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from mayfly.agent import disk, signals
+from mayfly.agent import disk, gpu_errors, signals
 from mayfly.agent.checkpoint_service import CheckpointService
 from mayfly.agent.inputs import INPUTS, fetch_inputs
 from mayfly.agent.live_upload import LiveUpload
@@ -21,6 +21,7 @@ from mayfly.agent.output import Masker, Output, final_lines
 from mayfly.agent.protocol import (
     CONTROL,
     GRACE_AFTER_A_FAILURE,
+    LAST_STACKS,
     NODE_IPS,
     PIPES,
     RCLONE,
@@ -30,20 +31,24 @@ from mayfly.agent.protocol import (
     SAVE_AGAIN,
     SECRETS,
     STORAGE,
+    RankHeartbeat,
     RankStatus,
+    gpu_use_in,
     grace_if_stopping,
     heartbeats_in,
     statuses_in,
 )
+from mayfly.agent.sampler import Sampler
+from mayfly.agent.stacks import StackService
 from mayfly.agent.stall import Progress
 from mayfly.agent.startup import STORAGE_RETRY_SECONDS, Startup
 from mayfly.agent.status_store import ConfigMapStatusStore, HeartbeatThrottle, StatusStore
-from mayfly.agent.upload import KINDS, LOG, save_rank
+from mayfly.agent.upload import DIAGNOSTICS, KINDS, LOG, save_rank
 from mayfly.checkpoints.detection.pins import DISK_WRITE_ERRNOS
 from mayfly.checkpoints.restore import Restored
 from mayfly.checkpoints.store import CheckpointStore
 from mayfly.checkpoints.uploads import store_what_is_left
-from mayfly.errors import MayflyError, StorageError, UnlistedCheckpointsError
+from mayfly.errors import MayflyError, Reason, StorageError, UnlistedCheckpointsError
 from mayfly.transfer import uniform_access
 from mayfly.transfer.layout import RunLayout
 from mayfly.transfer.rclone import Rclone, Remote
@@ -81,7 +86,9 @@ class Sidecar:
         self.keep_seconds = int(os.environ["MAYFLY_KEEP_SECONDS"])
         self.stall_seconds = float(os.environ["MAYFLY_STALL_SECONDS"])
         self.stop_grace = int(os.environ["MAYFLY_STOP_GRACE"])
+        self.least_gpu_use = float(os.environ["MAYFLY_LEAST_GPU_USE"])
         self.report, self.idle = RankStatus(ip=os.environ["MAYFLY_NODE_IP"]), 0.0
+        self._why_it_idles: Reason | None = None
         self.events: list[tuple[float, str, bool]] = []
         self.status_store, self.heartbeats = (
             self._open_the_status_store(),
@@ -92,17 +99,21 @@ class Sidecar:
         self.terminated = False
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
         os.umask(0)  # the script may run as any user
-        for kind in KINDS:
+        for kind in (*KINDS, DIAGNOSTICS):
             with suppress(OSError):  # `_start` reports a failing disk
                 (RESULTS / kind).mkdir(exist_ok=True)
         PIPES.mkdir(exist_ok=True)
         for pipe in ("output", "ask"):
             with suppress(FileExistsError):
                 os.mkfifo(PIPES / pipe)
+        (CONTROL / "stacks").touch()  # to which the script's processes write theirs
         secrets = [path.read_bytes() for path in SECRETS.glob("[!.]*")]
-        self.masker = Masker(secrets)
+        self._secrets = secrets
         self.output = Output(PIPES / "output", RESULTS / LOG, Masker(secrets))
         os.umask(0o022)
+        gpus, window = int(os.environ["MAYFLY_GPUS"]), float(os.environ["MAYFLY_GPU_WINDOW"])
+        self.sampler, self.has_gpus = Sampler(self.attempt, rank, gpus, window), bool(gpus)
+        self.stacks = StackService(self.status_store, rank, self.size, self._mask)
         store = self.store if self.reaches_storage else None
         self.checkpoints = CheckpointService(
             store, self.status_store, self.rank, self.size, self.attempt, self.output.tracebacks, self._emit_event
@@ -149,13 +160,18 @@ class Sidecar:
 
     def _heartbeat(self) -> dict[str, str]:
         heartbeat = self.checkpoints.heartbeat(time.time(), self.idle, self.events)
+        heartbeat.gpu_use = self.sampler.recent_use
         return heartbeat.to_entries(self.rank, self.size) if self.heartbeats.lets_through(heartbeat) else {}
 
     def _emit_event(self, text: str, is_a_warning: bool = True) -> None:
         """Adds an event for the user to the heartbeat, with secrets masked. A repeated warning is dropped."""
-        text = (self.masker.feed(_for_the_user(text)[:400].encode(errors="replace")) + self.masker.flush()).decode()
+        text = self._mask(_for_the_user(text)[:400])
         if not (is_a_warning and self.events and self.events[-1][1][:60] == text[:60]):
             self.events = [*self.events, (time.time(), text, is_a_warning)][-_EVENTS_KEPT:]
+
+    def _mask(self, text: str) -> str:
+        masker = Masker(self._secrets)
+        return (masker.feed(text.encode(errors="replace")) + masker.flush()).decode(errors="replace")
 
     def _post(self) -> None:
         self.status_store.post(self.report.to_entries(self.rank, self.size))
@@ -207,6 +223,9 @@ class Sidecar:
         self.report.restored = sorted(title[:200] for title in restored.titles[:20])
         self.report.restored_ids = restored.fingerprint
         self._post()
+        if fault := self.sampler.check(self._must_stop):
+            self.report.hardware_fault, self.report.error = fault, "did not start its script"
+            return False
         self._wait(lambda: self._must_stop() or len(statuses_in(self.status_store.entries)) >= self.size)
         # From here on Airflow considers the gang started, so only this limit keeps its nodes from idling all night.
         deadline = time.monotonic() + int(os.environ["MAYFLY_START_SECONDS"]) / 2
@@ -252,17 +271,20 @@ class Sidecar:
 
     def _grace_if_stopping(self) -> int | None:
         # A rank whose clock is ahead reaches the limit first, and its end must not be mistaken for a failure.
-        if time.time() < self.stop_at and not any(
-            each.limit for each in statuses_in(self.status_store.entries).values()
-        ):
+        if first := next((each for each in statuses_in(self.status_store.entries).values() if each.limit), None):
+            self.report.limit, self.report.limit_reason = first.limit, first.limit_reason
+        elif time.time() < self.stop_at:
             return grace_if_stopping(self.status_store.entries)
-        self.report.limit = os.environ["MAYFLY_LIMIT"]
+        else:
+            self.report.limit = os.environ["MAYFLY_LIMIT"]
         return self.stop_grace
 
     def _watch(self) -> None:
         """Starts the script, supervises it until it ends, and reports how it ended."""
         self.checkpoints.start()
         self.disk.start()
+        self.sampler.start()
+        self.stacks.start()
         live = LiveUpload(self.rclone if self.reaches_storage else None, RESULTS, self.layout, self.attempt, self.rank)
         if not (CONTROL / "go").exists():
             live.metrics.note_what_was_restored([INPUTS])
@@ -330,13 +352,28 @@ class Sidecar:
             self.report.error = f"cannot store checkpoints. {self.checkpoints.conflict}".removesuffix(".")
             return GRACE_AFTER_A_FAILURE
         self.idle = progress.seconds_idle() if self.stall_seconds else 0
-        if self.idle > self.stall_seconds:
-            statuses, heartbeats = statuses_in(self.status_store.entries), heartbeats_in(self.status_store.entries)
-            others = [rank for rank, report in statuses.items() if rank != self.rank and not report.ended]
-            if all(rank in heartbeats and heartbeats[rank].idle > self.stall_seconds for rank in others):
-                self.report.stalled_for = self.stall_seconds
-                return GRACE_AFTER_A_FAILURE
-        return None
+        self._why_it_idles = self._why_it_idles or self._idleness()
+        if not self._why_it_idles or not self.stacks.have_the_last():
+            return None
+        if self._why_it_idles == Reason.STALLED:
+            self.report.stalled_for = self.stall_seconds
+            return GRACE_AFTER_A_FAILURE
+        self.report.limit, self.report.limit_reason = os.environ["MAYFLY_GPU_LIMIT"], Reason.IDLE_GPUS
+        self._post()  # so that the other ranks stop now, with the same time to save
+        return self.stop_grace
+
+    def _idleness(self) -> Reason | None:
+        """Returns why the gang must be stopped for doing too little, if all ranks that still run show it."""
+        own = RankHeartbeat(idle=self.idle, gpu_use=self.sampler.recent_use)
+        is_stalled = self.idle > self.stall_seconds
+        if not is_stalled and (own.gpu_use is None or own.gpu_use >= self.least_gpu_use):
+            return None
+        statuses, heartbeats = statuses_in(self.status_store.entries), heartbeats_in(self.status_store.entries)
+        others = [heartbeats.get(rank) for rank, report in statuses.items() if rank != self.rank and not report.ended]
+        if is_stalled and all(each and each.idle > self.stall_seconds for each in others):
+            return Reason.STALLED
+        use = gpu_use_in([own, *others])
+        return Reason.IDLE_GPUS if use is not None and use < self.least_gpu_use else None
 
     def _report_the_end(self) -> None:
         """Posts how the script ended, all at once: Airflow takes the cause from the first status that says `ended`."""
@@ -345,7 +382,26 @@ class Sidecar:
         self.report.preempted |= (CONTROL / "terminated").exists()
         if not (self.report.stopped and self.report.last_lines):
             self.report.last_lines = final_lines(list(self.output.recent_lines))
+        self.sampler.finish(self.report.ended_at)
+        if self.report.script_failed and self.report.started_at and not self.report.preempted:
+            self._look_for_a_gpus_part()
         self._post()
+
+    def _look_for_a_gpus_part(self) -> None:
+        """Adds to the report of a script that failed or hung whether the hardware is at fault, or else any advice."""
+        log = gpu_errors.end_of(RESULTS / LOG)
+        has_hung = LAST_STACKS in self.status_store.view
+        if self.has_gpus and (has_hung or not self.report.stopped or not self._was_asked_to_stop()):
+            self.report.hardware_fault = gpu_errors.hardware_fault_in(log) or self.sampler.check(
+                lambda: self.terminated
+            )
+        if not self.report.stopped:
+            self.report.advice = gpu_errors.advice_on(log)
+
+    def _was_asked_to_stop(self) -> bool:
+        """Returns whether a person or a cap has stopped the gang, and not the failure of one of its ranks."""
+        has_failed = any(x.script_failed and not x.stopped for x in statuses_in(self.status_store.entries).values())
+        return bool(self.report.limit) or not has_failed
 
     def _save(self) -> None:
         """Does the last upload, and posts its outcome."""

@@ -4,6 +4,7 @@ MAYFLY_CONTROL=$MAYFLY_RANK_ROOT/control
 tool() { $MAYFLY_RANK_ROOT/tools/busybox "$@"; }
 
 . $MAYFLY_RANK_ROOT/code/mayfly/agent/launchers.sh
+. $MAYFLY_RANK_ROOT/code/mayfly/agent/diagnostics.sh
 
 run_steps() {
   if command -v bash >/dev/null; then set -- bash; else set -- $MAYFLY_RANK_ROOT/tools/busybox sh; fi
@@ -12,6 +13,8 @@ run_steps() {
     [ -e $MAYFLY_RANK_ROOT/scripts/$MAYFLY_STAGE ] || continue
     echo $MAYFLY_STAGE >$MAYFLY_CONTROL/step
     [ $MAYFLY_STAGE = setup ] || link_accelerate_config
+    prepare_the_pythons
+    true >$MAYFLY_CONTROL/began-$MAYFLY_STAGE
     # In a session of its own, or a script's `kill 0` would reach this shell.
     tool setsid "$@" -e -o pipefail $MAYFLY_RANK_ROOT/scripts/$MAYFLY_STAGE 4>&- || return
   done

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from mayfly import alerts
 from mayfly.airflow import trial_tasks
 from mayfly.airflow.connections import in_airflow
 from mayfly.airflow.task_context import alert_on_refused_login
@@ -54,6 +55,7 @@ def watch_to_the_end(
         lease = _wait_for_lease(run, stop)
         gang = current_gang(lease)
         watch, page, began = gang.watch(), gang.page, time.monotonic()
+        watch.on_idle_gpus = partial(alerts.notify_idle_gpus, run)
         with in_airflow(RunRequestFile.of(lease)), alert_on_refused_login(run), heartbeats.beating(run, at_once=False):
             while (result := watch.poll()) is None and not stop.wait(watch.pause):
                 if not watch.has_answered and time.monotonic() > began + SECONDS_FOR_A_FIRST_ANSWER:
@@ -67,11 +69,13 @@ def watch_to_the_end(
     result = result or AttemptResult(unreachable or "the watch was stopped.")
     fields = asdict(result)
     codes = {key: fields.pop(key) for key in ("reason", "rank")}  # separate, as an older worker refuses unknown fields
+    faulty_nodes = fields.pop("faulty_nodes")
     return {
         "run": run,
         "cause": result.cause,
         "ending": fields,
         "codes": codes,
+        "faulty_nodes": faulty_nodes,
         "page": page,
         "unreachable": unreachable,
     }
@@ -82,7 +86,8 @@ def result_in(event: dict[str, Any]) -> AttemptResult | None:
     if event.get("unreachable"):
         return None
     codes = event.get("codes") or Cause.from_uncoded(event["cause"] or "").model_dump(include={"reason", "rank"})
-    return AttemptResult(**event.get("ending", {"cause": event["cause"]}), **codes)
+    ending = event.get("ending", {"cause": event["cause"]})
+    return AttemptResult(**ending, **codes, faulty_nodes=event.get("faulty_nodes", []))
 
 
 def _wait_for_lease(run: str, stop: threading.Event) -> Lease:

@@ -3,6 +3,7 @@
 from mayfly.alerts.channels import config_problems, connection_ids
 from mayfly.alerts.rules import (
     notify_destroy_failed,
+    notify_idle_gpus,
     notify_login_refused,
     notify_no_room,
     notify_run_ended,
@@ -13,6 +14,7 @@ __all__ = [
     "config_problems",
     "connection_ids",
     "notify_destroy_failed",
+    "notify_idle_gpus",
     "notify_login_refused",
     "notify_no_room",
     "notify_run_ended",

@@ -3,9 +3,11 @@
 from pydantic import BaseModel
 
 from mayfly.errors import Reason
+from mayfly.job import gpu_policy
 from mayfly.job.units import dollars
 from mayfly.lease import Lease
 from mayfly.storage.run_storage import layout_of
+from mayfly.util.durations import duration_text
 
 _NOTHING = "Nothing: no cluster was created."
 
@@ -41,6 +43,9 @@ def failure(lease: Lease, *, after_a_leak: bool) -> Alert:
     elif lease.reason in {Reason.MAX_COST, Reason.MAX_DURATION}:
         what = f"reached its {lease.reason}"
         step = f"Raise {lease.reason}. {resuming}"
+    elif lease.reason == Reason.IDLE_GPUS:
+        what = "was stopped, since its GPUs did too little"
+        step = f"`mayfly top {run}` shows what they did. Fix that, or lower `min_gpu_utilization`. {resuming}"
     elif "train" in lease.phases:
         what = "failed"
         whose = f" --rank {rank}" if (rank := lease.failed_rank) else ""
@@ -71,6 +76,19 @@ def kept_for_its_files(lease: Lease, cause: str, next_step: str) -> Alert:
     """Returns the alert for a cluster that is kept because its pods hold the only copy of the run's files."""
     title = f"{lease.job.name}: its files are only in its pods, which are kept and still billing"
     return Alert(title=title, cause=cause, cost=_cost(lease), next_step=next_step, link=_link(lease))
+
+
+def idle_gpus(lease: Lease) -> Alert:
+    """Returns the alert for a gang whose GPUs idle or only spin."""
+    key, span = lease.step_key, duration_text(gpu_policy.USUAL_WINDOW)
+    return Alert(
+        title=f"{lease.job.name}: its GPUs are doing nothing",
+        cause=f"The GPUs of {key.title} have idled, or only spun in a wait, for {span}.",
+        cost=_cost(lease),
+        next_step=f"`mayfly stacks {key.arguments}` shows where it waits, and `mayfly cancel {lease.run}` stops it. "
+        "With `min_gpu_utilization` a job stops itself.",
+        link=_link(lease),
+    )
 
 
 def refused_login(lease: Lease, cause: str) -> Alert:

@@ -71,6 +71,15 @@ def notify_login_refused(run: str, cause: str) -> None:
 
 
 @_never_raising
+def notify_idle_gpus(key: str) -> None:
+    """Sends a run's one alert about GPUs that do nothing, unless its job stops itself for that."""
+    if not (lease := LeaseStore().get(key)).job.min_gpu_utilization:
+        alert = messages.idle_gpus(lease)
+        log.warning("%s %s", alert.cause, alert.next_step)
+        outbox.post(f"{lease.run}.idle", alert, channels_of(lease.job.alerts))
+
+
+@_never_raising
 def notify_no_room(run: str, cause: str, next_step: str) -> None:
     """Sends the alert that a run's pods are kept, because there is no room for their files."""
     lease = LeaseStore().get(run)

@@ -12,6 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from mayfly import settings
 from mayfly.errors import BadInputError
 
+# What a script can use of each kind, in the units of 1024 MiB.
+GPU_MEMORY_GB = {"T4": 15, "L4": 22, "A10": 22, "A100": 39, "A100-80GB": 79, "H100": 79, "H200": 139}
+
 
 class Machine(BaseModel):
     """One row of the catalog: a machine type with a given set of accelerators, and its price."""

@@ -10,9 +10,12 @@ from mayfly.cli.terminal import print_json, print_table, say
 from mayfly.errors import BadInputError
 from mayfly.job import nearest
 from mayfly.job.units import dollars
+from mayfly.lease import Lease
 from mayfly.state.leases import LeaseStore
+from mayfly.usage import PARTS, GpuUsage
 
 _LABEL = "label:"
+_NOT_SPLIT = "not_split"  # the cost of runs that are live, or that an older Mayfly has ended
 
 
 @dataclass
@@ -21,20 +24,36 @@ class _Total:
     unpriced: set[str] = field(default_factory=set)
     hours: float = 0.0
     usd: float = 0.0
+    parts: dict[str, float] = field(default_factory=lambda: dict.fromkeys([*PARTS, _NOT_SPLIT], 0.0))
+    gpus: dict[str, GpuUsage] = field(default_factory=dict)  # by run
 
-    def add(self, run: str, hours: float, usd: float | None) -> None:
-        self.runs.add(run)
-        self.unpriced |= {run} if usd is None else set()
+    def add(self, lease: Lease, hours: float, usd: float | None) -> None:
+        """Adds one cluster's share of a month, which is split as the whole run's cost is."""
+        self.runs.add(lease.run)
+        self.unpriced |= {lease.run} if usd is None else set()
         self.hours += hours
         self.usd += usd or 0
+        usage = lease.step.usage
+        parts = usage.usd if usage and usage.usd and any(usage.usd.values()) else {_NOT_SPLIT: 1.0}
+        for part, amount in parts.items():
+            self.parts[part] += (usd or 0) * amount / sum(parts.values())
+        self.gpus |= {lease.run: usage.gpus} if usage and usage.gpus else {}
 
     @property
-    def figures(self) -> dict[str, float]:
+    def gpu_usage(self) -> GpuUsage | None:
+        return GpuUsage.of_all(list(self.gpus.values()))
+
+    @property
+    def figures(self) -> dict[str, float | None]:
+        gpus = self.gpu_usage
         return {
             "runs": len(self.runs),
             "cluster_hours": round(self.hours, 2),
             "estimated_cost_usd": round(self.usd, 2),
             "runs_without_a_price": len(self.unpriced),
+            **{f"{part}_usd": round(amount, 2) for part, amount in self.parts.items()},
+            "gpu_mean_use_percent": gpus.mean_use_percent if gpus else None,
+            "gpu_peak_memory_mib": gpus.peak_memory_mib if gpus else None,
         }
 
 
@@ -51,7 +70,7 @@ def show_costs(by: Sequence[str], as_csv: bool, as_json: bool) -> None:
                 values = {"job": lease.job.name, "month": f"{start:%Y-%m}", "target": cluster.placement.target}
                 values |= {_LABEL + name: value for name, value in lease.job.labels.items()}
                 for total in (totals[tuple(values.get(column, "") for column in columns)], overall):
-                    total.add(lease.run, cluster.hours(start, end), cluster.cost(start, end))
+                    total.add(lease, cluster.hours(start, end), cluster.cost(start, end))
     rows = sorted(totals.items(), key=lambda row: row[0])
     if as_json:
         print_json([dict(zip(columns, group, strict=True)) | total.figures for group, total in rows])
@@ -61,6 +80,7 @@ def show_costs(by: Sequence[str], as_csv: bool, as_json: bool) -> None:
         writer.writerows([*map(_as_text, group), *total.figures.values()] for group, total in rows)
     else:
         _print(columns, rows, overall)
+        _print_findings(leases)
 
 
 def _columns(by: Sequence[str], labels: set[str]) -> list[str]:
@@ -86,19 +106,35 @@ def _print(columns: list[str], rows: list[tuple[tuple[str, ...], _Total]], overa
         say("No run has had a cluster yet.")
         return
     last = (("total", *[" "] * (len(columns) - 1)), overall)
+    parts = (
+        [part for part, amount in overall.parts.items() if amount]
+        if overall.parts[_NOT_SPLIT] < overall.usd - 1e-6
+        else []
+    )
+    more = [*(part.replace("_", " ").upper() for part in parts), *["GPUS"] * bool(overall.gpus)]
     print_table(
-        [*(column.upper() for column in columns), "RUNS", "CLUSTER HOURS", "ESTIMATED COST"],
+        [*(column.upper() for column in columns), "RUNS", "CLUSTER HOURS", "ESTIMATED COST", *more],
         [
             [
                 *(" ".join(cell.splitlines()) or "(none)" for cell in group),
                 str(len(total.runs)),
                 f"{total.hours:,.2f}",
                 _cost(total),
+                *(dollars(total.parts[part]) for part in parts),
+                *[str(total.gpu_usage or "")] * bool(overall.gpus),
             ]
             for group, total in (*rows, last)
         ],
     )
     say("\nThese are estimates from list prices, without disks and traffic. The cloud's bill is the truth.", "dim")
+
+
+def _print_findings(leases: Sequence[Lease]) -> None:
+    """Prints what stands out in each job's newest run that has measured its GPUs."""
+    newest = {lease.job.name: (lease.run, usage) for lease in leases if (usage := lease.step.usage) and usage.gpus}
+    for run, usage in newest.values():
+        for finding in usage.findings:
+            say(f"{run}: {finding}", "yellow")
 
 
 def _cost(total: _Total) -> str:

@@ -34,7 +34,7 @@ class _Group(TyperGroup):
 app = typer.Typer(cls=_Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _READERS_OF_THE_STATE = {
-    *("ls", "history", "logs", "metrics", "download", "cost-report"),
+    *("ls", "history", "logs", "metrics", "top", "stacks", "download", "cost-report"),
     *("cancel", "down", "reap", "exec", "kubeconfig"),
 }
 
@@ -195,6 +195,30 @@ def metrics(
     from mayfly.cli.steps import Selection
 
     show_metrics(run, as_json, Selection(step, trial))
+
+
+@app.command(cls=_Command)
+def top(
+    run: PastRunArgument,
+    once: Annotated[bool, typer.Option("--once", help="Print once, and do not follow a live run.")] = False,
+    step: StepOption = None,
+    trial: TrialOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what a run's GPUs and nodes are doing, and where its money has gone, live or past."""
+    from mayfly.cli.steps import Selection
+    from mayfly.cli.top import show_top
+
+    show_top(run, Selection(step, trial), once=once, as_json=as_json)
+
+
+@app.command(cls=_Command)
+def stacks(run: RunArgument, step: StepOption = None, trial: TrialOption = None) -> None:
+    """Show where each Python process of a live run is. The run goes on."""
+    from mayfly.cli.stacks import show_stacks
+    from mayfly.cli.steps import Selection
+
+    raise typer.Exit(show_stacks(run, Selection(step, trial)))
 
 
 @app.command(cls=_Command)

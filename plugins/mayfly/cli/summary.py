@@ -6,6 +6,7 @@ from mayfly.causes import headline
 from mayfly.checkpoints.store import UPLOADS
 from mayfly.cli.steps import show_steps
 from mayfly.cli.terminal import print_error, say
+from mayfly.cli.usage import show_usage
 from mayfly.job.units import dollars
 from mayfly.lifecycle.record import RunRecord
 from mayfly.transfer.layout import RunLayout
@@ -27,6 +28,8 @@ def show_summary(record: RunRecord, where_else: str, *, files_are_here: bool) ->
         say(f"  estimated cost: {dollars(record.estimated_cost_usd)}")
     if shown := [f"{name} {value:.6g}" for name, value in record.metrics.items()]:
         say(f"  metrics: {', '.join(shown[:_METRICS_SHOWN])}{', ...' * (len(shown) > _METRICS_SHOWN)}")
+    if record.usage:
+        show_usage(record.usage)
     show_steps(record.steps)
     folder = Path(record.location)
     if not files_are_here:
@@ -45,5 +48,8 @@ def show_summary(record: RunRecord, where_else: str, *, files_are_here: bool) ->
 
 
 def _is_worth_showing(path: Path, folder: Path) -> bool:
-    is_mayflys_own = path.is_relative_to(RunLayout(str(folder)).checkpoint_index) or UPLOADS in path.parts
+    layout = RunLayout(str(folder))
+    is_mayflys_own = (
+        any(map(path.is_relative_to, (layout.checkpoint_index, layout.all_telemetry))) or UPLOADS in path.parts
+    )
     return not is_mayflys_own and not path.is_relative_to(folder / "steps") and path.is_file()

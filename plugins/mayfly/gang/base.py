@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, ClassVar, Generic, TypeVar
 
+from mayfly.errors import BadInputError
 from mayfly.gang.spec import GangSpec
 from mayfly.gang.status import GangStatus, Rank
 from mayfly.gang.watch import GangWatch
@@ -30,13 +31,15 @@ class Gang(ABC, Generic[OwnRank]):
     Any method raises ProvisionError if the cluster has ended, and UnreachableError if it cannot be reached.
 
     A subclass that sets `can_download_results` must implement `size_of_results`, `ask_to_save_again` and
-    `download_results`.
+    `download_results`. One that sets `can_avoid_nodes` launches no rank on any of `Cluster.faulty_nodes`. Otherwise a
+    hardware fault gets the run a new cluster.
 
     :param spec: The run, cluster and attempt that the gang belongs to.
     """
 
     spec: GangSpec
     can_download_results: ClassVar[bool] = False
+    can_avoid_nodes: ClassVar[bool] = False
 
     @abstractmethod
     def await_nodes(
@@ -128,6 +131,14 @@ class Gang(ABC, Generic[OwnRank]):
     def download_results(self, rank: OwnRank, unpack: Callable[[IO[bytes]], None]) -> list[str]:
         """Streams a rank's files to `unpack` as a tar. Returns the names of those that cannot be stored."""
         raise NotImplementedError
+
+    def ask_for_stacks(self, request: str) -> None:
+        """Asks the ranks for their Python stacks, which come in `Rank.stacks` with this `request`."""
+        raise BadInputError(f"A run on `{self.spec.cluster.placement.target}` cannot be asked for its stacks.")
+
+    def unstored_telemetry(self) -> list[bytes]:
+        """Returns the digests of the running ranks that cannot reach the storage."""
+        return []
 
     def live_log(self, rank: int) -> LiveLog | None:
         """Returns a reader for the rank's live log, or None while only the stored log can be read."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from mayfly.agent.protocol import RESULTS, location_variables
 from mayfly.gang.spec import GangSpec
+from mayfly.job import gpu_policy
 
 MASTER_PORT = 29500
 
@@ -17,6 +18,7 @@ def train_environment(spec: GangSpec, addresses: Sequence[str]) -> dict[str, str
     """
     job = spec.job
     ours = location_variables(RESULTS, addresses[0], job.envs.get("MASTER_PORT", str(MASTER_PORT)))
+    ours["MAYFLY_IN_A_CONTAINER"] = "1"
     if job.tpus_per_node and job.num_nodes > 1:
         ours["MAYFLY_TPU_HOSTS"] = ",".join(addresses)
     return ours | job_variables(spec)
@@ -44,10 +46,10 @@ def job_variables(spec: GangSpec) -> dict[str, str]:
 
 
 def sidecar_variables(
-    spec: GangSpec, location: str, start_seconds: int, quiet_heartbeat_seconds: int = 0
+    spec: GangSpec, location: str, start_seconds: int, quiet_heartbeat_seconds: int = 0, *, simulates_gpus: bool = False
 ) -> dict[str, str]:
     """Returns the variables that configure the sidecar."""
-    stall_timeout = spec.job.stall_timeout
+    stall_timeout, least = spec.job.stall_timeout, spec.job.min_gpu_utilization
     return {
         "MAYFLY_ATTEMPT": str(spec.attempt),
         "MAYFLY_LOCATION": location,
@@ -65,6 +67,10 @@ def sidecar_variables(
         "MAYFLY_ARTIFACT_GLOBS": json.dumps(spec.job.artifacts_from_checkpoints).replace("$", "\\u0024"),
         "MAYFLY_RESUME_FROM": " ".join(spec.resume_from),
         "MAYFLY_STALL_SECONDS": str(stall_timeout.total_seconds() if stall_timeout else 0),
+        "MAYFLY_GPUS": str(0 if simulates_gpus else spec.job.gpus_per_node),
+        "MAYFLY_GPU_WINDOW": str((least.window if least else gpu_policy.USUAL_WINDOW).total_seconds()),
+        "MAYFLY_LEAST_GPU_USE": str(least.percent if least else 0),
+        "MAYFLY_GPU_LIMIT": f"the job was stopped, since its GPUs' mean use was {least} (`min_gpu_utilization`).",
         "NNODES": str(spec.job.num_nodes),
     }
 

@@ -14,7 +14,15 @@ from mayfly.job import Job
 from mayfly.mount_source import MountSource
 
 PACKAGE = Path(mayfly.__file__).parent
-SHIPPED = ("agent", "metrics", "checkpoints", "transfer", "watchdog", "errors")  # these need only the stdlib
+SHIPPED = (
+    "agent",
+    "metrics",
+    "telemetry",
+    "checkpoints",
+    "transfer",
+    "watchdog",
+    "errors",
+)  # these need only the stdlib
 # Airflow runs these in live pods, which another release may have started. So they keep their released module paths.
 EXEC_PACKAGE, _EXEC_COMMANDS = "mayfly.gang.pod", ("pack", "receive", "tail")
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Generic, TypeVar
 
-from mayfly.agent.protocol import RankHeartbeat, RankStatus
+from mayfly.agent.gpu_errors import advice_on
+from mayfly.agent.protocol import RankHeartbeat, RankStacks, RankStatus
 from mayfly.errors import Reason
+from mayfly.gang import stacks
 from mayfly.step import FailureKind
 from mayfly.util.durations import duration_text
 
@@ -23,6 +25,8 @@ class Rank(ABC):
     report: RankStatus | None
     heartbeat: RankHeartbeat | None = None
     is_silent: bool = False  # neither the rank nor its node answers
+    stacks: RankStacks | None = None
+    node_fault: str | None = None  # what its platform says is wrong with its GPUs
 
     @property
     @abstractmethod
@@ -62,6 +66,11 @@ class Rank(ABC):
     def is_saving_or_yet_to(self) -> bool:
         return bool(self.report and not self.report.done_saving and self.has_a_live_sidecar)
 
+    @property
+    def hardware_fault(self) -> str | None:
+        """What is wrong with its node's GPUs, unless its script has succeeded anyway."""
+        return None if self.succeeded else (self.report and self.report.hardware_fault) or self.node_fault
+
     def own_failure(self) -> str | None:
         """
         Returns why this rank has failed, or None.
@@ -69,12 +78,18 @@ class Rank(ABC):
         A rank that was stopped only because another had failed also gives None.
         """
         report = self.report
+        if fault := self.hardware_fault:
+            headline = f"rank {self.number} lost its node {self.node} to a hardware fault: {fault}"
+            return _with_last_lines(headline, report) if report else f"{headline}."
         if report and report.error:
             return _with_last_lines(f"rank {self.number} {report.error}", report)
         if report and report.script_failed and not report.stopped:
-            return _with_last_lines(f"rank {self.number} failed: `{report.step}` {_exit(report.exit_code)}", report)
+            headline = f"rank {self.number} failed: `{report.step}` {_exit(report.exit_code)}"
+            return "\n".join(filter(None, [_with_last_lines(headline, report), report.advice]))
         if not self.succeeded and (trouble := self._why_lost()):
-            return f"rank {self.number} was lost: {trouble.removesuffix('.')}."
+            return "\n".join(
+                filter(None, [f"rank {self.number} was lost: {trouble.removesuffix('.')}.", advice_on(trouble)])
+            )
         return None
 
 
@@ -103,7 +118,7 @@ class GangStatus(Generic[RankType]):
         The earliest failure comes first, since it often causes the later ones.
         """
         if limit := self.limit:
-            return limit
+            return "\n".join([limit, *stacks.summary_of(self._last_stacks)])
         if self.reason() == Reason.STALLED:
             return self._stall
         by_time = self._suspects()
@@ -118,7 +133,9 @@ class GangStatus(Generic[RankType]):
         return None
 
     def reason(self) -> Reason:
-        """Returns the code for `cause`, unless that is a cap."""
+        """Returns the code for `cause`, unless that is a limit."""
+        if self.faulty_ranks:
+            return Reason.HARDWARE
         if any(rank.was_preempted for rank in self.ranks):
             return Reason.PREEMPTED
         if self._stall:
@@ -136,9 +153,11 @@ class GangStatus(Generic[RankType]):
         return next((rank.number for rank in (*filter(Rank.own_failure, self._suspects()), *stopped)), None)
 
     def _suspects(self) -> list[RankType]:
-        """Returns the preempted ranks, or else all, in the order in which they ended."""
+        """Returns the faulty or else the preempted ranks, or else all, in the order in which they ended."""
         preempted = [rank for rank in self.ranks if rank.was_preempted]
-        return sorted(preempted or self.ranks, key=lambda rank: (rank.report and rank.report.ended_at) or 0)
+        return sorted(
+            self.faulty_ranks or preempted or self.ranks, key=lambda rank: (rank.report and rank.report.ended_at) or 0
+        )
 
     def blame(self) -> FailureKind | None:
         """
@@ -149,18 +168,34 @@ class GangStatus(Generic[RankType]):
         """
         if self.limit:
             return None
-        if any(rank.was_preempted for rank in self.ranks):
+        if self.faulty_ranks or any(rank.was_preempted for rank in self.ranks):
             return "preemption"
         failed = (rank.report for rank in self.ranks if rank.own_failure())
         return "error" if self._stall or any(report and report.started_at for report in failed) else None
 
     @property
+    def faulty_ranks(self) -> list[RankType]:
+        return [rank for rank in self.ranks if rank.hardware_fault]
+
+    @property
     def limit(self) -> str | None:
-        """The message of the cap at which the ranks stopped themselves, if they did."""
-        return next(
-            (rank.report.limit for rank in self.ranks if rank.report and rank.report.stopped and rank.report.limit),
-            None,
-        )
+        """The message of the limit at which the ranks stopped themselves, if they did."""
+        return self._at_a_limit.limit if self._at_a_limit else None
+
+    @property
+    def limit_reason(self) -> str | None:
+        """That limit's code, unless it is one of the run's two caps."""
+        return self._at_a_limit.limit_reason if self._at_a_limit else None
+
+    @property
+    def _at_a_limit(self) -> RankStatus | None:
+        reports = (rank.report for rank in self.ranks if rank.report and rank.report.stopped and rank.report.limit)
+        # GPUs also idle because one of them has failed, and that is worth a restart.
+        return next((each for each in reports if not (each.limit_reason and self.faulty_ranks)), None)
+
+    @property
+    def _last_stacks(self) -> dict[int, RankStacks]:
+        return {rank.number: rank.stacks for rank in self.ranks if rank.stacks and rank.stacks.is_last}
 
     @property
     def _stall(self) -> str | None:
@@ -175,7 +210,7 @@ class GangStatus(Generic[RankType]):
             )
             for number, report in reports.items()
         )
-        return "\n".join([headline, *words])
+        return "\n".join([headline, *stacks.summary_of(self._last_stacks), *words])
 
 
 def _exit(code: int | None) -> str:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Generic, Self
 
 from mayfly import connections
-from mayfly.agent.protocol import GRACE_AFTER_A_FAILURE
+from mayfly.agent.protocol import GRACE_AFTER_A_FAILURE, gpu_use_in
 from mayfly.causes import Cause
 from mayfly.cluster import Limits
 from mayfly.errors import LoginRefusedError, Reason, UnreachableError
 from mayfly.gang.status import GangStatus, Rank, RankType
+from mayfly.job.gpu_policy import IDLE_PERCENT
 from mayfly.step import FailureKind
 
 log = logging.getLogger(__name__)
@@ -36,13 +37,21 @@ class AttemptResult:
     may_pass: bool = False  # that was for lack of capacity
     reason: str = field(default=Reason.OTHER, compare=False)
     rank: int | None = field(default=None, compare=False)  # the one that failed first
+    faulty_nodes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, status: GangStatus[Rank], limits: Limits, fallback: str | None = None) -> Self:
         """Returns the result of a gang that has failed. `fallback` is the cause if the status no longer shows one."""
         silent = [rank.node for rank in status.ranks if rank.is_silent and rank.node]
-        reason, rank = limits.reason if status.limit else status.reason(), status.first_failed_rank()
-        return cls(status.cause() or fallback, status.blame(), silent, status.started, reason=reason, rank=rank)
+        return cls(
+            status.cause() or fallback,
+            status.blame(),
+            silent,
+            status.started,
+            reason=(status.limit_reason or limits.reason) if status.limit else status.reason(),
+            rank=status.first_failed_rank(),
+            faulty_nodes=[rank.node for rank in status.faulty_ranks if rank.node],
+        )
 
     @property
     def failure(self) -> Cause | None:
@@ -64,6 +73,7 @@ class GangWatch(ABC, Generic[RankType]):
         self.failure_to_answer: str | None = None  # the error of the last poll
         self._last_event_at: dict[int, float] = {}
         self._failure: tuple[float, str] | None = None
+        self.on_idle_gpus: Callable[[], None] | None = None  # called once, when they have done nothing for long
 
     @abstractmethod
     def _look(self) -> GangStatus[RankType]:
@@ -83,6 +93,10 @@ class GangWatch(ABC, Generic[RankType]):
     @abstractmethod
     def _follow(self, status: GangStatus[RankType]) -> None:
         """Passes rank 0's new lines on to the task log."""
+
+    def _with_node_faults(self, status: GangStatus[RankType]) -> GangStatus[RankType]:
+        """Returns the status of a failed gang, with what the platform says about each node's GPUs."""
+        return status
 
     @property
     def pause(self) -> float:
@@ -130,11 +144,11 @@ class GangWatch(ABC, Generic[RankType]):
         noticed, first_cause = self._failure
         if self.clock() < noticed + self._seconds_to_place_the_blame(status):
             return None
-        return AttemptResult.of(status, self.limits, first_cause)
+        return AttemptResult.of(self._with_node_faults(status), self.limits, first_cause)
 
     def _seconds_to_place_the_blame(self, status: GangStatus[RankType]) -> float:
         """Returns how long to wait after a failure, to tell an error of the script from a lost node."""
-        if any(rank.was_preempted for rank in status.ranks):
+        if status.faulty_ranks or any(rank.was_preempted for rank in status.ranks):
             return 0
         if not any(rank.is_training for rank in status.ranks):  # their uploads are for `collect`
             return 0
@@ -160,6 +174,10 @@ class GangWatch(ABC, Generic[RankType]):
                     self._last_event_at[rank.number] = at
                     who = f"Rank {rank.number}: " if is_a_warning else ""
                     log.log(logging.WARNING if is_a_warning else logging.INFO, "%s%s", who, text)
+        use = gpu_use_in(rank.heartbeat for rank in status.ranks if rank.is_training)
+        if use is not None and use < IDLE_PERCENT and (tell := self.on_idle_gpus):
+            self.on_idle_gpus = None
+            tell()
         # The live output is best effort. The stored log is complete.
         with suppress(*_OUTAGES):
             self._follow(status)

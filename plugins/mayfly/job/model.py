@@ -96,6 +96,7 @@ class Job(Strict):
     :param artifacts_from_checkpoints: Patterns for the files in the checkpoint folder that are artifacts too.
     :param max_restarts_on_errors: How often the gang restarts after the script fails. Preemptions do not count.
     :param stall_timeout: How long the script may print nothing and change no file before it is stopped.
+    :param min_gpu_utilization: How little the GPUs may do, and for how long, before the script is stopped.
     :param stop_grace: How long the script has to save after SIGTERM, on a cancel or at a cap.
     :param gate: The bounds that the last metrics must meet for the run to succeed.
     :param matrix: The variables of a sweep's trials, in a job without `steps`.
@@ -137,6 +138,7 @@ class Job(Strict):
     artifacts_from_checkpoints: values.Globs = []
     max_restarts_on_errors: int = Field(default=0, ge=0, le=1000)
     stall_timeout: values.DurationOrOff = None
+    min_gpu_utilization: values.GpuPolicy = None
     stop_grace: Duration = USUAL_STOP_GRACE
     gate: values.Gates = []
     matrix: Matrix = None

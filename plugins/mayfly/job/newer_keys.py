@@ -19,7 +19,7 @@ _OF_A_PLACEMENT = {
     *("image_mirror", "private_nodes", "authorized_networks"),
     *("private_endpoint", "pods_range", "services_range", "long_spot_notice"),
     *("private_cluster", "private_dns_zone", "outbound_type", "cluster_identity", "pod_cidr", "service_cidr", "tier"),
-    *("usd_per_hour", "program", "check"),
+    *("usd_per_hour", "program", "check", "gpus"),
 }
 _OF_ONE_TARGET = {"aks": {"subnet"}, "pulumi": {"config", "kubeconfig_output"}}  # newer only on this target
 

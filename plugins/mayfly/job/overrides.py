@@ -12,7 +12,7 @@ from mayfly.job.steps import SWEEP_KEYS, JobStep
 
 _KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs", "steps"}
 _STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config", "file_mounts", "gate", "alerts"}
-_STRUCTURED_KEYS |= {"matrix", "best"}
+_STRUCTURED_KEYS |= {"matrix", "best", "min_gpu_utilization"}
 _MAY_BE_STRUCTURED = {"accelerators", "artifacts_from_checkpoints"}
 
 Values = dict[str, Any]

@@ -57,6 +57,7 @@ class JobStep(Strict):
     artifacts_from_checkpoints: values.Globs = []
     max_restarts_on_errors: int | None = Field(default=None, ge=0, le=1000)
     stall_timeout: values.DurationOrOff = None
+    min_gpu_utilization: values.GpuPolicy = None
     stop_grace: Duration | None = None
     gate: values.Gates = []
     matrix: Matrix = None

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 from mayfly.job.bucket import FORMS, Bucket
 from mayfly.job.fields import ConnectionId, Strict, Text
 from mayfly.job.gate import Gate
+from mayfly.job.gpu_policy import MinGpuUtilization
 from mayfly.job.mounts import DATE, SOURCES, RunSource, StepSource, check_mount_path
 from mayfly.job.units import Duration, Size
 from mayfly.util.durations import parse_duration
@@ -166,6 +167,7 @@ Label = Annotated[Text, AfterValidator(_check_label)]
 Order = Annotated[Literal["listed", "cheapest"], BeforeValidator(_check_order)]
 Waiting = Annotated[Duration | Literal[True] | None, BeforeValidator(_parse_waiting, str)]
 DurationOrOff = Annotated[Duration | None, BeforeValidator(_unless_off, str)]
+GpuPolicy = Annotated[MinGpuUtilization | None, BeforeValidator(_unless_off, MinGpuUtilization | Literal["off"])]
 CountOrAll = Annotated[int | Literal["all"], BeforeValidator(_count_or_all, _Count | Literal["all"])]
 Globs = Annotated[list[_Glob], BeforeValidator(_one_or_more, _Glob | list[_Glob])]
 Gates = Annotated[list[Gate], BeforeValidator(_one_or_more, Gate | list[Gate])]

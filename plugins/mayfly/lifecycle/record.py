@@ -13,6 +13,7 @@ from mayfly.lifecycle.step_summary import StepSummary, summaries_of
 from mayfly.records import MetricValue, NewField, Record
 from mayfly.step import GateCheck
 from mayfly.storage.run_storage import layout_of
+from mayfly.usage import Usage
 
 
 class PhaseTime(BaseModel):
@@ -32,7 +33,11 @@ class Restart(BaseModel):
 class RunRecord(Record):
     """The content of run.json: a run's outcome, times, cost and metrics."""
 
-    additions = (NewField(path="reason", default=None, version=1), NewField(path="steps", default=[], version=1))
+    additions = (
+        NewField(path="reason", default=None, version=1),
+        NewField(path="steps", default=[], version=1),
+        NewField(path="usage", default=None, version=1),
+    )
 
     job: str
     run: str
@@ -54,6 +59,7 @@ class RunRecord(Record):
     gate: list[GateCheck] = []
     reason: str | None = None  # the code of the main cause
     steps: list[StepSummary] = Field(default=[], exclude_if=not_)
+    usage: Usage | None = None
 
     @classmethod
     def of(cls, lease: Lease, *, with_steps: bool = True) -> "RunRecord":
@@ -84,6 +90,7 @@ class RunRecord(Record):
             metrics=lease.step.metrics,
             gate=lease.step.gate,
             steps=summaries_of(lease) if with_steps else [],
+            usage=lease.step.usage,
         )
 
 

@@ -15,6 +15,7 @@ from mayfly.state.leases import LeaseStore
 from mayfly.step import GateCheck
 from mayfly.step_lease import StepLease
 from mayfly.storage.run_storage import layout_of
+from mayfly.usage import Usage
 
 _METRICS_IN_A_TABLE = 3
 Outcome = Literal["success", "failed", "running", "pending", "skipped"]
@@ -36,6 +37,7 @@ class _Work(BaseModel):
     estimated_cost_usd: float | None
     location: str
     kept_from: str | None  # the resumed run that did the work
+    usage: Usage | None = None
 
     @classmethod
     def _of(cls, lease: StepLease, **more: object) -> Self:
@@ -54,6 +56,7 @@ class _Work(BaseModel):
             "estimated_cost_usd": _rounded([lease.cost]),
             "location": layout_of(lease).root,
             "kept_from": lease.record.kept_from,
+            "usage": lease.step.usage,
         }
         return cls.model_validate(own | more)
 
@@ -113,6 +116,7 @@ def _summary_of(whole: Lease, name: str, trials: Sequence[StepLease]) -> StepSum
         "estimated_cost_usd": _rounded([each.cost for each in trials]),
         "location": layout_of(trials[0]).root.rpartition("/")[0],
         "kept_from": None,
+        "usage": None,
     }
     if state.best is None:
         own |= {"metrics": {}, "gate": []}

@@ -44,6 +44,7 @@ _MEANINGS = {
     "artifacts_from_checkpoints": "Patterns for files in the checkpoint folder that are artifacts too.",
     "max_restarts_on_errors": "How often the gang restarts after a failure of the script. Preemptions do not count.",
     "stall_timeout": "Stops a job that has printed nothing and changed no file for this long.",
+    "min_gpu_utilization": "Stops a job whose GPUs do too little, as in {percent: 10, for: 30m}. Its work is saved.",
     "stop_grace": "How long a script may save after SIGTERM, on a cancel or at a cap. Default: 30s.",
     "gate": "What the last metrics must be for the run to succeed, as in {metric: accuracy, min: 0.95}.",
     "alerts": "Who is alerted to a failure, in place of the team.",

@@ -72,6 +72,13 @@ TRAINING_PYTHON = Tool(
     (CondaForge("python=3.12", "pip", "pytorch-cpu=2.13", "scikit-learn=1.9", "matplotlib-base=3.11"),),
 )
 
+CUDA_PYTHON = Tool(
+    "pytorch-cuda",
+    "2.13",
+    ("python",),
+    (CondaForge("python=3.12", "pip", "pytorch-gpu=2.13", "scikit-learn=1.9", "matplotlib-base=3.11"),),
+)
+
 # Kubernetes 1.35 drops cgroup v1, and containerd 2 drops the setting that lets it run without cgroups.
 _KUBERNETES = VersionCheck(("--version",), (1, 34), (1, 35))
 CLUSTER_TOOLS = (

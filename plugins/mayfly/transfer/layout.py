@@ -72,6 +72,16 @@ class RunLayout:
     def log(self, attempt: int, rank: int) -> str:
         return f"{self.root}/logs/attempt-{attempt}/rank-{rank}.log"
 
+    def beside_a_log(self, attempt: int, rank: int, name: str) -> str:
+        return f"{self.root}/logs/attempt-{attempt}/rank-{rank}-{name}"
+
+    @property
+    def all_telemetry(self) -> str:
+        return f"{self.root}/logs/telemetry"
+
+    def telemetry(self, attempt: int, rank: int) -> str:
+        return f"{self.all_telemetry}/attempt-{attempt}-rank-{rank}.json"
+
     @property
     def metric_digests(self) -> str:
         return f"{self.root}/logs/metrics"

@@ -19,7 +19,9 @@ from mayfly.lease import Lease
 from mayfly.lifecycle.pipeline import results
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.step.metrics import metrics_of
+from mayfly.lifecycle.step.telemetry import digests_of
 from mayfly.lifecycle.step_summary import summaries_of
+from mayfly.lifecycle.usage import usage_of
 from mayfly.names import RunKey
 from mayfly.state import programs
 from mayfly.state.leases import LeaseStore
@@ -29,8 +31,10 @@ from mayfly.ui.charts import Plot
 from mayfly.ui.jobs import LiveRun, Overview
 from mayfly.ui.rendering import HEADERS, render
 from mayfly.ui.steps import ChosenLease
+from mayfly.ui.telemetry import Charts
 from mayfly.ui.timeline import timeline
 from mayfly.ui.viewer import CurrentViewer, Viewer, require
+from mayfly.usage import PARTS
 
 app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(get_user)])
 
@@ -107,6 +111,17 @@ def curves(lease: ChosenLease) -> Response:
     shown = metrics.curves_to_show(bounds)
     plots = {name: (curve, Plot(curve.points, bounds.get(name, []))) for name, curve in shown.items()}
     return render("curves", lease=lease, plots=plots, warnings=metrics.warnings)
+
+
+@app.get("/runs/{run}/usage")
+def usage(lease: ChosenLease, rank: int | None = None) -> Response:
+    if rank is not None and not 0 <= rank < lease.job.num_nodes:
+        raise HTTPException(404, f"{lease.step_key.title} has no rank {rank}.")
+    with _connections_of(lease):
+        digests = digests_of(lease)
+        found = lease.step.usage or usage_of(lease, digests)
+    drawn = Charts(lease, digests, rank)
+    return render("usage", lease=lease, usage=found, drawn=drawn, labels=PARTS, most_ranks=steps.MOST_CURVES)
 
 
 @app.get("/runs/{run}/log")

@@ -49,7 +49,7 @@ def timeline(lease: Lease) -> list[Span]:
         for number, each in lease.step.attempts.items() if name == "train" else ():
             if each.ended:
                 ended_as = "preempted" if each.ended_by == "preemption" else "failed"
-                note = f"{'Preempted: ' * (ended_as == 'preempted')}{each.cause or ''}"
+                note = f"{'Preempted: ' * (ended_as == 'preempted' and not each.faulty_nodes)}{each.cause or ''}"
                 spans.append(
                     span(f"attempt {number}", ended_as, each.started, each.ended, note)._replace(is_inner=True)
                 )

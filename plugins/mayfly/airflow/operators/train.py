@@ -210,6 +210,7 @@ class TrainOperator(KubernetesPodOperator):
         if self.deferrable and not trigger_failure:
             return None
         watch = gang.watch()
+        watch.on_idle_gpus = partial(alerts.notify_idle_gpus, str(gang.spec.step_key))
         result = watch.poll()
         was_an_outage = bool(trigger_failure and not watch.has_answered)
         if trigger_failure and not was_an_outage:

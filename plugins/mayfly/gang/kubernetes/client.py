@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -12,8 +12,10 @@ from typing import IO, Any
 from websocket import WebSocketException
 
 from mayfly import watchdog
-from mayfly.agent.protocol import NO_API, RELEASE, SAVE_AGAIN, STOP
+from mayfly.agent.protocol import NO_API, RELEASE, RESULTS, SAVE_AGAIN, STACKS, STOP
+from mayfly.agent.upload import DIAGNOSTICS, DIGEST
 from mayfly.errors import StorageError, UnreachableError
+from mayfly.gang.kubernetes import node_health
 from mayfly.gang.kubernetes.api import ClusterApiError, KubernetesApi, retry_api, translated_errors
 from mayfly.gang.kubernetes.options import STEP_LABEL, PodOptions
 from mayfly.gang.kubernetes.pods import GANG_LABEL, SIDECAR_CONTAINER, gang_name
@@ -144,6 +146,20 @@ class GangClient:
 
     def request_stop(self, grace_seconds: int) -> None:
         self._post(STOP, str(grace_seconds))
+
+    def ask_for_stacks(self, request: str) -> None:
+        self._post(STACKS, request)
+
+    def fault_of_node(self, node: str) -> str | None:
+        """Returns what the Node says is wrong with its GPUs. It is None without the permission to read that."""
+        with suppress(UnreachableError):
+            return node_health.fault_of(self._api.unless_missing("GET", f"/api/v1/nodes/{node}") or {})
+        return None
+
+    def telemetry_of(self, pod: str) -> bytes:
+        read = f"import sys; sys.stdout.buffer.write(open('{RESULTS}/{DIAGNOSTICS}/{DIGEST}', 'rb').read())"
+        with self._exec(pod, self._pod_options.python_command("-c", read)) as socket:
+            return _ExecOutput(socket, pod).readall()
 
     def ask_to_save_again(self, request: str) -> None:
         self._post(SAVE_AGAIN, request)

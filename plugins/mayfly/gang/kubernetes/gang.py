@@ -35,6 +35,7 @@ from mayfly.gang.log_relay import LogRelay
 from mayfly.gang.status import GangStatus
 from mayfly.job.pod_config import TRAIN_CONTAINER
 from mayfly.storage.run_storage import layout_of
+from mayfly.transfer.parallel import parallel_map
 from mayfly.util.clock import Clock
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class PodGang(Gang[PodRank]):
     :param scale_up_policy: How to wait for the autoscaler, or None if the nodes are there already.
     :param pulls_images: Whether the nodes pull the job's image, and so need its `registry_auth`.
     :param machine_check: Takes a Node, and returns whether its machine is gone.
+    :param discard_node: Takes a node's name, and has it replaced. An autoscaler does that once the node is empty.
     """
 
     kubeconfig: Kubeconfig
@@ -62,7 +64,8 @@ class PodGang(Gang[PodRank]):
     scale_up_policy: ScaleUpPolicy | None
     pulls_images: bool
     machine_check: Callable[[KubernetesObject], bool] | None = None
-    can_download_results = True
+    discard_node: Callable[[str], None] = lambda _: None
+    can_download_results = can_avoid_nodes = True
 
     def __post_init__(self) -> None:
         self.api = KubernetesApi(self.kubeconfig)
@@ -80,6 +83,8 @@ class PodGang(Gang[PodRank]):
             self._create_shared_objects(raise_if_stopped)
             if not self.spec.step:  # another trial may have lost them on this very cluster
                 self._recovery.nodes += self.spec.excluded_nodes  # they were another cluster's
+        for node in self.spec.cluster.faulty_nodes:
+            self.discard_node(node)
         are_ready: Callable[[], bool]
         if self.scale_up_policy:
             scale_up_policy = (
@@ -263,6 +268,7 @@ class PodGang(Gang[PodRank]):
             gone,
             quiet,
             spec.clock.timestamp,
+            has_gpus=bool(spec.job.gpus_per_node),
         )
 
     def _machine_is_gone(self, check: Callable[[KubernetesObject], bool], node: str) -> bool:
@@ -287,6 +293,14 @@ class PodGang(Gang[PodRank]):
 
     def request_stop(self, grace_seconds: int) -> None:
         self._client.request_stop(grace_seconds)
+
+    def ask_for_stacks(self, request: str) -> None:
+        self._client.ask_for_stacks(request)
+
+    def unstored_telemetry(self) -> list[bytes]:
+        ranks = self.status().ranks if self.manifests.pods.relays_files else ()
+        pods = [rank.pod["metadata"]["name"] for rank in ranks if rank.pod and rank.is_training]
+        return list(parallel_map(self._client.telemetry_of, pods))
 
     def size_of_results(self, rank: PodRank) -> int:
         assert rank.pod is not None

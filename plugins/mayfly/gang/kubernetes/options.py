@@ -42,6 +42,7 @@ class ThisMachine:
     shell: str  # a static busybox
     rclone: str
     loopback: str  # the address at which pods reach this machine's 127.0.0.1
+    has_gpus: bool = False  # otherwise the nodes only simulate them
 
 
 @dataclass(frozen=True)

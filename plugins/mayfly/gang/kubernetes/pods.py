@@ -149,7 +149,7 @@ class Pods:
         if not pod_options.one_pod_a_node:
             spread = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}
         affinity: KubernetesObject = {"podAntiAffinity": spread}
-        if excluded := self.spec.excluded_nodes:
+        if excluded := sorted({*self.spec.excluded_nodes, *self.spec.cluster.faulty_nodes}):
             others = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in excluded]
             terms = {"nodeSelectorTerms": [{"matchFields": others}]}
             affinity["nodeAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": terms}
@@ -268,9 +268,8 @@ class Pods:
     def _sidecar(self, volumes: Volumes) -> KubernetesObject:
         spec, machine = self.spec, self.pod_options.this_machine
         location = "" if self.relays_files else layout_of(spec).root
-        env = sidecar_variables(
-            spec, location, self.pod_options.start_timeout_seconds, self.pod_options.quiet_heartbeat_seconds
-        )
+        seconds = self.pod_options.start_timeout_seconds, self.pod_options.quiet_heartbeat_seconds
+        env = sidecar_variables(spec, location, *seconds, simulates_gpus=bool(machine and not machine.has_gpus))
         env |= {"TMPDIR": str(protocol.SCRATCH)}
         env |= {"PYTHONPATH": str(protocol.CODE), "MAYFLY_BOARD": self.name, "MASTER_ADDR": self._addresses[0]}
         api_access = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from mayfly.agent.protocol import heartbeats_in, statuses_in
+from mayfly.agent.protocol import heartbeats_in, stacks_in, statuses_in
 from mayfly.gang.kubernetes.pod_security import IN_PLACE_OF_ROOT
 from mayfly.gang.kubernetes.pods import SIDECAR_CONTAINER
 from mayfly.gang.status import GangStatus, Rank
@@ -57,7 +57,9 @@ class PodRank(Rank):
     def own_failure(self) -> str | None:
         failure, report = super().own_failure(), self.report
         user = self.pod["metadata"].get("annotations", {}).get(IN_PLACE_OF_ROOT) if self.pod else None
-        if not (failure and user and report and report.exit_code and not report.stopped and not report.error):
+        if self.hardware_fault or not (
+            failure and user and report and report.exit_code and not report.stopped and not report.error
+        ):
             return failure
         return (
             f"{failure}\nThe namespace's Pod Security Standard, or a policy like it, allows no root, so this ran as "
@@ -133,8 +135,16 @@ def status_of(
 ) -> GangStatus[PodRank]:
     reports, heartbeats = statuses_in(status_store or {}), heartbeats_in(status_store or {})
     by_rank = {int(pod["metadata"].get("annotations", {}).get(_INDEX, -1)) + 1: pod for pod in pods}
+    stacks = stacks_in(status_store or {})
     ranks = [
-        PodRank(each, reports.get(each), heartbeats.get(each), pod=by_rank.get(each), shares_its_node=shares_nodes)
+        PodRank(
+            each,
+            reports.get(each),
+            heartbeats.get(each),
+            stacks=stacks.get(each),
+            pod=by_rank.get(each),
+            shares_its_node=shares_nodes,
+        )
         for each in range(size)
     ]
     return GangStatus(ranks, status_store is not None)

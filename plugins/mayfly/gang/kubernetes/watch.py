@@ -4,12 +4,12 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from mayfly.cluster import Limits
-from mayfly.errors import StorageError, UnreachableError
+from mayfly.errors import Reason, StorageError, UnreachableError
 from mayfly.gang.kubernetes.client import GangClient
 from mayfly.gang.kubernetes.liveness import Liveness
 from mayfly.gang.kubernetes.machine_checks import MachineChecks
@@ -44,6 +44,7 @@ class PodWatch(GangWatch[PodRank]):
     machine_is_gone: Callable[[str], bool] | None = None  # given a node's name, if the target can tell
     quiet_heartbeat_seconds: float = 0
     clock: Callable[[], float] = time.time
+    has_gpus: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,6 +90,13 @@ class PodWatch(GangWatch[PodRank]):
 
     def _request_stop(self, grace_seconds: int) -> None:
         self.gang.request_stop(grace_seconds)
+
+    def _with_node_faults(self, status: GangStatus[PodRank]) -> GangStatus[PodRank]:
+        may_be_a_gpu = status.reason() in {Reason.SCRIPT_FAILED, Reason.STALLED} or status.limit_reason
+        if not (self.has_gpus and may_be_a_gpu) or (status.limit and not status.limit_reason):
+            return status
+        ranks = [replace(x, node_fault=self.gang.fault_of_node(x.node) if x.node else None) for x in status.ranks]
+        return replace(status, ranks=ranks)
 
     def _send_archives(self, status: GangStatus[PodRank]) -> None:
         for rank in status.ranks if self.archives_to_send else ():

@@ -112,7 +112,7 @@ _WITHOUT_A_COUNTERPART = {
     "fleets pool instances": "A placement with `target: kubernetes` runs on a cluster that you have.",
     "startup_order stop_criteria": "All nodes start together, and the run ends when all have ended.",
     "max_price max_hourly_cost": "`max_cost` caps the cost of a whole run, not the price of an hour.",
-    "utilization_policy": "`stall_timeout` stops a job that prints and writes nothing, whatever its GPUs do.",
+    "utilization_policy": "write `min_gpu_utilization: {percent: 10, for: 30m}`, which judges the mean of all GPUs.",
     "catchup start_date end_date": "A schedule runs while its DAG is unpaused, and skips the times that it missed.",
     "disk_tier network_tier local_disk ephemeral_storage accelerator_args backend_options": "",
     "event_callback api_server_access dstack single_branch home_dir ide init model groups": "",

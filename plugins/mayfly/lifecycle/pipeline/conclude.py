@@ -8,7 +8,7 @@ from functools import partial
 from mayfly.causes import Cause, describe, headline
 from mayfly.errors import MayflyError, NoRoomError, Reason, StateError, StoppedError, StorageError, UnreachableError
 from mayfly.lease import Lease
-from mayfly.lifecycle import phases
+from mayfly.lifecycle import phases, usage
 from mayfly.lifecycle.pipeline import nodes, ranking
 from mayfly.lifecycle.run import finalize
 from mayfly.lifecycle.runtime import Runtime
@@ -148,6 +148,7 @@ def _conclude(key: StepKey, runtime: Runtime, may_retry: bool) -> StepLease:
         if lease.closed:
             return lease
         causes = _judge(lease, may_retry)
+        lease.step.record_usage(usage.measure(leases.get_step(key)))  # read again, now that its cost is final
         # Trials do it for themselves, which is sooner than one after another. A step would hold up the next.
         is_finalized = key.trial is not None and is_gone and finalize.has_finalized_a_step(lease)
         with leases.edit_step(key) as stored:

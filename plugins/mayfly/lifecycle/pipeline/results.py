@@ -59,4 +59,5 @@ def adopt(whole: Lease, storage: RunStorage) -> StepLease | None:
         return None
     copying.copy_artifacts(storage.rclone, layout_of(last), storage.layout, last.step.manifest_sha256)
     whole.step.take_results_of(last.step)
+    whole.step.record_usage(None)  # the run's own is that of all steps
     return last

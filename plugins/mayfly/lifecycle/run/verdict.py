@@ -14,6 +14,7 @@ from mayfly import names
 from mayfly.causes import Cause
 from mayfly.errors import MayflyError, Reason, StorageError, UnreachableError
 from mayfly.lease import Lease
+from mayfly.lifecycle import usage
 from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.pipeline import results
 from mayfly.lifecycle.record import Latest, RunRecord
@@ -57,6 +58,7 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
             causes += _coded(Reason.STORAGE, finalize_files(lease, storage, has_failed=bool(causes)))
             with suppress(MayflyError) if causes else nullcontext():
                 lease.step.record_metrics(gate.last_metrics(lease, storage))
+        lease.step.record_usage(usage.measure(lease))
         with _one_at_a_time(lease):
             causes = causes or (_missed_gates(lease, judged) if judged else [])
             _publish(lease, causes, ended, storage)

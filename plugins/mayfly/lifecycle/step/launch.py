@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,11 +20,12 @@ from tenacity import Retrying, retry_if_exception, wait_fixed
 from mayfly.agent.protocol import GRACE_AFTER_A_FAILURE
 from mayfly.checkpoints.model import Snapshot
 from mayfly.checkpoints.restore import restore
-from mayfly.errors import LoginRefusedError, StateError, StoppedError, StorageError, is_transient
+from mayfly.errors import LoginRefusedError, ProvisionError, StateError, StoppedError, StorageError, is_transient
 from mayfly.gang.base import Gang
 from mayfly.gang.watch import API_OUTAGE_SECONDS
 from mayfly.job.units import size_text
 from mayfly.lease import Lease
+from mayfly.lifecycle.cluster.failover import Failover
 from mayfly.lifecycle.pipeline import nodes
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.lifecycle.step import rescue, restart_policy
@@ -128,6 +130,18 @@ def _close_attempt(lease: Lease, waits: _Waits) -> None:
         _clear_away(lease, waits)
         stored_ids = waits.through_a_storage_outage(_fence_and_commit, lease)
     restart_policy.raise_if_no_progress(lease, stored_ids)
+    if lease.step.current and lease.step.current.faulty_nodes:
+        _start_over_unless_it_can_be_replaced(LeaseStore().get(lease.key), waits.runtime)
+
+
+def _start_over_unless_it_can_be_replaced(lease: Lease, runtime: Runtime) -> None:
+    """Gives up a cluster on which the next attempt would get a faulty node again, or wait for its place in vain."""
+    whole, cluster = LeaseStore().get(lease.run), lease.ready_cluster
+    if not cluster or cluster.failure or not cluster.faulty_nodes or whole.running_keys[1:]:
+        return
+    if cluster.placement.options.get("min_nodes") or not current_gang(lease).can_avoid_nodes:
+        error = ProvisionError(f"{cluster.faulty_nodes[0]} is faulty, and only a new cluster replaces it.")
+        Failover(whole, runtime.clock).give_up(cluster, error, start_over=True)
 
 
 def _undo_launch(lease: Lease, waits: _Waits) -> None:
@@ -197,13 +211,15 @@ def _begin_attempt(run: str, waits: _Waits) -> None:
     # An older release may have chosen records of format 1, which today's pods do not read.
     if attempt.resume_from is not None and not any(each.startswith("attempt-") for each in attempt.resume_from):
         return
-    ids = waits.through_a_storage_outage(_hand_over, lease)
+    snapshots = waits.through_a_storage_outage(_hand_over, lease)
+    times = [each.at for newest in snapshots[:1] for each in newest.entries if each.attempt and not each.is_log]
     with LeaseStore().edit(run) as stored:
-        stored.step.choose_checkpoints(ids)
+        written = datetime.fromtimestamp(max(times), UTC) if times else None
+        stored.step.choose_checkpoints([each.id for each in snapshots], written)
 
 
-def _hand_over(lease: Lease, storage: RunStorage) -> list[str]:
-    """Sets the last attempt's artifacts aside, and returns the ids of the checkpoints that this one may resume from."""
+def _hand_over(lease: Lease, storage: RunStorage) -> list[Snapshot]:
+    """Sets the last attempt's artifacts aside, and returns the checkpoints that this one may resume from."""
     checkpoints, layout, last = checkpoints_of(lease, storage), storage.layout, lease.step.attempt - 1
     snapshots = checkpoints.store.snapshots(_warn) or checkpoints.commit_pending()
     joining.join_the_artifacts(storage.rclone, layout)
@@ -212,7 +228,7 @@ def _hand_over(lease: Lease, storage: RunStorage) -> list[str]:
         log.warning("No whole checkpoint has been stored, so training starts from the beginning.")
     if snapshots and (archive := gang_of(lease.key).checkpoint_archive):
         _pack_checkpoints(checkpoints, snapshots, archive)
-    return [each.id for each in snapshots]
+    return snapshots
 
 
 def _pack_checkpoints(checkpoints: RunCheckpoints, snapshots: list[Snapshot], archive: Path) -> None:

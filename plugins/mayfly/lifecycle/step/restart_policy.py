@@ -10,12 +10,14 @@ from mayfly.gang.watch import AttemptResult
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
 from mayfly.lifecycle.cluster.failover import Failover
+from mayfly.names import StepKey
 from mayfly.state.leases import LeaseStore, retry_state
 from mayfly.util.clock import SYSTEM_CLOCK, Clock
 
 log = logging.getLogger(__name__)
 
 _FALSE_STARTS = 5  # in a row. Something that keeps the pods from ever starting is not a preemption.
+_FAULTS_WITHOUT_PROGRESS = 3  # in a row. Good hardware seldom fails that often, so the job may be the cause.
 _LOSSES_WITHOUT_PROGRESS = 10  # in a row. A script can bring down its own node.
 
 
@@ -38,14 +40,19 @@ def _end_attempt(run: str, result: AttemptResult, clock: Clock) -> None:
     pending_writes.apply_pending(run)
     if not _must_record_the_end(LeaseStore().get(run), result, clock):  # this check needs no writable state
         return
+    if result.faulty_nodes:
+        with LeaseStore().edit(StepKey.parse(run).run) as whole:
+            whole.avoid_faulty_nodes(result.faulty_nodes)
     with LeaseStore().edit(run) as lease:
         if not _must_record_the_end(lease, result, clock):
             return
         lease.step.end_attempt(
             clock.now(), result.blame, result.cause, silent_nodes=result.silent_nodes, had_started=result.had_started
         )
+        lease.step.record_faulty_nodes(result.faulty_nodes)
     allowed = lease.job.max_restarts_on_errors
     count = f"restart {_errors(lease)} of {allowed} on errors" if result.blame == "error" else "a preemption"
+    count = f"without {', '.join(result.faulty_nodes)}" if result.faulty_nodes else count
     log.warning("Attempt %d has ended: %s\nRestarting the gang (%s).", lease.step.attempt, result.cause, count)
     # Airflow keeps only the log of a task's last deferral.
     log.info("Its output stays in `mayfly logs %s --attempt %d`.", lease.step_key.arguments, lease.step.attempt)
@@ -78,6 +85,14 @@ def raise_if_no_progress(lease: Lease, checkpoints: Collection[str]) -> None:
 
     Call it after an attempt, with the ids of all checkpoints that are stored by then.
     """
+    faults = list(lease.step.attempts.values())[-_FAULTS_WITHOUT_PROGRESS:]
+    are_all_faults = sum(bool(each.faulty_nodes) for each in faults) == _FAULTS_WITHOUT_PROGRESS
+    if are_all_faults and not has_progressed(faults[0].resume_from or (), checkpoints):
+        raise TrainingError(
+            f"{faults[-1].cause}\n{len(faults)} attempts in a row met a hardware fault before they had stored a "
+            "checkpoint. Have those GPUs reset or replaced, or train at another placement.",
+            reason=Reason.HARDWARE,
+        )
     losses = [each for each in lease.step.attempts.values() if each.ended_by == "preemption"][
         -_LOSSES_WITHOUT_PROGRESS:
     ]

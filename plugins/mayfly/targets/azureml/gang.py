@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from mayfly.agent.protocol import RELEASE, STOP
+from mayfly.agent.protocol import RELEASE, STACKS, STOP
 from mayfly.agent.status_store import StatusFolder
 from mayfly.errors import ProvisionError, StorageError, UnreachableError
 from mayfly.gang.base import Gang
@@ -117,6 +117,10 @@ class JobGang(Gang[NodeRank]):
     def request_stop(self, grace_seconds: int) -> None:
         with _storage_errors_as_unreachable():
             self._status_store.write(STOP, {STOP: str(grace_seconds)})
+
+    def ask_for_stacks(self, request: str) -> None:
+        with _storage_errors_as_unreachable():
+            self._status_store.write(STACKS, {STACKS: request})
 
     def release(self) -> None:
         # This waits for the job to end by itself: only then does Azure ML store the files that a rank could not.

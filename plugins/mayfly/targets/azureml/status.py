@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from mayfly.agent.protocol import heartbeats_in, statuses_in
+from mayfly.agent.protocol import heartbeats_in, stacks_in, statuses_in
 from mayfly.agent.status_store import object_heartbeat_interval
 from mayfly.gang.status import GangStatus, Rank
 from mayfly.step import FailureKind
@@ -84,7 +84,7 @@ class JobStatus(GangStatus[NodeRank]):
 
 def status_of(size: int, entries: Mapping[str, str], job: JobState | None) -> JobStatus:
     """Builds a gang's status from the status store's entries and the job, which is None before it is submitted."""
-    reports, heartbeats = statuses_in(entries), heartbeats_in(entries)
+    reports, heartbeats, stacks = statuses_in(entries), heartbeats_in(entries), stacks_in(entries)
     if not job:
         return JobStatus([NodeRank(each, None) for each in range(size)], has_status_store=False)
     # A job's status can lag behind its nodes, so Queued proves nothing while they still send heartbeats.
@@ -95,7 +95,9 @@ def status_of(size: int, entries: Mapping[str, str], job: JobState | None) -> Jo
     requeued = REQUEUED in entries or (job.is_waiting and are_gone)
     return JobStatus(
         [
-            NodeRank(each, reports.get(each), heartbeats.get(each), job=job, was_requeued=requeued)
+            NodeRank(
+                each, reports.get(each), heartbeats.get(each), stacks=stacks.get(each), job=job, was_requeued=requeued
+            )
             for each in range(size)
         ]
     )

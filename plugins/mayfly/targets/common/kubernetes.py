@@ -66,6 +66,10 @@ class ClusterAccess(ABC):
         """
         return None
 
+    def discard_node(self, node: str) -> None:
+        """Has a faulty node replaced, on a cluster where nothing else would. It may be gone already."""
+        return
+
     def is_alive(self) -> bool:
         """Returns whether the cluster may be running: False only if it is known to have ended or not to be built."""
         try:
@@ -90,7 +94,15 @@ class PodTarget(Target):
         options, policy = access.pod_options(spec), access.scale_up_policy(spec.job)
         if spec.step:
             options = replace(options, step_id=names.digest(spec.cluster.name, spec.step_key, length=12))
-        return PodGang(spec, access.kubeconfig, options, policy, self.traits.pulls_images, access.machine_check())
+        return PodGang(
+            spec,
+            access.kubeconfig,
+            options,
+            policy,
+            self.traits.pulls_images,
+            access.machine_check(),
+            access.discard_node,
+        )
 
     def has_live_ranks(self, cluster: Cluster) -> bool:
         from mayfly.gang.kubernetes.api import KubernetesApi

@@ -6,6 +6,7 @@ import shutil
 import ssl
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +16,8 @@ from pydantic import AfterValidator
 
 from mayfly import settings
 from mayfly.cluster import Cluster
-from mayfly.errors import ProvisionError, UnreachableError
+from mayfly.errors import MachineError, ProvisionError, StockOutError, UnreachableError
+from mayfly.gang.error_patterns import ErrorPattern
 from mayfly.gang.kubernetes.options import HostMount, KubernetesObject, PodOptions, ThisMachine
 from mayfly.gang.kubernetes.pods import GPU
 from mayfly.gang.spec import GangSpec
@@ -38,18 +40,20 @@ from mayfly.targets.base import (
     this_host,
 )
 from mayfly.targets.common.kubernetes import ClusterAccess, PodTarget
-from mayfly.targets.local import machine
+from mayfly.targets.local import gpus, machine
 from mayfly.targets.local.cluster import host
-from mayfly.targets.local.cluster.spec import HOST_LOOPBACK, IMAGE, MAX_NODES, LocalCluster, layer_on_node
+from mayfly.targets.local.cluster.spec import HOST_LOOPBACK, IMAGE, MAX_NODES, LocalCluster, gpu_request, layer_on_node
 from mayfly.targets.local.interpreter import Interpreter
-from mayfly.toolchain import BUSYBOX, CLUSTER_TOOLS, RCLONE, TRAINING_PYTHON, Tool
+from mayfly.toolchain import BUSYBOX, CLUSTER_TOOLS, CUDA_PYTHON, RCLONE, TRAINING_PYTHON, Tool
 
 _SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+_DRIVER_TOOLS = "/mayfly/nvidia"
 TRAITS = Traits(
     overhead=Overhead(start=timedelta(seconds=20), save=timedelta(seconds=45), destroy=timedelta(seconds=15)),
     account_keys=("home", "where"),
     pulls_images=False,
+    error_patterns=[ErrorPattern(StockOutError, gpus.ALL_IN_USE, "Wait for those runs, which `mayfly ls` may show.")],
 )
 
 
@@ -64,6 +68,7 @@ class LocalOptions(PlacementOptions):
 
     python: Annotated[JobPath, AfterValidator(_check_python)] | None = None
     host_tools: bool = True
+    gpus: bool = False
     usd_per_hour: Price | None = None
 
 
@@ -73,6 +78,8 @@ class LocalPlan(PlacementPlan):
     def admit(self) -> Placement:
         if self.job.num_nodes > MAX_NODES:
             raise PlacementError(f"`local` runs at most {MAX_NODES} nodes, not {self.job.num_nodes}.", "num_nodes")
+        if _options(self.placement).gpus and self.job.tpus_per_node:
+            raise PlacementError("it is for NVIDIA's GPUs, and the job asks for TPUs. Drop it.", "gpus")
         python = _options(self.placement).python
         borrowed = str(Path(python).parent.parent if python else settings.cache())
         for path in self.job.file_mounts:
@@ -89,16 +96,33 @@ class LocalPlan(PlacementPlan):
         return [f"mayfly:local:Cluster: Kubernetes on this machine, {nodes}"]
 
     def notes(self) -> list[str]:
-        notes = ["Training is on CPU."]
-        if self.job.gpus_per_node:
-            notes = [f"Training is on CPU. The nodes only simulate {self.job.accelerators}."]
+        notes = [self._note_on_gpus()]
         if (self.job.cpus or 0) > _most_cpus() or (self.job.memory and megabytes(self.job.memory) > _most_megabytes()):
             half = f"{_most_cpus():g} cores and {size_text(_most_megabytes() << 20)}"
             notes.append(f"`cpus` and `memory` are cut to half of this machine, {half}. Nothing enforces them here.")
         if self.job.image:
-            python = _options(self.placement).python or "a Python with CPU PyTorch"
+            python = (
+                _options(self.placement).python
+                or f"a Python with {'CUDA' if _options(self.placement).gpus else 'CPU'} PyTorch"
+            )
             notes.append(f"`local` ignores the image {self.job.image}. The pods get {python} instead.")
         return notes
+
+    def _note_on_gpus(self) -> str:
+        if _options(self.placement).gpus:
+            problem = _why_too_few_gpus(self.job)
+            return (
+                f"A run is refused here: {problem}"
+                if problem
+                else f"Training is on this machine's {_names_of_the_gpus()}."
+            )
+        note = "Training is on CPU." + f" The nodes only simulate {self.job.accelerators}." * bool(
+            self.job.gpus_per_node
+        )
+        if names := _names_of_the_gpus():
+            also = " and the job `accelerators: GPU:1`" * (not self.job.gpus_per_node)
+            note += f" To train on this machine's {names}, give the placement `gpus: true`{also}."
+        return note
 
     def why_not_mounted(self, source: MountSource) -> str | None:
         if source.bucket:
@@ -117,16 +141,21 @@ class LocalPlan(PlacementPlan):
 class LocalProgram(Program):
     """Supplies the inputs of include/pulumi_programs/local.py."""
 
+    def objection(self, job: Job) -> str | None:
+        return _why_too_few_gpus(job) if _options(self.cluster.placement).gpus else None
+
     def inputs(self, spec: ClusterSpec) -> dict[str, Any]:
         trainer, sidecar = _trainer(self.cluster.placement), _sidecar()
         shared = [*[spec.job.storage] * (not spec.job.bucket), RCLONE.path(), *trainer.folders, *sidecar.folders]
         shared += [each.location for each in LocalPlan(spec.job, self.cluster.placement).mounted(spec.inputs).values()]
+        shared += _nvidia_smi(self.cluster.placement)
         return {
             "name": self.cluster.name,
             "folder": str(_folder(self.cluster)),
             "labels": spec.labels,
             "nodes": spec.job.num_nodes,
             "gpus_per_node": spec.job.gpus_per_node,
+            "real_gpus": _options(self.cluster.placement).gpus,
             "shared_folders": [str(path) for path in shared],
             "writable_layers": [str(trainer.prefix)] if trainer.prefix in trainer.folders else [],
         }
@@ -155,7 +184,14 @@ class LocalAccess(ClusterAccess):
         if _options(self.cluster.placement).host_tools:
             search_path += ["/usr/local/bin", "/usr/bin"]
             mounts += [HostMount(bash, "/bin/bash")] if (bash := shutil.which("bash", path=os.defpath)) else []
-        env = {"PATH": ":".join([*search_path, "/bin"]), "HOME": "/root", "LANG": "C.UTF-8", "CUDA_VISIBLE_DEVICES": ""}
+        env = {"HOME": "/root", "LANG": "C.UTF-8"}
+        if has_gpus := _options(self.cluster.placement).gpus and bool(spec.job.gpus_per_node):
+            env["NVIDIA_VISIBLE_DEVICES"] = gpu_request(spec.job.gpus_per_node)
+            search_path.insert(1, _DRIVER_TOOLS)
+            mounts += [HostMount(each, f"{_DRIVER_TOOLS}/nvidia-smi") for each in _nvidia_smi(self.cluster.placement)]
+        else:
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        env["PATH"] = ":".join([*search_path, "/bin"])
         # The nodes share this machine's cores.
         env["OMP_NUM_THREADS"] = str(
             max(1, (os.cpu_count() or 1) // (spec.job.num_nodes * (spec.job.gpus_per_node or 1)))
@@ -175,6 +211,7 @@ class LocalAccess(ClusterAccess):
                 shell=str(BUSYBOX.path()),
                 rclone=str(RCLONE.path()),
                 loopback=HOST_LOOPBACK,
+                has_gpus=has_gpus,
             ),
             tolerated_taints=[GPU] if spec.step and not spec.job.gpus_per_node else [],  # all steps share the nodes
             start_timeout_seconds=180,
@@ -189,6 +226,10 @@ class LocalAccess(ClusterAccess):
     def machine_check(self) -> Callable[[KubernetesObject], bool]:
         return lambda node: host.has_lost_node(_folder(self.cluster), node["metadata"]["name"])
 
+    def discard_node(self, node: str) -> None:
+        with suppress(ProvisionError):
+            host.kill_node(_folder(self.cluster), node)
+
 
 class LocalAdmin(Admin):
     """Checks that this machine can run a local cluster, and lists the programs that it needs."""
@@ -197,7 +238,8 @@ class LocalAdmin(Admin):
         machine.check()
 
     def tools(self, placement: Placement) -> Sequence[Tool]:
-        return CLUSTER_TOOLS if _options(placement).python else (*CLUSTER_TOOLS, TRAINING_PYTHON)
+        is_refused = _options(placement).gpus and not _names_of_the_gpus()  # which is worth no download
+        return CLUSTER_TOOLS if _options(placement).python or is_refused else (*CLUSTER_TOOLS, _usual_python(placement))
 
 
 class LocalTarget(PodTarget):
@@ -272,7 +314,38 @@ def _labels_in(folder: Path) -> dict[str, str]:
 
 
 def _trainer(placement: Placement) -> Interpreter:
-    return Interpreter.at(Path(_options(placement).python or TRAINING_PYTHON.path()))
+    return Interpreter.at(Path(_options(placement).python or _usual_python(placement).path()))
+
+
+def _usual_python(placement: Placement) -> Tool:
+    return CUDA_PYTHON if _options(placement).gpus else TRAINING_PYTHON
+
+
+def _nvidia_smi(placement: Placement) -> list[str]:
+    """Returns the path of this machine's `nvidia-smi`, if the pods get it."""
+    return [os.path.realpath(found)] if _options(placement).gpus and (found := shutil.which("nvidia-smi")) else []
+
+
+def _names_of_the_gpus() -> str:
+    """Returns the kinds of this machine's GPUs in words, or nothing if it has none."""
+    with suppress(MachineError):
+        return " and ".join(dict.fromkeys(each.name for each in gpus.installed()))
+    return ""
+
+
+def _why_too_few_gpus(job: Job) -> str | None:
+    if not job.gpus_per_node:
+        return "`gpus: true` gives each node the job's `accelerators`, and it has none. Add `accelerators: GPU:1`."
+    try:
+        has, needs = len(gpus.installed()), job.num_nodes * job.gpus_per_node
+    except MachineError as error:
+        return f"`gpus: true` needs a GPU, and {error}. Drop it to train on the CPU."
+    advice = "Lower `num_nodes` or `accelerators`, or drop `gpus: true` to train on the CPU."
+    return (
+        f"the job needs {needs} GPUs, {job.gpus_per_node} for each node, and this machine has {has}. {advice}"
+        if has < needs
+        else None
+    )
 
 
 def _sidecar() -> Interpreter:

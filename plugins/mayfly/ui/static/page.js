@@ -39,11 +39,15 @@ async function fetchMain(url) {
   return main;
 }
 
-async function loadPart(box) {
-  const url = chosenParts[box.id] ?? box.dataset.part;
+function markChoice(box, url) {
   for (const link of document.querySelectorAll(`[data-into="${box.id}"]`)) {
     link.ariaCurrent = link.getAttribute("href") === url ? "true" : null;
   }
+}
+
+async function loadPart(box) {
+  const url = chosenParts[box.id] ?? box.dataset.part;
+  markChoice(box, url);
   if (!box.hasChildNodes()) box.textContent = "Loading...";
   const main = await fetchMain(url).catch((error) => `This could not be loaded (${error.message}).`);
   if (url !== (chosenParts[box.id] ?? box.dataset.part)) return;
@@ -52,6 +56,7 @@ async function loadPart(box) {
   const position = isReadingAbove ? old.scrollTop : Number.MAX_SAFE_INTEGER;
   box.replaceChildren(...(main.childNodes ?? [main]));
   box.shown = url;
+  markChoice(box, url); // a part can bring its own links
   const log = box.querySelector("pre");
   if (log) log.scrollTop = Math.min(position, log.scrollHeight);
 }

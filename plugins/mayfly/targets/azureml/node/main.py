@@ -104,7 +104,8 @@ class Node:
         for folder in (protocol.SECRETS, protocol.REMOTE.parent, inputs.COPY_SPECS.parent):
             folder.mkdir(mode=0o700)
         with zipfile.ZipFile(self.folder / CODE) as code:
-            code.extractall(protocol.CODE, [name for name in code.namelist() if name.endswith(".sh")])
+            for_the_script = [name for name in code.namelist() if name.endswith((".sh", "/sitecustomize.py"))]
+            code.extractall(protocol.CODE, for_the_script)
         texts = {protocol.SCRIPTS / step: text for step, text in self.config.scripts.items()}
         texts |= {protocol.SECRETS / name: value for name, value in access.secrets.items()}
         texts |= {protocol.REMOTE: json.dumps(access.remote), inputs.COPY_SPECS: json.dumps(access.copies)}
@@ -123,6 +124,7 @@ class Node:
     def _start_the_entrypoint(self, access: Access) -> subprocess.Popen[bytes]:
         port = self.config.variables.get("MASTER_PORT") or os.environ.get("MASTER_PORT", "29500")
         env = self.image_env | protocol.location_variables(RESULTS, self.master, port) | {"MAYFLY_RANK": str(self.rank)}
+        env["MAYFLY_IN_A_CONTAINER"] = "1"
         prctl = ctypes.CDLL(None).prctl
 
         def as_in_a_new_container() -> None:

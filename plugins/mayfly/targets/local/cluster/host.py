@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,15 +23,19 @@ from mayfly.util import files, processes
 _STOP_TIMEOUT_SECONDS = 60
 
 
-def start(spec: LocalCluster) -> Path:
-    """Starts a cluster, and returns its kubeconfig's path once pods can be scheduled. A failure leaves nothing."""
+def start(spec: LocalCluster, claims: Sequence[int] = ()) -> Path:
+    """
+    Starts a cluster, and returns its kubeconfig's path once pods can be scheduled. A failure leaves nothing.
+
+    :param claims: Descriptors that the cluster keeps open for as long as it runs.
+    """
     folder = spec.path()
     try:
         folder.mkdir(mode=0o700, parents=True)
     except FileExistsError as error:
         raise ProvisionError(f"{folder} exists already. Destroy that cluster first, or name another folder.") from error
     try:
-        _Start(spec).run()
+        _Start(spec, claims).run()
     except BaseException:
         remove(folder)
         raise
@@ -117,8 +121,8 @@ def _wait_until_dead(members: list[psutil.Process], folder: Path) -> None:
 class _Start:
     """The steps of starting one cluster, which share one deadline."""
 
-    def __init__(self, spec: LocalCluster) -> None:
-        self._spec = spec
+    def __init__(self, spec: LocalCluster, claims: Sequence[int]) -> None:
+        self._spec, self._claims = spec, claims
         self._deadline = time.monotonic() + START_TIMEOUT_SECONDS
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -151,7 +155,9 @@ class _Start:
         watched, held = os.pipe()
         try:
             module = "mayfly.targets.local.cluster.control_plane"
-            cluster = self._detach("cluster", [*net.UNSHARE, sys.executable, "-P", "-m", module, spec.folder], held)
+            cluster = self._detach(
+                "cluster", [*net.UNSHARE, sys.executable, "-P", "-m", module, spec.folder], held, *self._claims
+            )
             self._wait_for("its namespaces", lambda: has_entered_its_namespaces(cluster))
             options = ["--mtu=65520", f"--cidr={net.NETWORK}", "--api-socket=uplink.sock", f"--exit-fd={watched}"]
             self._detach("uplink", [spec.programs["slirp4netns"], *options, str(cluster.pid), "tap0"], watched)
@@ -160,7 +166,7 @@ class _Start:
             os.close(held)
         return cluster
 
-    def _detach(self, name: str, command: list[str], descriptor: int) -> subprocess.Popen[bytes]:
+    def _detach(self, name: str, command: list[str], *descriptors: int) -> subprocess.Popen[bytes]:
         # A clean environment: ours holds Pulumi's passphrase, and perhaps proxies and the user's secrets.
         env = {"PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin", "LANG": "C.UTF-8"}
         env |= {name: os.environ[name] for name in ("HOME", "PYTHONPATH") if name in os.environ}
@@ -173,7 +179,7 @@ class _Start:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                pass_fds=[descriptor],
+                pass_fds=descriptors,
             )
         processes.record(self._spec.path(f"{name}.pid"), child.pid)
         return child

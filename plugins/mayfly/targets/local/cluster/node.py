@@ -6,6 +6,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from pyroute2 import IPRoute
@@ -64,9 +65,10 @@ def _containerd_config(spec: LocalCluster, home: Path, index: int) -> Path:
 
     # With a single mapped user, runc cannot give /dev/pts to group 5.
     runc = home / "runc"
+    (edits := home / "runc.sed").write_text("\n".join(['s/,"gid=5"//', *_edits_for_gpus(spec, home.name)]))
     runc.write_text(f"""#!/bin/sh
 for word; do
-  [ "$previous" = --bundle ] && sed -i 's/,"gid=5"//' "$word/config.json"
+  [ "$previous" = --bundle ] && sed -i -f {shlex.quote(str(edits))} "$word/config.json"
   previous=$word
 done
 exec {shlex.quote(spec.programs["runc"])} "$@"
@@ -94,6 +96,22 @@ runtime_type = "io.containerd.runc.v2"
 options = {{ BinaryName = {quoted(runc)} }}
 """)
     return config
+
+
+def _edits_for_gpus(spec: LocalCluster, name: str) -> Iterator[str]:
+    """Yields the sed commands that give a container the node's own GPUs, in place of a device plugin."""
+    first = int(spec.path(f"{name}.place").read_text()) * spec.gpus_per_node
+    uuids = list(spec.gpu_devices)[first : first + spec.gpus_per_node]
+    for count in range(1, len(uuids) + 1):
+        devices = [*(spec.gpu_devices[each] for each in uuids[:count]), *spec.shared_devices]
+        mounts = "".join(
+            json.dumps({"destination": each, "type": "bind", "source": each, "options": ["bind", "rw"]}) + ","
+            for each in devices
+            if Path(each).exists()
+        )
+        request, answer = (f'"NVIDIA_VISIBLE_DEVICES={x}"' for x in (net.gpu_request(count), ",".join(uuids[:count])))
+        yield f'/{request}/s|{{"destination":"/dev/pts"|{mounts}&|'  # after /dev itself is mounted
+        yield f"s|{request}|{answer}|"
 
 
 def _kubelet_config(spec: LocalCluster, home: Path, name: str) -> Path:

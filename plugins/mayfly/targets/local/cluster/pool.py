@@ -26,6 +26,7 @@ _LONGEST_PAUSE_SECONDS = 60
 class _Node:
     process: subprocess.Popen[bytes]
     pause: float  # the wait before its replacement starts, which is 0 once it has joined
+    place: int  # among the cluster's nodes, which decides its GPUs. Its replacement inherits it.
     plugged_in: bool = False
     since: float = field(default_factory=time.monotonic)
 
@@ -39,7 +40,7 @@ class NodePool:
         self._nodes: dict[int, _Node] = {}
         self._pending_replacements: list[tuple[float, float]] = []  # since when, and for how long
         for index in range(spec.nodes):
-            self._start(index, pause=0)  # `host.start` waits for these to join
+            self._start(index, pause=0, place=index)  # `host.start` waits for these to join
 
     def tend(self) -> None:
         """Starts replacements that are due, connects new nodes, and kills those that join too late. It never waits."""
@@ -62,12 +63,13 @@ class NodePool:
         taken = set(map(net.node_address, self._nodes))
         index = next(index for index in self._indexes if net.node_address(index) not in taken)
         write_node_credentials(self._spec, index)
-        self._start(index, pause)
+        self._start(index, pause, min(set(range(self._spec.nodes)) - {each.place for each in self._nodes.values()}))
 
-    def _start(self, index: int, pause: float) -> None:
+    def _start(self, index: int, pause: float, place: int) -> None:
+        self._spec.path(f"{net.node_name(index)}.place").write_text(str(place))
         command = [*net.UNSHARE_NODE, sys.executable, "-P", "-m", net.NODE_MODULE, self._spec.folder, str(index)]
         process = self._init.start(net.node_name(index), command=command, on_end=partial(self._on_node_exit, index))
-        self._nodes[index] = _Node(process, pause)
+        self._nodes[index] = _Node(process, pause, place)
 
     def _plug_in(self, index: int, node: _Node) -> None:
         if not has_entered_its_namespaces(node.process):

@@ -40,6 +40,11 @@ def pod_network(index: int) -> str:
     return f"10.213.{10 + index % _NODE_ADDRESSES}.0/24"
 
 
+def gpu_request(count: int) -> str:
+    """Returns the value of NVIDIA_VISIBLE_DEVICES by which a container asks for some of its node's GPUs."""
+    return f"first-{count}-of-the-node"
+
+
 def layer_on_node(index: int) -> str:
     """Returns the path at which each node has its own writable view of `writable_layers[index]`."""
     return f"/run/mayfly/layer{index}"
@@ -56,6 +61,8 @@ class LocalCluster:
     writable_layers: list[str]
     programs: dict[str, str]
     labels: dict[str, str] = field(default_factory=dict)
+    gpu_devices: dict[str, str] = field(default_factory=dict)  # by UUID, for one node after another
+    shared_devices: list[str] = field(default_factory=list)  # which a pod needs beside any of those
 
     @classmethod
     def load(cls, folder: str) -> "LocalCluster":

@@ -1,0 +1,1 @@
+"""What a rank's GPUs and node did over time. The sidecar writes it, so only the standard library is used here."""
