@@ -31,7 +31,7 @@ done
 resuming = -p tests.progress --progress=$(PROGRESS)$(1) $(if $(KEEP),--keep-progress)
 report_failures = [ -z "$$failed" ] || { echo "Failed in:$$failed$(1)" >&2; exit 1; }
 
-.PHONY: demo ui test test-unit test-slice test-all test-integration test-e2e test-team test-targets test-recovery test-upgrade test-frameworks test-faults test-cloud test-install test-oldest lint schema fault-page setup emulators setup-oldest bench bench-speed bench-steps bench-losses bench-team bench-recovery bench-storage requirements check-python check-machine
+.PHONY: demo ui test test-unit test-slice test-all test-integration test-e2e test-team test-targets test-recovery test-upgrade test-frameworks test-faults test-cloud test-gpu test-install test-oldest lint schema fault-page setup emulators setup-oldest bench bench-speed bench-steps bench-telemetry bench-losses bench-team bench-recovery bench-storage requirements check-python check-machine
 .NOTPARALLEL:
 
 demo: check-machine $(INSTALLED)
@@ -90,6 +90,10 @@ test-faults: setup emulators
 test-cloud: $(INSTALLED)
 	$(BIN)/pytest --confcutdir=tests/system/real_cloud tests/system/real_cloud -s --job="$(JOB)"
 
+# Needs an NVIDIA GPU on this machine.
+test-gpu: setup
+	$(BIN)/pytest tests/system/real_gpu
+
 # Builds the package, installs it outside the checkout and runs the demo there. Needs a package registry.
 test-install: setup
 	$(BIN)/pytest -m install
@@ -106,7 +110,7 @@ schema: $(INSTALLED)
 fault-page: $(INSTALLED)
 	$(BIN)/python -m tests.support.faults.page
 
-bench: bench-speed bench-steps bench-losses bench-team bench-recovery bench-storage
+bench: bench-speed bench-steps bench-telemetry bench-losses bench-team bench-recovery bench-storage
 
 bench-speed: setup
 	$(BIN)/python -m benchmarks.idle
@@ -119,6 +123,9 @@ bench-speed: setup
 
 bench-steps: setup
 	$(BIN)/python -m benchmarks.steps
+
+bench-telemetry: setup
+	$(BIN)/python -m benchmarks.telemetry
 
 bench-losses: setup
 	$(BIN)/python -m benchmarks.losses

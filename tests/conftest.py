@@ -29,7 +29,7 @@ os.environ |= dict.fromkeys(["CLOUDSDK_CONFIG", "AZURE_CONFIG_DIR", "KUBECONFIG"
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.tiers"]
-collect_ignore = ["system/real_cloud"]  # it spends money, so it runs only when it is named
+collect_ignore = ["system/real_cloud", "system/real_gpu"]  # they need an account or a GPU, and run only when named
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,13 @@ import html
 
 import pytest
 
+from mayfly import alerts
 from mayfly.airflow.connections import in_a_command
 from mayfly.alerts import channels
 from mayfly.alerts.messages import Alert
 from mayfly.errors import UnreachableError
+from mayfly.state.leases import LeaseStore
+from tests.support import make_lease
 from tests.support.inbox import WEBHOOK_SECRET, inbox
 
 pytestmark = pytest.mark.integration
@@ -42,6 +45,18 @@ def test_a_users_text_arrives_as_text(received):
     assert cause["text"].startswith(f"Cause: {ODD}")
     assert len(cause["text"]) <= 3000, "Slack refuses more"
     assert "<!channel>" not in post["text"]
+
+
+@pytest.mark.slow
+def test_idle_gpus_are_told_once_and_not_for_a_job_that_stops_itself(received):
+    for lease in (make_lease("one"), make_lease("two", min_gpu_utilization={"percent": 5})):
+        LeaseStore().add(lease)
+        for _ in range(2):
+            alerts.notify_idle_gpus(lease.run)
+
+    [mail] = received.mails
+    assert mail["Subject"].endswith("its GPUs are doing nothing")
+    assert "mayfly stacks one" in mail.get_body().get_content()
 
 
 @pytest.mark.slow

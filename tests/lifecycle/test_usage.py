@@ -105,7 +105,7 @@ def test_what_stands_out_is_said_and_nothing_else(ranks, samples, finding):
     [
         ("H100:8", 15, "L4:8 at $8.00 an hour for each node"),
         ("H100:8", 30, "A100:8"),
-        ("H100:8", 70, None),
+        ("H100:8", 120, None),
         ("T4:1", 1, None),
     ],
 )

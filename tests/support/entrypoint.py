@@ -27,7 +27,7 @@ class LoopbackRank:
             (root / "scripts" / step).write_text(text)
         os.mkfifo(self.control / "pipes/ask")
         (self.control / "node-ips").write_text("".join(f"127.0.0.{n + 1}\n" for n in range(lease.job.num_nodes)))
-        for name in ("pipes/output", "go", "release"):
+        for name in ("pipes/output", "go", "release", "stacks"):
             (self.control / name).touch()
         own = {"PATH": os.defpath, "HOME": str(self.home), "MAYFLY_RANK_ROOT": str(root), "MAYFLY_RANK": str(rank)}
         prctl = ctypes.CDLL(None).prctl

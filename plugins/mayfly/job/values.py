@@ -131,6 +131,12 @@ def _unless_off(value: Any) -> Any:
     return None if str(value).strip().lower() in _OFF else value
 
 
+def _parse_gpu_policy(value: Any) -> Any:
+    if not isinstance(value := _unless_off(value), dict | MinGpuUtilization | None):
+        raise ValueError("give the percentage and the time, as in {percent: 10, for: 30m}.")
+    return value
+
+
 def _parse_waiting(value: Any) -> Any:
     answers = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(_OFF)
     if (word := str(value).strip().lower()) in answers:
@@ -167,7 +173,7 @@ Label = Annotated[Text, AfterValidator(_check_label)]
 Order = Annotated[Literal["listed", "cheapest"], BeforeValidator(_check_order)]
 Waiting = Annotated[Duration | Literal[True] | None, BeforeValidator(_parse_waiting, str)]
 DurationOrOff = Annotated[Duration | None, BeforeValidator(_unless_off, str)]
-GpuPolicy = Annotated[MinGpuUtilization | None, BeforeValidator(_unless_off, MinGpuUtilization | Literal["off"])]
+GpuPolicy = Annotated[MinGpuUtilization | None, BeforeValidator(_parse_gpu_policy, MinGpuUtilization | Literal["off"])]
 CountOrAll = Annotated[int | Literal["all"], BeforeValidator(_count_or_all, _Count | Literal["all"])]
 Globs = Annotated[list[_Glob], BeforeValidator(_one_or_more, _Glob | list[_Glob])]
 Gates = Annotated[list[Gate], BeforeValidator(_one_or_more, Gate | list[Gate])]

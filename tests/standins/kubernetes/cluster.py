@@ -70,6 +70,9 @@ class StandInKubernetes:
     def remove_pool(self, name: str) -> None:
         self._fleet.remove(name)
 
+    def scale_down(self, node: str) -> None:
+        self._fleet.scale_down(node)
+
     def grown(self) -> dict[str, int]:
         return dict(self._fleet.sizes)
 

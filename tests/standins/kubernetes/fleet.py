@@ -60,6 +60,13 @@ class Fleet:
             self.pools.pop(name, None)
             self.sizes.pop(name, None)
 
+    def scale_down(self, machine):
+        """Its name is never used again, as in a cloud."""
+        with self.lock:
+            self.sizes[self._members[machine].pool.name] -= 1
+            self._release(machine)
+            del self._machines[machine]
+
     def lacks_a_machine(self, pool):
         return len(self._machines_of(pool.name)) < self.sizes[pool.name]
 
