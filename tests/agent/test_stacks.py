@@ -55,7 +55,8 @@ def test_each_process_shows_its_main_thread_and_goes_on_unharmed(tmp_path):
 def test_the_images_own_sitecustomize_still_runs_and_the_path_is_as_it_was(tmp_path):
     (packages := tmp_path / "packages").mkdir()
     (packages / "sitecustomize.py").write_text("print('own')")
-    run = f"PYTHONPATH=$PYTHONPATH:{packages} {sys.executable} -c 'import sys; print([x for x in sys.path if \"agent\" in x])'"
+    code = 'import sys; print([x for x in sys.path if "mayfly/agent" in x])'
+    run = f"PYTHONPATH=$PYTHONPATH:{packages} {sys.executable} -c '{code}'"
 
     with loopback_gang(tmp_path, run=run) as [rank]:
         assert rank.finish() == "own\n[]\n"

@@ -34,6 +34,7 @@ def test_the_parts_of_a_report_add_up_also_across_months_and_with_older_runs(may
 
 def test_top_shows_a_past_run_and_passes_over_a_damaged_file(mayfly, tmp_path):
     LeaseStore().add(lease := past_run("job", STARTED, storage=str(tmp_path)))
+    (tmp_path / "job" / lease.run).mkdir(parents=True)
     storage = RunStorage(lease)
     digest = digest_of(["busy", "spinning"], up=STARTED.timestamp() + 600)
     storage.rclone.write(storage.layout.telemetry(1, 0), digest.to_json())

@@ -167,4 +167,4 @@ def _keys_around(model: type[BaseModel], location: Location) -> Collection[str]:
     for key in (part for part in location[:-1] if part in model.model_fields):
         inner = (each for each in get_args(model.model_fields[str(key)].annotation) if hasattr(each, "model_fields"))
         model = next(inner, model)
-    return model.model_fields
+    return [field.alias or name for name, field in model.model_fields.items()]

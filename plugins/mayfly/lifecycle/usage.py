@@ -127,7 +127,8 @@ def _findings_of_the_steps(steps: Sequence[tuple[StepLease, Usage]]) -> list[str
     """Returns those of each step. One trial speaks for a sweep: the best if it has any, and else the first that has."""
     chosen: dict[str, list[str]] = {}
     for lease, own in steps:
-        if own.findings and (lease.number == lease.state.best or lease.step_key.step not in chosen):
-            where = lease.step_key.step + ("" if lease.step_key.trial is None else f", trial {lease.number}")
-            chosen[lease.step_key.step] = [f"{where}: {each}" for each in own.findings]
+        _, name, trial = lease.step_key
+        if own.findings and (trial == lease.state.best or name not in chosen):
+            where = name if trial is None else f"{name}, trial {trial}"
+            chosen[name] = [f"{where}: {each}" for each in own.findings]
     return [each for findings in chosen.values() for each in findings]
