@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from mayfly.errors import MachineError, ProvisionError, TrainingError
+from mayfly.errors import BadInputError, MachineError, ProvisionError, TrainingError
 from mayfly.job import gpu_policy
 from mayfly.lifecycle.step.telemetry import digests_of
 from mayfly.targets.local import gpus
@@ -171,8 +171,8 @@ def test_the_flight_recorder_is_asked_for_its_dump_and_that_is_stored(start):
 
 def test_too_few_gpus_are_refused_with_the_reason(start):
     said = "needs 6 GPUs, 2 for each node, and this machine has 4"
-    with start(run="true", num_nodes=3, accelerators="H200:2") as run, pytest.raises(ProvisionError, match=said):
-        run.provision()
+    with pytest.raises(BadInputError, match=said):
+        start(run="true", num_nodes=3, accelerators="H200:2")
 
 
 def test_gpus_that_another_run_has_are_worth_waiting_for(start):
