@@ -5,6 +5,7 @@ import pytest
 from mayfly.agent import gpu_errors
 from mayfly.agent.gpus import GpuReader, Reading
 from mayfly.agent.sampler import RecentUse
+from mayfly.gang.kubernetes import node_health
 from tests.standins import gpu
 
 pytestmark = pytest.mark.unit
@@ -116,3 +117,24 @@ def test_recent_use_is_known_only_for_a_whole_window_with_most_of_its_samples():
 def test_the_log_tells_whose_fault_it_is(line, is_hardware, advice):
     assert bool(gpu_errors.hardware_fault_in(line)) == is_hardware
     assert advice in gpu_errors.advice_on(line) if advice else gpu_errors.advice_on(line) is None
+
+
+@pytest.mark.parametrize(
+    ("since", "usable", "held", "fault"),
+    [
+        ("2026-03-01T10:00:01Z", 8, 1, "the condition XidCriticalError"),
+        ("2026-02-01T10:00:00Z", 8, 8, None),
+        (None, 7, 8, "withdrawn 1 of its 8"),
+        (None, 7, 2, None),
+        (None, 0, 8, None),
+    ],
+)
+def test_a_node_is_blamed_only_for_what_has_happened_to_the_pods_own_gpus(since, usable, held, fault):
+    conditions = [{"type": "XidCriticalError", "status": "True", "lastTransitionTime": since}] * bool(since)
+    counts = {"capacity": {"nvidia.com/gpu": "8"}, "allocatable": {"nvidia.com/gpu": str(usable)}}
+    containers = [{"resources": {"limits": {"nvidia.com/gpu": str(held)}}}, {}]
+    pod = {"metadata": {"creationTimestamp": "2026-03-01T10:00:00Z"}, "spec": {"containers": containers}}
+
+    found = node_health.fault_of({"status": counts | {"conditions": conditions}}, pod)
+
+    assert fault in found if fault else found is None

@@ -1,13 +1,17 @@
 """The stacks of real processes, taken through the real entrypoint."""
 
 import json
+import os
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from mayfly.agent import stacks
 from mayfly.agent.protocol import Frame, ProcessStack, RankStacks, stacks_in
 from mayfly.gang.stacks import summary_of
+from tests.standins import gpu
 from tests.support import wait_for
 from tests.support.entrypoint import loopback_gang
 
@@ -30,9 +34,30 @@ wärten()
 """
 
 
+BUSY_THREADS = """
+import os, signal, threading, time
+
+def recurse(depth):
+    return depth and recurse(depth - 1)
+
+def churn():
+    while True:
+        recurse(300)
+
+for _ in range(2):
+    threading.Thread(target=churn, daemon=True).start()
+if not (child := os.fork()):
+    for _ in range(2000):
+        os.kill(os.getppid(), signal.SIGURG)
+        time.sleep(0.001)
+    os._exit(0)
+os.waitpid(child, 0)
+"""
+
+
 def dump_of(rank):
-    (answer := rank.control / "answer-stacks").unlink(missing_ok=True)
-    (rank.control / "ask-stacks").write_text("\n")
+    (answer := rank.control / "probes/answer-stacks").unlink(missing_ok=True)
+    (rank.control / "probes/ask-stacks").write_text("\n")
     wait_for(answer.exists, "the stacks", pause=0.02)
     return answer.read_text()
 
@@ -50,6 +75,33 @@ def test_each_process_shows_its_main_thread_and_goes_on_unharmed(tmp_path):
     for parent, child in found:
         assert [each.function for each in parent.frames if each.is_the_users] == ["wärten", "<module>"]
         assert (parent.names, child.frames[0]) == (["worker 5"], Frame("wait_in_a_child", f"{tmp_path}/train.py", 5))
+
+
+def test_busy_threads_survive_many_looks(tmp_path):
+    (tmp_path / "train.py").write_text(BUSY_THREADS)
+
+    with loopback_gang(tmp_path, run=f"{sys.executable} -W ignore train.py", workdir=str(tmp_path)) as [rank]:
+        assert rank.finish() == ""
+        assert (rank.control / "probes/stacks").read_text().count("in <module>") > 100
+
+
+def test_a_hanging_nvidia_smi_does_not_use_up_the_stop_grace(tmp_path):
+    env = {"PATH": f"{gpu.install(tmp_path / 'bin', 1)}:{os.defpath}", "GPU_STATE": "hanging"}
+
+    with loopback_gang(tmp_path, env, run="echo up; sleep 1000") as [rank]:
+        rank.wait_to_print("up")
+        (rank.control / "probes/ask-gpus").write_text("index\n")
+        wait_for(lambda: any(x.cmdline() == ["sleep", "1000"] for x in children_of_the_probe(rank)), "the hang")
+        rank.stop(1000)
+
+        assert rank.finish(143) == "up\n"
+
+
+def children_of_the_probe(rank):
+    own = psutil.Process(rank.process.pid).children()
+    with suppress(psutil.Error):
+        return [child for each in own if "gpus" in each.cmdline() for child in each.children()]
+    return []
 
 
 def test_the_images_own_sitecustomize_still_runs_and_the_path_is_as_it_was(tmp_path):

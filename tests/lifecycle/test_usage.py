@@ -100,6 +100,13 @@ def test_what_stands_out_is_said_and_nothing_else(ranks, samples, finding):
     assert [each[: len(finding or "")] for each in findings_in(digests, lease_with())] == [finding] * bool(finding)
 
 
+def test_a_script_that_is_still_starting_is_not_said_to_run_on_the_cpu():
+    lease = lease_with()
+    lease.phases["train"].ended = None
+
+    assert [len(findings_in([digest_of(["idle"], samples)], lease)) for samples in (6, 60)] == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("own", "peak_gb", "advice"),
     [

@@ -19,7 +19,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 class LoopbackRank:
     def __init__(self, root, lease, rank, port, env):
         self.home, self.control, self.results = root / "home", root / "control", root / "results"
-        for name in ("home", "control/pipes", "results/artifacts", "results/checkpoints", "scripts", "tools", "code"):
+        folders = ("control/pipes", "control/probes", "results/artifacts", "results/checkpoints")
+        for name in (*folders, "home", "scripts", "tools", "code"):
             (root / name).mkdir(parents=True, exist_ok=True)
         (root / "code/mayfly").symlink_to(PACKAGE)
         (root / "tools/busybox").symlink_to(BUSYBOX.install()["busybox"])
@@ -27,7 +28,7 @@ class LoopbackRank:
             (root / "scripts" / step).write_text(text)
         os.mkfifo(self.control / "pipes/ask")
         (self.control / "node-ips").write_text("".join(f"127.0.0.{n + 1}\n" for n in range(lease.job.num_nodes)))
-        for name in ("pipes/output", "go", "release", "stacks"):
+        for name in ("pipes/output", "go", "release", "probes/stacks"):
             (self.control / name).touch()
         own = {"PATH": os.defpath, "HOME": str(self.home), "MAYFLY_RANK_ROOT": str(root), "MAYFLY_RANK": str(rank)}
         prctl = ctypes.CDLL(None).prctl

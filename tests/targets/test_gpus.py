@@ -61,7 +61,7 @@ def test_the_log_and_the_node_tell_a_hardware_fault_and_a_full_gpu_is_the_users(
     script = (
         "case $MAYFLY_ATTEMPT in\n"
         "1) echo 'RuntimeError: CUDA error: uncorrectable ECC error encountered' ;;\n"
-        "2) echo ready; until [ -e /mayfly/control/asked-stacks ]; do sleep 0.1; done\n"
+        "2) echo ready; until [ -e /mayfly/control/probes/asked-stacks ]; do sleep 0.1; done\n"
         "   cd $MAYFLY_CHECKPOINT_DIR; echo 1 > model.tmp; mv model.tmp model.pt ;;\n"
         "3) echo lost > gpu-state ;;\n"
         "4) echo 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 200.00 GiB.' ;;\n"

@@ -40,8 +40,10 @@ def test_on_gke_the_next_attempt_waits_for_another_node_than_the_faulty_one(star
             [cluster], node = google.past_clusters, wait_for(lambda: run.gang.status().ranks[0].node, "its node")
             with ThreadPoolExecutor() as pool, cluster.plain_api() as api:
                 restart = pool.submit(run.restart)
-                wait_for(lambda: "didn't match Pod's node affinity" in json.dumps(api.items("/api/v1/pods")), "a wait")
-                cluster.scale_down(node)  # which takes the real autoscaler minutes
+                try:
+                    wait_for(lambda: "max node group size" in json.dumps(api.items("/api/v1/events")), "a wait")
+                finally:
+                    cluster.scale_down(node)  # which takes the real autoscaler minutes
 
             assert restart.result().faulty_nodes == [node]
             assert run.gang.status().ranks[0].node != node

@@ -1,7 +1,8 @@
 # Part of steps.sh: prepares the script's Python processes, so that a hang can be explained.
 
+MAYFLY_SITE=$MAYFLY_RANK_ROOT/code/mayfly/agent/site
 # PYTHONPATH reaches every interpreter, unless the script replaces it.
-export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$MAYFLY_RANK_ROOT/code/mayfly/agent/site
+export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$MAYFLY_SITE
 export TORCH_FR_BUFFER_SIZE=${TORCH_FR_BUFFER_SIZE:-${TORCH_NCCL_TRACE_BUFFER_SIZE:-2000}}
 export TORCH_FR_DUMP_TEMP_FILE=${TORCH_FR_DUMP_TEMP_FILE:-${TORCH_NCCL_DEBUG_INFO_TEMP_FILE:-$MAYFLY_RANK_ROOT/results/diagnostics/flight-recorder-}}
 export TORCH_NCCL_DUMP_ON_TIMEOUT=${TORCH_NCCL_DUMP_ON_TIMEOUT:-1}
@@ -24,7 +25,10 @@ prepare() {
   # For a script that does replace PYTHONPATH. Only what goes with the container is changed, and never a volume.
   [ -n "$MAYFLY_IN_A_CONTAINER" ] && [ ! -e "$1/mayfly.pth" ] || return 0
   case $(tool stat -f -c %t "$1"):$1 in
-    794c7630:* | *:"$MAYFLY_RANK_ROOT"/workdir/*) echo $MAYFLY_RANK_ROOT/code/mayfly/agent/site >"$1/mayfly.pth" ;;
+    794c7630:* | *:"$MAYFLY_RANK_ROOT"/workdir/*)
+      # It imports the module by name, since Debian's own sitecustomize comes first on the path.
+      echo "$MAYFLY_SITE
+import os; os.path.isdir('$MAYFLY_SITE') and __import__('mayfly_stacks')" >"$1/mayfly.pth" ;;
   esac 2>/dev/null
   return 0
 }

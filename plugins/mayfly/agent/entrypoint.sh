@@ -3,6 +3,8 @@
 # Every variable starts with MAYFLY_, a prefix that jobs may not use, so none can overwrite a variable of the script.
 export MAYFLY_RANK_ROOT=${MAYFLY_RANK_ROOT:-/mayfly}
 MAYFLY_CONTROL=$MAYFLY_RANK_ROOT/control
+MAYFLY_PROBES=$MAYFLY_CONTROL/probes
+MAYFLY_GPU_PROBE=
 MAYFLY_KILLED=
 MAYFLY_STOPPED=no
 MAYFLY_TERMINATED=no
@@ -46,9 +48,11 @@ open_files() {
 # Starts probes.sh for each new question of the sidecar. It is not waited for, since `nvidia-smi` can hang.
 start_probes() {
   for MAYFLY_KIND in gpus stacks; do
-    [ -e $MAYFLY_CONTROL/ask-$MAYFLY_KIND ] || continue
-    tool mv $MAYFLY_CONTROL/ask-$MAYFLY_KIND $MAYFLY_CONTROL/asked-$MAYFLY_KIND
-    $MAYFLY_RANK_ROOT/tools/busybox sh $MAYFLY_RANK_ROOT/code/mayfly/agent/probes.sh $MAYFLY_KIND 3>&- 4>&- &
+    [ -e $MAYFLY_PROBES/ask-$MAYFLY_KIND ] || continue
+    tool mv $MAYFLY_PROBES/ask-$MAYFLY_KIND $MAYFLY_PROBES/asked-$MAYFLY_KIND 2>/dev/null || continue
+    $MAYFLY_RANK_ROOT/tools/busybox setsid \
+      $MAYFLY_RANK_ROOT/tools/busybox sh $MAYFLY_RANK_ROOT/code/mayfly/agent/probes.sh $MAYFLY_KIND 3>&- 4>&- &
+    [ $MAYFLY_KIND != gpus ] || MAYFLY_GPU_PROBE=$!
   done
 }
 
@@ -61,9 +65,11 @@ $(open_files)"
   fi
 }
 
+# $1 is a process group to leave out, if any.
 descendants() {
-  tool ps -o pid,ppid | tool awk -v top=$$ -v script="$MAYFLY_SCRIPT" '{ parent[$1] = $2 } END {
-    for (pid in parent) for (up = pid; up in parent; up = parent[up])
+  tool ps -o pid,ppid,pgid | tool awk -v top=$$ -v script="$MAYFLY_SCRIPT" -v but="${1:--1}" '
+    { parent[$1] = $2; group[$1] = $3 } END {
+    for (pid in parent) if (group[pid] != but) for (up = pid; up in parent; up = parent[up])
       if (up == script || parent[up] == top) { print pid; break } }'
 }
 
@@ -77,6 +83,13 @@ signal_others() {
   return $MAYFLY_NOBODY
 } 2>/dev/null
 
+# A probe of the GPUs does not count, since a hanging `nvidia-smi` may not even end on SIGKILL.
+others_are_left() {
+  if [ ! -e $MAYFLY_PROBES/answer-gpus.draft ]; then signal_others -0; return; fi
+  for MAYFLY_PID in $(descendants $MAYFLY_GPU_PROBE); do kill -0 "$MAYFLY_PID" && return; done
+  return 1
+} 2>/dev/null
+
 note_as_killed() {
   MAYFLY_KILLED="$MAYFLY_KILLED$1
 "
@@ -85,15 +98,15 @@ note_as_killed() {
 end_all_others() {
   signal_others -TERM
   MAYFLY_DEADLINE=$(($(tool date +%s) + $1))
-  while signal_others -0 && [ "$(tool date +%s)" -lt $MAYFLY_DEADLINE ]; do answer_for 0.1; done
-  if signal_others -0; then note_as_killed "$(open_files)"; fi
+  while others_are_left && [ "$(tool date +%s)" -lt $MAYFLY_DEADLINE ]; do answer_for 0.1; done
+  if others_are_left; then note_as_killed "$(open_files)"; fi
   signal_others -KILL
 }
 
 # What the script left running could change files while they upload. A `tee` or a `gzip` gets a moment to finish.
 end_what_is_left() {
   MAYFLY_DEADLINE=$(($(tool date +%s) + 3))
-  while signal_others -0; do
+  while others_are_left; do
     MAYFLY_LEFT=$(open_files)
     if ! echo "$MAYFLY_LEFT" | tool grep -q '^[0-9]' || [ "$(tool date +%s)" -ge $MAYFLY_DEADLINE ]; then
       note_as_killed "$MAYFLY_LEFT"

@@ -57,10 +57,12 @@ class GpuReader:
         self._fields = ["index", *_MEASURES, *_FAULTS, _MIG, "name"]  # the name is last, as it may hold a comma
         self.is_useful = bool(expected)
 
-    def read(self) -> Reading:
+    def read(self, before_a_second_look: Callable[[], None] = lambda: None) -> Reading:
         """Returns the GPUs' state. A fault counts only if a second look confirms it."""
-        first = self._read_once()
-        return self._read_once() if first.fault else first
+        if not (first := self._read_once()).fault:
+            return first
+        before_a_second_look()
+        return self._read_once()
 
     def _read_once(self) -> Reading:
         answer = self._ask(",".join(self._fields)) if self.is_useful else None

@@ -26,6 +26,7 @@ RCLONE = TOOLS / "rclone"
 # These two are in memory, so that a rank can still report and upload when its node's disk is full or read-only.
 CONTROL = ROOT / "control"  # files by which the sidecar and entrypoint.sh signal each other
 PIPES = CONTROL / "pipes"  # a subfolder: in a sticky one, such as a tmpfs, users may be denied each other's pipes
+PROBES = CONTROL / "probes"  # a subfolder too, since both containers rename and remove its files
 SCRATCH = ROOT / "scratch"  # the sidecar's temporary files
 MIRROR = SCRATCH / "results"  # links to the results, if their disk has no room for the last upload's notes
 NODE_IPS = CONTROL / "node-ips"  # one a line, by rank

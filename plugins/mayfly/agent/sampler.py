@@ -70,8 +70,9 @@ class Sampler:
         """Returns what is wrong with the GPUs now, or else was at the last sample. Call it while no thread samples."""
         while self._gpus.is_useful and not (CONTROL / "step").exists() and not must_stop():
             time.sleep(0.1)  # the image is still being pulled
-        self._deadline, self._must_stop = time.monotonic() + _SECONDS_FOR_A_CHECK, must_stop
-        reading = self._gpus.read()
+        self._must_stop = must_stop
+        self._allow(_SECONDS_FOR_AN_ANSWER if self._has_ended.is_set() else _SECONDS_FOR_A_CHECK)
+        reading = self._gpus.read(self._allow)
         return reading.fault or (None if reading.gpus else self._fault)
 
     def start(self) -> None:
@@ -83,9 +84,13 @@ class Sampler:
         self._has_ended.set()
         if self._thread.is_alive():
             self._thread.join(1)
+        self._probe.forget()
         self._digest.ended = self._digest.ended or at
         self._note_the_phase()
         self._save()
+
+    def _allow(self, seconds: float = _SECONDS_FOR_AN_ANSWER) -> None:
+        self._deadline = time.monotonic() + seconds
 
     def _ask(self, fields: str) -> str | None:
         return self._probe.ask(fields, self._deadline - time.monotonic(), self._must_stop)
@@ -114,8 +119,8 @@ class Sampler:
         return False
 
     def _sample(self) -> None:
-        self._deadline = time.monotonic() + _SECONDS_FOR_AN_ANSWER
-        reading = self._gpus.read()
+        self._allow()
+        reading = self._gpus.read(self._allow)
         if self._has_ended.is_set() or (CONTROL / "stop").exists():
             return
         self._fault = reading.fault or (None if reading.gpus else self._fault)

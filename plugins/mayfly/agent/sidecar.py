@@ -24,6 +24,7 @@ from mayfly.agent.protocol import (
     LAST_STACKS,
     NODE_IPS,
     PIPES,
+    PROBES,
     RCLONE,
     RELEASE,
     REMOTE,
@@ -106,7 +107,8 @@ class Sidecar:
         for pipe in ("output", "ask"):
             with suppress(FileExistsError):
                 os.mkfifo(PIPES / pipe)
-        (CONTROL / "stacks").touch()  # to which the script's processes write theirs
+        PROBES.mkdir(exist_ok=True)
+        (PROBES / "stacks").touch()  # to which the script's processes write theirs
         secrets = [path.read_bytes() for path in SECRETS.glob("[!.]*")]
         self._secrets = secrets
         self.output = Output(PIPES / "output", RESULTS / LOG, Masker(secrets))

@@ -11,6 +11,7 @@ from mayfly.agent.protocol import (
     CONTROL,
     LAST_STACKS,
     PIPES,
+    PROBES,
     RESULTS,
     STACKS,
     Frame,
@@ -44,10 +45,9 @@ def parse(dump: str) -> list[ProcessStack]:
 def _stacks_in(dump: str) -> Iterator[ProcessStack]:
     parts = re.split(r"^Process (\d+) ?(\d*)\n", dump, flags=re.MULTILINE)[1:]
     for pid, worker, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-        main_thread = re.split(r"^(?:Current thread|Thread) 0x.*\n", text, flags=re.MULTILINE)[-1]
         frames = [
             Frame(_unescaped(function), _unescaped(file), int(line) if line.isdecimal() else 0)
-            for file, line, function in _FRAME.findall(main_thread)
+            for file, line, function in _FRAME.findall(text)
         ]
         yield ProcessStack([f"worker {worker}" if worker else f"process {pid}"], frames)
 
@@ -100,6 +100,9 @@ class StackService:
 
     def _answer(self, request: str, *, is_last: bool) -> None:
         answer = self._probe.ask("last" * is_last, _SECONDS_FOR_AN_ANSWER, (CONTROL / "exit").exists)
+        if answer is None and not (CONTROL / "exit").exists():
+            with suppress(OSError):  # of hundreds of processes, the oldest have answered by now
+                answer = (PROBES / "stacks").read_text(errors="replace")
         dump = self._mask(answer or "")
         if is_last:
             with suppress(OSError):

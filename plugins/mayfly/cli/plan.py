@@ -163,7 +163,9 @@ def _recovery(job: Job) -> str:
     if job.stall_timeout:
         never_reached = ", which max_duration leaves no time for" if job.stall_timeout >= job.max_duration else ""
         lines.append(f"stopped after {duration_text(job.stall_timeout)} without progress{never_reached}")
-    if job.min_gpu_utilization:
+    if job.min_gpu_utilization and not (job.gpus_per_node or job.steps):
+        lines.append("min_gpu_utilization has no effect, since the job has no GPUs")
+    elif job.min_gpu_utilization:
         lines.append(f"stopped if its GPUs' mean use is {job.min_gpu_utilization}")
     lines.append(f"on a cancel or at a cap, the script has {duration_text(job.stop_grace)} to save")
     if waiting := job.wait_for_capacity:

@@ -8,7 +8,7 @@ from mayfly.agent.protocol import Frame, RankStacks
 
 _GROUPS_IN_A_CAUSE, _NAMES_SHOWN = 6, 8
 _NO_PYTHON = (
-    "no Python process answered. Its script runs none just now, or runs it with -I or -S, or has replaced PYTHONPATH "
+    "no Python process answered. Its script runs none just now, or runs it with -S, or has replaced PYTHONPATH "
     "where it should extend it"
 )
 

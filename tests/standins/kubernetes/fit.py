@@ -49,9 +49,11 @@ def _tolerates(spec, taint):
 
 def _selects(spec, labels):
     required = spec.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED)
-    # A term with matchFields names one node, and no new node will be that one.
-    terms = [term for term in required["nodeSelectorTerms"] if set(term) == {"matchExpressions"}] if required else [{}]
-    return spec.get("nodeSelector", {}).items() <= labels.items() and any(_matches(term, labels) for term in terms)
+    name = {"metadata.name": labels.get("kubernetes.io/hostname")}  # a node that is only imagined has none
+    return spec.get("nodeSelector", {}).items() <= labels.items() and any(
+        _matches(term, labels) and _matches({"matchExpressions": term.get("matchFields", [])}, name)
+        for term in (required["nodeSelectorTerms"] if required else [{}])
+    )
 
 
 def _repels(pod, other):

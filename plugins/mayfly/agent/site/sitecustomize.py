@@ -1,19 +1,7 @@
-"""
-Makes a Python process of the script write its stacks to a file on SIGURG, for probes.sh.
-
-Every interpreter in the image imports this as it starts, whatever its version, so it must never fail or print.
-"""
+"""Loads mayfly_stacks.py into every interpreter that has this folder on its PYTHONPATH."""
 
 import os
 import sys
-
-
-def _write_stacks_on_a_signal() -> None:
-    import faulthandler
-
-    sigurg = 23  # importing `signal` would slow down every start
-    file = os.open(os.environ["MAYFLY_RANK_ROOT"] + "/control/stacks", os.O_WRONLY | os.O_APPEND)
-    faulthandler.register(sigurg, file, all_threads=True)
 
 
 def _import_the_images_own() -> None:
@@ -29,8 +17,5 @@ def _import_the_images_own() -> None:
 
 
 if __name__ == "sitecustomize":
-    try:  # noqa: SIM105
-        _write_stacks_on_a_signal()
-    except Exception:
-        pass
+    __import__("mayfly_stacks")
     _import_the_images_own()

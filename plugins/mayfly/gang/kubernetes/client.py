@@ -17,7 +17,7 @@ from mayfly.agent.upload import DIAGNOSTICS, DIGEST
 from mayfly.errors import StorageError, UnreachableError
 from mayfly.gang.kubernetes import node_health
 from mayfly.gang.kubernetes.api import ClusterApiError, KubernetesApi, retry_api, translated_errors
-from mayfly.gang.kubernetes.options import STEP_LABEL, PodOptions
+from mayfly.gang.kubernetes.options import STEP_LABEL, KubernetesObject, PodOptions
 from mayfly.gang.kubernetes.pods import GANG_LABEL, SIDECAR_CONTAINER, gang_name
 from mayfly.gang.kubernetes.status import PodRank, status_of
 from mayfly.gang.spec import GangSpec
@@ -150,10 +150,11 @@ class GangClient:
     def ask_for_stacks(self, request: str) -> None:
         self._post(STACKS, request)
 
-    def fault_of_node(self, node: str) -> str | None:
-        """Returns what the Node says is wrong with its GPUs. It is None without the permission to read that."""
+    def fault_of_node(self, pod: KubernetesObject) -> str | None:
+        """Returns what its Node says is wrong with a pod's GPUs. It is None without the permission to read that."""
         with suppress(UnreachableError):
-            return node_health.fault_of(self._api.unless_missing("GET", f"/api/v1/nodes/{node}") or {})
+            node = self._api.unless_missing("GET", f"/api/v1/nodes/{pod['spec']['nodeName']}")
+            return node_health.fault_of(node or {}, pod)
         return None
 
     def telemetry_of(self, pod: str) -> bytes:

@@ -95,7 +95,12 @@ class PodWatch(GangWatch[PodRank]):
         may_be_a_gpu = status.reason() in {Reason.SCRIPT_FAILED, Reason.STALLED} or status.limit_reason
         if not (self.has_gpus and may_be_a_gpu) or (status.limit and not status.limit_reason):
             return status
-        ranks = [replace(x, node_fault=self.gang.fault_of_node(x.node) if x.node else None) for x in status.ranks]
+        if any(rank.report and rank.report.advice for rank in status.ranks):  # the job's own error is known
+            return status
+        ranks = [
+            replace(x, node_fault=self.gang.fault_of_node(x.pod)) if x.pod and x.pod["spec"].get("nodeName") else x
+            for x in status.ranks
+        ]
         return replace(status, ranks=ranks)
 
     def _send_archives(self, status: GangStatus[PodRank]) -> None:

@@ -26,7 +26,9 @@ Totals = dict[int, dict[int, GpuTotals]]  # by rank and GPU
 def findings_in(digests: Sequence[Digest], lease: Lease) -> list[str]:
     totals = _of_all_attempts(digests)
     gpus = [each for of_a_rank in totals.values() for each in of_a_rank.values()]
-    unused = [each for each in gpus if _was_never_used(each)]
+    # A script that is still starting, or has failed while it did, has not got to its GPUs yet.
+    enough = _SAMPLES_FOR_NO_USE if lease.completed("train") else _SAMPLES_FOR_A_MEAN
+    unused = [each for each in gpus if each.samples >= enough and _was_never_used(each)]
     if unused and len(unused) == len(gpus):
         return [
             f"{'The GPU was' if len(gpus) == 1 else f'The {len(gpus)} GPUs were'} never used, so the script ran on the "
@@ -53,7 +55,7 @@ def _of_all_attempts(digests: Sequence[Digest]) -> Totals:
 
 def _was_never_used(gpu: GpuTotals) -> bool:
     is_empty = gpu.peak_memory_mib is not None and gpu.peak_memory_mib < _LEAST_MIB_OF_A_CONTEXT
-    return gpu.samples >= _SAMPLES_FOR_NO_USE and not gpu.utilization and is_empty
+    return not gpu.utilization and is_empty
 
 
 def _together(gpus: Sequence[GpuTotals]) -> GpuTotals:
