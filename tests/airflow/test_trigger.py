@@ -47,7 +47,7 @@ class Watch(GangWatch):
 
 
 def gang_with(answers):
-    return SimpleNamespace(page=None, watch=lambda *_: Watch(answers))
+    return SimpleNamespace(page=None, spec=SimpleNamespace(step_key="run"), watch=lambda *_: Watch(answers))
 
 
 def event_after(monkeypatch, answers):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mayfly.lifecycle.step import restart_policy
 from mayfly.lifecycle.step.telemetry import digests_of
 from mayfly.toolchain import TRAINING_PYTHON
 from tests.standins import gpu
@@ -37,15 +38,16 @@ def test_on_gke_the_next_attempt_waits_for_another_node_than_the_faulty_one(star
         keys = {"storage": store.url, "storage_conn_id": "store", "placements": [GKE], "image": "python:3.13-slim"}
         with start({"GPU_STATE_1_0": "worn", "GPU_STATE": "busy"}, run="sleep 5", **keys) as run:
             run.launch()
-            [cluster], node = google.past_clusters, wait_for(lambda: run.gang.status().ranks[0].node, "its node")
+            restart_policy.record_failure(run.name, ending := run.ending())
+            [cluster], [node] = google.past_clusters, ending.faulty_nodes
             with ThreadPoolExecutor() as pool, cluster.plain_api() as api:
-                restart = pool.submit(run.restart)
+                launch = pool.submit(run.launch)
                 try:
-                    wait_for(lambda: "max node group size" in json.dumps(api.items("/api/v1/events")), "a wait")
+                    wait_for(lambda: "node affinity" in json.dumps(api.items("/api/v1/pods")), "a wait")
                 finally:
                     cluster.scale_down(node)  # which takes the real autoscaler minutes
+                launch.result()
 
-            assert restart.result().faulty_nodes == [node]
             assert run.gang.status().ranks[0].node != node
             assert (run.finish(), len(run.lease.clusters)) == (None, 1)
             assert digests_of(run.lease)[-1].last.gpu_use > 90

@@ -24,7 +24,7 @@ stacks() {
   [ "$1" != last ] || dump_the_flight_recorder
   true >$MAYFLY_PROBES/stacks
   for MAYFLY_PID in $(tool ls -ln /proc/[0-9]*/fd 2>/dev/null |
-    tool awk -F/ -v file="$MAYFLY_PROBES/stacks" '/^\/proc\// { pid = $3 }
+    tool awk -F/ -v file="$(tool realpath $MAYFLY_PROBES/stacks)" '/^\/proc\// { pid = $3 }
       substr($0, length($0) - length(file) + 1) == file { print pid }' | tool sort -nu); do
     MAYFLY_RANK=$(tool tr '\0' '\n' </proc/$MAYFLY_PID/environ | tool sed -n 's/^RANK=\([0-9]*\)$/\1/p')
     echo "Process $MAYFLY_PID $MAYFLY_RANK" >>$MAYFLY_PROBES/stacks

@@ -62,6 +62,7 @@ class Recheck(_ScanRecord):
     additions = (
         NewField(path="cluster.choices", default=[], version=1),
         NewField(path="cluster.unclassified", default=[], version=1),
+        NewField(path="cluster.faulty_nodes", default=[], version=1),
         NewField(path="cluster.placement.namespace", default=None, version=2),
         # An older reaper would delete only the first of Azure ML's computes.
         *(NewField(path=f"cluster.{key}", default={}, version=3) for key in ("steps", "node_use")),

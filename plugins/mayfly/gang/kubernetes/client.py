@@ -17,9 +17,9 @@ from mayfly.agent.upload import DIAGNOSTICS, DIGEST
 from mayfly.errors import StorageError, UnreachableError
 from mayfly.gang.kubernetes import node_health
 from mayfly.gang.kubernetes.api import ClusterApiError, KubernetesApi, retry_api, translated_errors
-from mayfly.gang.kubernetes.options import STEP_LABEL, KubernetesObject, PodOptions
+from mayfly.gang.kubernetes.options import STEP_LABEL, PodOptions
 from mayfly.gang.kubernetes.pods import GANG_LABEL, SIDECAR_CONTAINER, gang_name
-from mayfly.gang.kubernetes.status import PodRank, status_of
+from mayfly.gang.kubernetes.status import Pod, PodRank, status_of
 from mayfly.gang.spec import GangSpec
 from mayfly.gang.status import GangStatus
 from mayfly.job.pod_config import TRAIN_CONTAINER
@@ -150,7 +150,7 @@ class GangClient:
     def ask_for_stacks(self, request: str) -> None:
         self._post(STACKS, request)
 
-    def fault_of_node(self, pod: KubernetesObject) -> str | None:
+    def fault_of_node(self, pod: Pod) -> str | None:
         """Returns what its Node says is wrong with a pod's GPUs. It is None without the permission to read that."""
         with suppress(UnreachableError):
             node = self._api.unless_missing("GET", f"/api/v1/nodes/{pod['spec']['nodeName']}")

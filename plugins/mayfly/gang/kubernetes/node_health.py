@@ -4,13 +4,14 @@ import re
 
 from mayfly.gang.kubernetes.options import KubernetesObject
 from mayfly.gang.kubernetes.pods import GPU
+from mayfly.gang.kubernetes.status import Pod
 
 # GKE's, and those of the node problem detector on AKS. A throttled clock makes nothing fail.
 _BAD_IF_TRUE = re.compile(r"xid|gpumissing|nvlink|gpuecc", re.IGNORECASE)
 _BAD_IF_FALSE = "AcceleratedHardwareReady"  # on EKS
 
 
-def fault_of(node: KubernetesObject, pod: KubernetesObject) -> str | None:
+def fault_of(node: KubernetesObject, pod: Pod) -> str | None:
     """Returns what a Node says has gone wrong with a pod's GPUs, or None. Older and others' faults do not count."""
     status, began = node.get("status", {}), pod["metadata"]["creationTimestamp"]
     for each in status.get("conditions", []):

@@ -104,7 +104,7 @@ class Node:
         for folder in (protocol.SECRETS, protocol.REMOTE.parent, inputs.COPY_SPECS.parent):
             folder.mkdir(mode=0o700)
         with zipfile.ZipFile(self.folder / CODE) as code:
-            for_the_script = [name for name in code.namelist() if name.endswith((".sh", "/sitecustomize.py"))]
+            for_the_script = [name for name in code.namelist() if name.endswith(".sh") or "/agent/site/" in name]
             code.extractall(protocol.CODE, for_the_script)
         texts = {protocol.SCRIPTS / step: text for step, text in self.config.scripts.items()}
         texts |= {protocol.SECRETS / name: value for name, value in access.secrets.items()}
