@@ -1,5 +1,7 @@
 """Whole runs on `local` with a stand-in `nvidia-smi`, on a real Airflow."""
 
+import re
+
 import pytest
 
 from tests.standins import gpu
@@ -24,7 +26,7 @@ def test_a_run_that_met_a_fault_and_never_used_its_gpus_says_so_everywhere(proje
     wait_for(project.gates, "the second attempt", 300)
     name = project.json("history", "unused")[0]["run"]
 
-    wait_for(lambda: "The GPU was never used" in project.start("top", "unused").finish(0), "the samples", pause=2)
+    wait_for(lambda: re.search("(?s)attempt 2:.*▁{4}", project.start("top", "unused").finish(0)), "samples", pause=2)
     page = project.api._http.get(f"/mayfly/runs/{name}/usage").text
     assert (page.count("<figure>"), "attempt 2" in page, 'class="band redone"' in page) == (6, True, True)
     project.open_gate(0)
@@ -35,6 +37,7 @@ def test_a_run_that_met_a_fault_and_never_used_its_gpus_says_so_everywhere(proje
     assert all(usage["usd"].values())
     assert sum(usage["usd"].values()) == pytest.approx(record["estimated_cost_usd"], abs=0.02)
     assert (usage["seconds"]["redone"] >= 3, usage["seconds"]["setup"] >= 4) == (True, True)
+    assert "The GPU was never used" in usage["findings"][0]
     assert usage["findings"][0] in output
     assert usage["findings"][0] in project.start("cost-report").finish(0)
     project.assert_nothing_is_left()

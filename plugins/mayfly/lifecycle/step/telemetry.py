@@ -26,7 +26,7 @@ def digests_of(lease: Lease) -> list[Digest]:
     for origin, text in texts.items():
         try:
             digest = Digest.parse(text, origin)
-            found[digest.attempt, digest.rank] = digest
+            found |= {(digest.attempt, digest.rank): digest}
         except RecordError as error:
             log.warning("%s", error)
     return [found[key] for key in sorted(found)]
