@@ -1,6 +1,7 @@
 """What telemetry costs: a rank's CPU time, a start's delay, and the size and the drawing of a day of 64 GPUs."""
 
 import os
+import socket
 import statistics
 import tempfile
 import time
@@ -55,6 +56,7 @@ def cpu_seconds() -> float:
 def of_a_day(folder: Path) -> tuple[float, int]:
     """Returns the seconds to read and draw 8 ranks of 8 GPUs, and their digests' bytes."""
     lease = past_run("day", started := now() - timedelta(days=2), 27, num_nodes=8, storage=str(folder))
+    lease.owner.host = socket.gethostname()
     storage, size, times = RunStorage(lease), 0, []
     for rank in range(8):
         digest = gpu.digest_of(["busy busy starved"] * 8, SAMPLES_A_DAY, rank=rank, up=started.timestamp() + 8000)
