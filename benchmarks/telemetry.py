@@ -86,6 +86,9 @@ def main() -> None:
     print(
         f"A day of 64 GPUs: {(8 * SAMPLES_A_DAY * sampled[2] + size) / 1e6:.1f} MB   drawn in {seconds * 1000:.0f} ms"
     )
+    stored, delay = 8 * SAMPLES_A_DAY * sampled[2] + size, max(sampled[0], hanging[0]) - plain[0]
+    if sampled[1] + real - plain[1] >= 0.01 or delay >= 2 or stored >= 50e6 or seconds >= 0.5:
+        raise SystemExit("The goals are under 1% of a core, 2 s more for a start, 50 MB and 500 ms.")
 
 
 if __name__ == "__main__":
