@@ -27,7 +27,8 @@ def test_a_run_that_met_a_fault_and_never_used_its_gpus_says_so_everywhere(proje
     name = project.json("history", "unused")[0]["run"]
 
     wait_for(lambda: re.search("(?s)attempt 2:.*▁{4}", project.start("top", "unused").finish(0)), "samples", pause=2)
-    page = project.api._http.get(f"/mayfly/runs/{name}/usage").text
+    project.wait_for_dag("unused")  # which logs in
+    page = project.api._http.get(f"/mayfly/runs/{name}/usage").raise_for_status().text
     assert (page.count("<figure>"), "attempt 2" in page, 'class="band redone"' in page) == (6, True, True)
     project.open_gate(0)
 
