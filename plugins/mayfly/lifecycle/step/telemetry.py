@@ -22,7 +22,7 @@ def digests_of(lease: Lease) -> list[Digest]:
     if lease.ready_cluster and lease.step.has_an_open_attempt and not (lease.job.bucket or lease.has_ended("train")):
         with suppress(MayflyError):
             texts |= {f"pod {number}": text for number, text in enumerate(current_gang(lease).unstored_telemetry())}
-    found = {}
+    found: dict[tuple[int, int], Digest] = {}
     for origin, text in texts.items():
         try:
             digest = Digest.parse(text, origin)
