@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import venv
 from contextlib import suppress
 
 import psutil
@@ -112,6 +113,23 @@ def test_the_images_own_sitecustomize_still_runs_and_the_path_is_as_it_was(tmp_p
 
     with loopback_gang(tmp_path, run=run) as [rank]:
         assert rank.finish() == "own\n[]\n"
+
+
+def test_a_python_whose_own_sitecustomize_comes_first_shows_its_stack_too(tmp_path):
+    """Debian's lies among the standard library."""
+    venv.create(tmp_path / "rank-0/workdir/.venv", symlinks=True)
+    (workdir := tmp_path / "rank-0/workdir").joinpath("sitecustomize.py").write_text("print('own')")
+    (workdir / "train.py").write_text(WAITS)
+    run = "PYTHONPATH=. .venv/bin/python -W ignore train.py"
+
+    with loopback_gang(tmp_path, {"MAYFLY_IN_A_CONTAINER": "1", "PATH": "/nowhere"}, run=run, workdir=str(workdir)) as [
+        rank
+    ]:
+        rank.wait_to_print("up")
+        dump = dump_of(rank)
+        (workdir / "gate").touch()
+
+        assert (rank.finish(), "wait_in_a_child" in dump) == ("own\nup\n", True)
 
 
 def stack(*places):

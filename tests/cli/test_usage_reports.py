@@ -1,10 +1,15 @@
 """A run's usage in `cost-report` and `top`, and the key that stops idle GPUs."""
 
 import json
+import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
+from mayfly.cli import terminal, top
+from mayfly.cli.steps import Selection
+from mayfly.state import store
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import RunStorage
 from mayfly.usage import PARTS, GpuUsage, Usage
@@ -30,6 +35,37 @@ def test_the_parts_of_a_report_add_up_also_across_months_and_with_older_runs(may
     assert [[row[name] for name in names] for row in rows] == [[20, 2, 8, 10, 12], [30, 6, 24, 0, 12]]
     assert "$50.00 $8.00 $32.00 $10.00 mean use 12%, peak memory 2.0 of 80 GB" in " ".join(table.split())
     assert f"{newer.run}: The GPUs mostly waited." in table
+
+
+def test_top_follows_a_live_run_on_a_screen_of_its_own_until_it_ends(tmp_path, monkeypatch):
+    lease = past_run("job", STARTED, storage=str(tmp_path))
+    lease.outcome, lease.closed, lease.phases["train"].ended = None, False, None
+    LeaseStore().add(lease)
+    (tmp_path / "job" / lease.run).mkdir(parents=True)
+    storage, states = RunStorage(lease), ["busy", "spinning"]
+
+    def go_on(_):
+        if states:
+            digest = digest_of([states.pop(0)], up=STARTED.timestamp() + 600)
+            storage.rclone.write(storage.layout.telemetry(1, 0), digest.to_json())
+        else:
+            store.current().write(
+                f"leases/open/{lease.run}.json", past_run("job", STARTED, storage=str(tmp_path)).to_json()
+            )
+
+    monkeypatch.setattr(top, "time", SimpleNamespace(sleep=go_on, time=time.time))
+    monkeypatch.setattr(top, "on_interrupt", lambda: None)
+    monkeypatch.setattr(terminal.out, "_force_terminal", True)
+    monkeypatch.setenv("TERM", "xterm")
+
+    with terminal.out.capture() as capture:
+        top.show_top("job", Selection(), once=False, as_json=False)
+
+    followed, left = capture.get().split("\x1b[?1049l")
+    _, empty, busy, spinning = followed.split("\x1b[2J")
+    assert ("no samples yet" in empty, "the latest samples" in busy) == (True, True)
+    assert ["spinning" in each for each in (busy, spinning, left)] == [False, True, True]
+    assert "its last samples" in left
 
 
 def test_top_shows_a_past_run_and_passes_over_a_damaged_file(mayfly, tmp_path):
