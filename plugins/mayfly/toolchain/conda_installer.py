@@ -18,7 +18,8 @@ _OLDEST_LINUX = {"__glibc": "2.17", "__linux": "3.10", "__unix": "0"}
 
 async def _install(prefix: str, cache: str, machine: str, *specs: str) -> None:
     downloads = Path(cache, "downloads", "conda")
-    platform, system = rattler.Platform.current(), list[Any](rattler.VirtualPackage.detect())
+    platform = rattler.Platform.current()
+    system = list[Any](rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env()))
     if machine == "any":
         platform, build = rattler.Platform("linux-64"), rattler.BuildString("0")
         system = [

@@ -72,11 +72,12 @@ TRAINING_PYTHON = Tool(
     (CondaForge("python=3.12", "pip", "pytorch-cpu=2.13", "scikit-learn=1.9", "matplotlib-base=3.11"),),
 )
 
+# Ranges, so that the solver can take the newest PyTorch that has a build for this machine's driver.
 CUDA_PYTHON = Tool(
     "pytorch-cuda",
-    "2.13",
+    "1",
     ("python",),
-    (CondaForge("python=3.12", "pip", "pytorch-gpu=2.13", "scikit-learn=1.9", "matplotlib-base=3.11"),),
+    (CondaForge("python>=3.12,<3.14", "pip", "pytorch >=2.10,<2.14 cuda*", "scikit-learn", "matplotlib-base"),),
 )
 
 # Kubernetes 1.35 drops cgroup v1, and containerd 2 drops the setting that lets it run without cgroups.
