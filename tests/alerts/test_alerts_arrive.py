@@ -49,14 +49,14 @@ def test_a_users_text_arrives_as_text(received):
 
 @pytest.mark.slow
 def test_idle_gpus_are_told_once_and_not_for_a_job_that_stops_itself(received):
-    for lease in (make_lease("one"), make_lease("two", min_gpu_utilization={"percent": 5})):
+    for lease in (idle := make_lease("one"), make_lease("two", min_gpu_utilization={"percent": 5})):
         LeaseStore().add(lease)
         for _ in range(2):
             alerts.notify_idle_gpus(lease.run)
 
     [mail] = received.mails
     assert mail["Subject"].endswith("its GPUs are doing nothing")
-    assert "mayfly stacks one" in mail.get_body().get_content()
+    assert f"mayfly stacks {idle.run}" in mail.get_body().get_content()
 
 
 @pytest.mark.slow
