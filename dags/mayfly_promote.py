@@ -8,10 +8,16 @@ deployment or evaluation in `promote`.
 import functools
 import operator
 from datetime import datetime
+from typing import Any
 
 from airflow.sdk import Asset, Variable, dag, get_current_context, task
 
 JOBS = ["demo", "first-run"]
+
+
+def published(model: dict[str, Any]) -> datetime:
+    """Returns when a run became its job's latest. For one that was promoted, that is later than its end."""
+    return datetime.fromisoformat(model.get("published") or model["ended"])
 
 
 @dag(
@@ -25,10 +31,13 @@ def mayfly_promote() -> None:
     def promote() -> None:
         events = [event for each in get_current_context()["triggering_asset_events"].values() for event in each]
         for model in (event.extra for event in events if "uri" in event.extra):  # a manual event has no extra
+            if model.get("gate_waived") and not model.get("promoted_by"):
+                print(f"Skipping {model['run']}, whose gate was waived with {model['overrides']}")
+                continue
             name = f"model_{model['job']}"
             noted = Variable.get(name, default=None, deserialize_json=True)
             # Clearing the last task of an old run emits its event again, so compare the times.
-            if noted is None or datetime.fromisoformat(noted["ended"]) < datetime.fromisoformat(model["ended"]):
+            if noted is None or published(noted) < published(model):
                 Variable.set(name, model, serialize_json=True)
                 print(f"{name} is now {model['uri']}, with {model['metrics']}")
 

@@ -15,6 +15,7 @@ class Reason(StrEnum):
     HARDWARE = "hardware"
     MAX_DURATION = "max_duration"
     MAX_COST = "max_cost"
+    BUDGET = "budget"
     STORAGE = "storage"
     GATE = "gate"
     CANCELLED = "cancelled"  # by a person

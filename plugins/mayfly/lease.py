@@ -15,6 +15,7 @@ from mayfly.job import Job, Placement, newer_keys
 from mayfly.job.units import Duration
 from mayfly.mount_source import MountSource
 from mayfly.names import RunKey, StepKey
+from mayfly.provenance import GitState
 from mayfly.records import STORED_UNDER_ALIASES, Json, NewField, NewMapping, NewValue, Record, now
 from mayfly.step import Step
 from mayfly.step_state import StepState
@@ -82,13 +83,19 @@ class FailoverState(BaseModel):
 
 
 class Origin(BaseModel):
-    """How the run was asked for, so that `run --resume` can ask again."""
+    """How the run was asked for, so that `run --resume` and `run --like` can ask again."""
 
     job_file: str | None = None
     overrides: dict[str, str] = {}
     target: str | None = None
     resumes: str | None = None  # the run whose checkpoint it starts from
     date: dt.date | None = None  # if it is not the day on which the run was created
+    like: str | None = None  # the run that it repeats
+    started_by: str | None = None  # a user, or what kind of run it is in Airflow
+    version: str | None = None  # of the Mayfly that started it
+    git: GitState | None = None
+    gate_waived: bool = False  # an override has dropped or changed one of the job's gates
+    warnings: list[str] = []
 
 
 class Lease(Record):
@@ -118,6 +125,15 @@ class Lease(Record):
         NewField(path="step.attempts.*.faulty_nodes", default=[], version=6),
         NewField(path="step.attempts.*.resumes_work_until", default=None, version=6),
         NewField(path="clusters.*.faulty_nodes", default=[], version=6),
+        *(NewField(path=f"origin.{key}", default=None, version=6) for key in ("like", "started_by", "version", "git")),
+        NewField(path="origin.gate_waived", default=False, version=6),
+        NewField(path="origin.warnings", default=[], version=6),
+        NewField(path="inputs.*.version", default=None, version=6),
+        NewField(path="image_digests", default={}, version=6),
+        NewField(path="budget", default=None, version=6),
+        # An older reaper would make the run its job's latest.
+        NewField(path="job.publish", default=True, version=6, decides_outcome=True),
+        NewField(path="job.retention", default=None, version=6),
         NewField(path="job.cpus", default=None, version=6),
         NewField(path="job.memory", default=None, version=6),
         NewField(path="job.accelerators.alternatives", default=[], version=6),
@@ -145,6 +161,8 @@ class Lease(Record):
     phases: dict[str, Phase] = {}
     workdir_sha256: str | None = None
     inputs: dict[str, MountSource] = {}  # by the keys of `file_mounts`
+    image_digests: dict[str, str] = {}  # by the image's name, without any mirror
+    budget: float | None = None  # the USD that the monthly budgets leave it, if it could cost more than that
     cancelled: str | None = None  # why, when somebody asked the run to stop
     cancel_reason: str | None = None
     keep: Duration | None = None  # how long its cluster stays after a failure
@@ -273,6 +291,30 @@ class Lease(Record):
         costs = [cluster.cost() for cluster in self.clusters]
         return None if None in costs else sum(filter(None, costs))
 
+    @property
+    def cost_by_month(self) -> dict[str, float]:
+        """The cost in each calendar month (UTC) in which the run has had a cluster."""
+        by_month: dict[str, float] = {}
+        for cluster in self.clusters:
+            for start, end in cluster.months():
+                by_month[f"{start:%Y-%m}"] = by_month.get(f"{start:%Y-%m}", 0) + (cluster.cost(start, end) or 0)
+        return by_month
+
+    @property
+    def cost_cap(self) -> float | None:
+        """The lower of `max_cost` and its share of the budgets."""
+        return self.job.max_cost if self.budget is None else self.budget
+
+    @property
+    def all_inputs(self) -> dict[str, MountSource]:
+        """The sources from outside the run, by their path, after the step's name if it has steps."""
+        found = dict(self.inputs)
+        for step in self.job.all_steps:
+            mounts = self.job.file_mounts | step.file_mounts
+            own = self.steps[step.name].inputs.items()
+            found |= {f"{step.name}:{path}": each for path, each in own if not mounts[path].step}
+        return found
+
     def cost_between(self, start: datetime, end: datetime) -> float:
         """Returns the part of `cost` that falls between two moments."""
         return sum(each.cost(start, end) or 0 for each in self.clusters)
@@ -349,6 +391,13 @@ class Lease(Record):
 
     def record_workdir(self, sha256: str) -> None:
         self.workdir_sha256 = sha256
+
+    def cap_at(self, usd: float) -> None:
+        self.budget = usd
+
+    def pin_image(self, image: str, digest: str) -> None:
+        """Fixes an image's digest for the rest of the run, unless it has one."""
+        self.image_digests.setdefault(image, digest)
 
     def record_inputs(self, inputs: dict[str, MountSource]) -> None:
         self.inputs = inputs

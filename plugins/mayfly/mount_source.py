@@ -14,6 +14,7 @@ class MountSource(BaseModel):
     size: int | None = None
     conn_id: str | None = None  # for a source outside the job's storage
     run: str | None = None
+    version: str | None = None  # changes with its files, as far as a listing shows that
     # For a source with a manifest: the folder that holds it and artifacts/, and the source's path in artifacts/.
     root: str | None = None
     part: str = ""
@@ -23,6 +24,12 @@ class MountSource(BaseModel):
     obstacle: str | None = None  # why it cannot be copied
     left_out: list[str] = []  # the first few paths that a copy skips
     left_out_count: int = 0
+
+    @property
+    def identity(self) -> str:
+        """Its place and its version, in words."""
+        version = self.version or self.manifest_sha256
+        return "missing" if self.missing else self.location + (f" (version {version[:12]})" if version else "")
 
     @property
     def bucket(self) -> Bucket | None:

@@ -8,6 +8,7 @@ from urllib.parse import quote, urlencode
 
 REAPER_DAG = "mayfly_reaper"
 MOST_CLUSTERS_OF_A_RUN = 1000
+BROKEN_JOB = "The job's file is broken or gone."  # how its DAG's description begins
 RUN_TAB = "mayfly-run"
 CLOSING_TASKS = ("collect", "destroy", "verdict", "output", "watcher")
 # For readers of Airflow's API. No task works from them.

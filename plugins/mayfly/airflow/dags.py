@@ -79,17 +79,17 @@ def _dag_or_fallback(dag_id: str, index: JobIndex, leases: list[Lease]) -> DAG:
     """Returns a job's DAG. If Airflow rejects it, notes the problem in `index` and builds one without the job."""
     path = index.paths.get(dag_id)
     try:
-        dag = _build(dag_id, path, index.jobs.get(dag_id), leases)
+        dag = _build(dag_id, path, index.jobs.get(dag_id), leases, index.broken.get(dag_id))
         dag.validate()
     except Exception as error:
         index.problems.append(f"{path}: Airflow refuses this job: {error}")
-        return _build(dag_id, path, None, leases)
+        return _build(dag_id, path, None, leases, index.problems[-1])
     return dag
 
 
-def _build(dag_id: str, path: Path | None, job: Job | None, leases: list[Lease]) -> DAG:
+def _build(dag_id: str, path: Path | None, job: Job | None, leases: list[Lease], problem: str | None) -> DAG:
     """Returns a job's DAG. If the job's file is broken or gone, it keeps its tasks so that live runs can end."""
-    dag = DAG(dag_id, auto_register=False, catchup=False, tags={"mayfly"}, **_settings(job))
+    dag = DAG(dag_id, auto_register=False, catchup=False, tags={"mayfly"}, **_settings(job, problem))
     group = RunTaskGroup(group_id="run", prefix_group_id=False, dag=dag, parent_group=dag.task_group)
     has_a_console = any(target_of(each).traits.has_a_console for each in (job.placements if job else ()))
     steps = steps_for(dag_id, "", job, leases)
@@ -108,9 +108,10 @@ def _timetable(job: Job) -> Any:
     return AssetAny(*assets)
 
 
-def _settings(job: Job | None) -> dict[str, Any]:
+def _settings(job: Job | None, problem: str | None) -> dict[str, Any]:
     if job is None:
-        return {"schedule": None, "max_active_runs": 1, "description": "The job's file is broken or gone."}
+        description = f"{names.BROKEN_JOB} {(problem or '')[:1000]}".strip()  # which Mayfly's page shows
+        return {"schedule": None, "max_active_runs": 1, "description": description}
     return {
         "schedule": _timetable(job),
         "is_paused_upon_creation": None if job.schedule else False,

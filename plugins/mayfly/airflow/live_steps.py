@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from mayfly.errors import MayflyError
 from mayfly.job import Job
-from mayfly.job.steps import StepOutline, outline_of
+from mayfly.job.steps import StepOutline, have_the_same_tasks, outline_of
 from mayfly.lease import Lease
 from mayfly.state.leases import LeaseStore
 
@@ -26,7 +26,3 @@ def steps_for(dag_id: str, group: str, job: Job | None, leases: Iterable[Lease])
     live = next((each for each in ours if not each.outcome), None)
     theirs = outline_of(live.job.all_steps) if live else own
     return own if have_the_same_tasks(own, theirs) else theirs
-
-
-def have_the_same_tasks(ours: list[StepOutline], theirs: list[StepOutline]) -> bool:
-    return [(x.name, x.is_a_sweep) for x in ours] == [(x.name, x.is_a_sweep) for x in theirs]

@@ -14,7 +14,7 @@ from mayfly.job.matrix import most_live_tasks
 from mayfly.job.steps import JobStep
 from mayfly.lifecycle.request import RunRequest
 from mayfly.planning import placements
-from mayfly.util.durations import duration_text, parse_duration
+from mayfly.util.durations import DURATION, duration_text, parse_duration
 
 
 def params_of(job: Job) -> dict[str, Param]:
@@ -30,7 +30,7 @@ def params_of(job: Job) -> dict[str, Param]:
     }
     caps = {
         "max_duration": _text_param(
-            duration_text(job.max_duration), "Longest duration", "Caps", "With the clean-up, as in 90m or 6h."
+            duration_text(job.max_duration), "Longest duration", "Caps", "With the clean-up, as in 90m or 6h.", DURATION
         ),
         "max_cost": Param(
             job.max_cost,
@@ -46,10 +46,27 @@ def params_of(job: Job) -> dict[str, Param]:
         "resume": _text_param(
             None, "Resume from", "Failures", "An earlier run of this job, to start from its checkpoint."
         ),
-        "keep": _text_param(None, "Keep a failed cluster", "Failures", "For how long, as in 30m. It bills meanwhile."),
+        "keep": _text_param(
+            None, "Keep a failed cluster", "Failures", "For how long, as in 30m. It bills meanwhile.", DURATION
+        ),
+    }
+    experiment = {
+        "publish": Param(
+            job.publish,
+            "Off: it does not become the job's latest, and emits no event.",
+            type="boolean",
+            title="Publish",
+            section="Experiment",
+        ),
+        "like": _text_param(
+            None,
+            "Repeat",
+            "Experiment",
+            "An earlier run of this job, to take its settings and its code. The fields that you change go on top.",
+        ),
     }
     of_steps = {key: param for step in job.all_steps for key, param in _step_params(job, step).items()}
-    return size | _placement_params(job) | caps | variables | of_steps | failures
+    return size | _placement_params(job) | caps | variables | of_steps | experiment | failures
 
 
 def _step_params(job: Job, step: JobStep) -> dict[str, Param]:
@@ -95,23 +112,27 @@ def request_from(conf: Mapping[str, Any], job: Job) -> RunRequest:
         raise BadInputError(
             f"The run's conf has the unknown key `{key}`. Did you mean `{meant}`? It takes: {', '.join(params)}."
         )
-    return request_of(conf)
+    # The form sends every field, and only those that were changed are overrides.
+    usual = {key: as_text(key, param.value) for key, param in params.items()}
+    return request_of({key: x for key, x in conf.items() if as_text(key, x) != usual.get(key)})
 
 
 def request_of(values: Mapping[str, Any]) -> RunRequest:
-    """Returns the request for these overrides, among which `keep` and `resume` may be."""
+    """Returns the request for these overrides, among which `keep`, `resume` and `like` may be."""
     texts = {str(key): as_text(str(key), value) for key, value in values.items()}
-    keep, resume = texts.pop("keep", "").strip(), texts.pop("resume", "").strip()
+    keep, resume, like = (texts.pop(key, "").strip() or None for key in ("keep", "resume", "like"))
     try:
-        return RunRequest(overrides=texts, keep=parse_duration(keep) if keep else None, resume=resume or None)
+        return RunRequest(overrides=texts, keep=parse_duration(keep) if keep else None, resume=resume, like=like)
     except ValueError as error:
         raise BadInputError(f"keep: {error}") from None
 
 
-def _text_param(value: object, title: str, section: str, description: str | None = None) -> Param:
+def _text_param(value: object, title: str, section: str, description: str | None = None, pattern: str = "") -> Param:
     # With null allowed, the form lets a field be empty.
     default = None if value is None else str(value)
-    return Param(default, description, type=["string", "null"], title=title, section=section)
+    schema: dict[str, Any] = {"pattern": pattern} if pattern else {}
+    schema |= {"format": "multiline"} if "\n" in (default or "") else {}  # a field of one line would join them
+    return Param(default, description, type=["string", "null"], title=title, section=section, **schema)
 
 
 def _placement_params(job: Job) -> dict[str, Param]:

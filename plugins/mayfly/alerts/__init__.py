@@ -2,6 +2,7 @@
 
 from mayfly.alerts.channels import config_problems, connection_ids
 from mayfly.alerts.rules import (
+    notify_budgets,
     notify_destroy_failed,
     notify_idle_gpus,
     notify_login_refused,
@@ -13,6 +14,7 @@ from mayfly.alerts.rules import (
 __all__ = [
     "config_problems",
     "connection_ids",
+    "notify_budgets",
     "notify_destroy_failed",
     "notify_idle_gpus",
     "notify_login_refused",

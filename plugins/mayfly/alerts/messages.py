@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from mayfly.costs.ledger import Standing
 from mayfly.errors import Reason
 from mayfly.job import gpu_policy
 from mayfly.job.units import dollars
@@ -43,6 +44,9 @@ def failure(lease: Lease, *, after_a_leak: bool) -> Alert:
     elif lease.reason in {Reason.MAX_COST, Reason.MAX_DURATION}:
         what = f"reached its {lease.reason}"
         step = f"Raise {lease.reason}. {resuming}"
+    elif lease.reason == Reason.BUDGET:
+        what = "was stopped by the monthly budget"
+        step = f"`mayfly budget` shows what is left, and `mayfly budget set` raises it. {resuming}"
     elif lease.reason == Reason.IDLE_GPUS:
         what = "was stopped, since its GPUs did too little"
         step = f"`mayfly top {run}` shows what they did. Fix that, or lower `min_gpu_utilization`. {resuming}"
@@ -88,6 +92,22 @@ def idle_gpus(lease: Lease) -> Alert:
         next_step=f"`mayfly stacks {key.arguments}` shows where it waits, and `mayfly cancel {lease.run}` stops it. "
         "With `min_gpu_utilization` a job stops itself.",
         link=_link(lease),
+    )
+
+
+def budget(standing: Standing, percent: int) -> Alert:
+    """Returns the alert for a budget that has reached this percentage."""
+    name = str(standing.budget)
+    state = "is used up" if percent == 100 else f"is {standing.percent:.0f}% spent"
+    label = f" --label {standing.budget.label}" * bool(standing.budget.label)
+    return Alert(
+        title=f"{name[0].upper()}{name[1:]} {state}",
+        cause="Runs that cost money are refused until the month ends."
+        if percent == 100
+        else f"At this rate the month will cost {dollars(standing.forecast)}.",
+        cost=f"About {dollars(standing.spent)} this month, and live runs may spend {dollars(standing.reserved)} more.",
+        next_step=f"`mayfly cost-report --by month --by job` shows where it went. "
+        f"`mayfly budget set USD{label}` raises it.",
     )
 
 

@@ -10,6 +10,7 @@ from mayfly import names
 from mayfly.alerts import messages, outbox
 from mayfly.alerts.channels import channels_of
 from mayfly.causes import describe
+from mayfly.costs.budget import take_due_alerts
 from mayfly.errors import MayflyError, Reason, StateError
 from mayfly.job.alerts import Alerts
 from mayfly.job.values import is_valid_name
@@ -80,6 +81,14 @@ def notify_idle_gpus(key: str) -> None:
 
 
 @_never_raising
+def notify_budgets() -> None:
+    """Tells the team of each budget that has just passed 80% or been used up."""
+    for standing, percent in take_due_alerts():
+        key = names.digest(standing.budget.label, standing.budget.usd, *standing.budget.alerted, length=12)
+        outbox.post(f"budget-{key}.budget", messages.budget(standing, percent), channels_of(None))
+
+
+@_never_raising
 def notify_no_room(run: str, cause: str, next_step: str) -> None:
     """Sends the alert that a run's pods are kept, because there is no room for their files."""
     lease = LeaseStore().get(run)
@@ -124,8 +133,9 @@ def notify_finding(finding: Finding, connections: Connections) -> None:
 
 @_never_raising
 def process_outbox(connections: Connections) -> None:
-    """Resends the alerts that failed, and reports the leaks that have been resolved."""
+    """Resends the alerts that failed, and reports the budgets and the leaks that have been resolved."""
     with connections(None):
+        notify_budgets()
         outbox.retry_and_prune()
         for posting in outbox.postings():
             if posting.key.endswith(_LEAK):

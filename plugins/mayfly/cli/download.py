@@ -15,6 +15,7 @@ from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import BadInputError, MayflyError, RecordError, StorageError
 from mayfly.job.values import is_valid_name
 from mayfly.lease import Lease
+from mayfly.lifecycle.pruned import require_files
 from mayfly.lifecycle.record import Latest
 from mayfly.lifecycle.step.checkpoints import checkpoints_of
 from mayfly.state.leases import LeaseStore
@@ -42,6 +43,8 @@ def download_run(
         if is_ours and not checkpoints:
             _require_manifest(lease)
         with connections_of(lease):
+            if is_ours:
+                require_files(lease, of_checkpoints=checkpoints)
             if checkpoints:
                 _download_checkpoints(lease, folder)
             else:

@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from mayfly.causes import headline
+from mayfly.cli.running_airflow import queued_runs
 from mayfly.cli.terminal import print_json, print_table, say
 from mayfly.cluster import Cluster
 from mayfly.errors import RecordError
@@ -57,6 +58,9 @@ def show_live_clusters(as_json: bool) -> None:
         print_table(("RUN", "TARGET", "SIZE", "CLUSTER", "AGE", "ESTIMATED COST", "DEADLINE"), rows)
     elif not unreadable:
         say("Nothing is alive.")
+    if not as_json and (queued := queued_runs()):
+        say()
+        print_table(("QUEUED RUN", "JOB", "WAITING FOR"), [(x.run, x.job, _since(x.due)) for x in queued])
     if unreadable:
         raise RecordError(
             "\n".join([*map(str, unreadable), "A cluster of such a lease may be alive, and is not listed."])
@@ -76,7 +80,8 @@ def show_history(job: str | None, limit: int, as_json: bool) -> None:
                 each.run,
                 _local(each.started),
                 _since(each.started, each.ended),
-                outcome_word(each.outcome, each.reason),
+                outcome_word(each.outcome, each.reason)
+                + ", not published" * (each.outcome == "success" and not each.published),
                 headline(each.cause),
             )
             for each in records
@@ -95,7 +100,7 @@ def _condition(lease: Lease, cluster: Cluster) -> str:
 def _cost(lease: Lease) -> str:
     if (cost := lease.cost) is None:
         return "no price"
-    return dollars(cost) + (f" of {dollars(lease.job.max_cost)}" if lease.job.max_cost else "")
+    return dollars(cost) + (f" of {dollars(lease.cost_cap)}" if lease.cost_cap else "")
 
 
 def _since(start: datetime, end: datetime | None = None) -> str:

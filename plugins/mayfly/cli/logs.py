@@ -15,6 +15,7 @@ from mayfly.cli.steps import Selection
 from mayfly.cli.terminal import err, on_interrupt, plain
 from mayfly.errors import BadInputError, MayflyError
 from mayfly.lease import Lease
+from mayfly.lifecycle.pruned import require_files
 from mayfly.lifecycle.step.logs import RankLog
 from mayfly.names import StepKey
 from mayfly.state.leases import LeaseStore
@@ -34,6 +35,7 @@ def show_logs(run: str, rank: int, attempt: int | None, follow: bool, selection:
             had = f"the attempts 1 to {lease.step.attempt}" if lease.step.attempt > 1 else "only attempt 1"
             raise BadInputError(f"--attempt {attempt}: {lease.step_key.title} has had {had}.")
         with connections_of(lease):
+            require_files(lease)
             if whole.steps and goes_on and not (selection or attempt):
                 _follow_the_steps(lease, rank)
             else:

@@ -35,7 +35,7 @@ app = typer.Typer(cls=_Group, add_completion=False, no_args_is_help=True, pretty
 
 _READERS_OF_THE_STATE = {
     *("ls", "history", "logs", "metrics", "top", "stacks", "download", "cost-report"),
-    *("cancel", "down", "reap", "exec", "kubeconfig"),
+    *("cancel", "down", "reap", "exec", "kubeconfig", "diff", "prune", "budget"),
 }
 
 JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A name in include/jobs/, or the path of a job file.")]
@@ -103,6 +103,12 @@ def run(
     resume: Annotated[
         str | None, typer.Option(metavar="RUN", help="Start from this run's newest checkpoint. JOB may be left out.")
     ] = None,
+    like: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Repeat this run, with its settings, code, image and inputs.")
+    ] = None,
+    no_publish: Annotated[
+        bool, typer.Option("--no-publish", help="Do not make it the job's latest, and emit no Asset event.")
+    ] = False,
     preempt_after: Annotated[
         list[str] | None,
         typer.Option(
@@ -118,6 +124,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a job in Airflow and show its progress. Ctrl-C cancels the run and cleans up."""
+    assignments = [*(assignments or []), *["publish=false"] * no_publish]
     if airflow:
         from mayfly.cli.project import request_from
         from mayfly.cli.remote import run_remotely
@@ -126,14 +133,12 @@ def run(
             raise BadInputError("On another Airflow, name the JOB too, as in: mayfly run JOB --resume RUN")
         if preempt_after:
             raise BadInputError("--preempt-after works only on this machine. Drop it, or unset --airflow.")
-        flags = {"placement": target, "keep": keep, "resume": resume}
-        form_values = request_from(assignments or [], None).overrides | {
-            key: text for key, text in flags.items() if text
-        }
+        flags = {"placement": target, "keep": keep, "resume": resume, "like": like}
+        form_values = request_from(assignments, None).overrides | {key: text for key, text in flags.items() if text}
         raise typer.Exit(run_remotely(airflow, job, form_values))
     from mayfly.cli.run import run_job
 
-    raise typer.Exit(run_job(job, assignments or [], target, keep, resume, preempt_after or []))
+    raise typer.Exit(run_job(job, assignments, target, keep, resume, preempt_after or [], like))
 
 
 @app.command(cls=_Command)
@@ -242,6 +247,65 @@ def download(
     from mayfly.cli.steps import Selection
 
     raise typer.Exit(download_run(run, folder, checkpoints=checkpoints, selection=Selection(step, trial)))
+
+
+@app.command(cls=_Command)
+def diff(one: PastRunArgument, other: PastRunArgument, as_json: JsonOption = False) -> None:
+    """Show what differs between two runs: settings, code, metrics, time and cost."""
+    from mayfly.cli.diff import show_diff
+
+    show_diff(one, other, as_json)
+
+
+@app.command(cls=_Command)
+def promote(run: Annotated[str, typer.Argument(metavar="RUN", help="The name of a run that has succeeded.")]) -> None:
+    """Make a run its job's latest, and emit its Asset's event. This is also how to roll back."""
+    from mayfly.cli.promoting import promote
+
+    promote(run)
+
+
+@app.command(cls=_Command)
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="DURATION", help="Only runs that ended this long ago, as in 30d.")],
+    job: Annotated[str | None, typer.Argument(metavar="JOB", help="Only this job's runs.")] = None,
+    checkpoints_only: Annotated[bool, typer.Option("--checkpoints-only", help="Keep the artifacts and logs.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
+) -> None:
+    """Delete the files of old runs, but never of a job's latest. The history and the costs stay."""
+    from mayfly.cli.pruning import prune
+
+    raise typer.Exit(prune(job, older_than, only_checkpoints=checkpoints_only, dry_run=dry_run))
+
+
+budgets = typer.Typer(cls=_Group)
+app.add_typer(budgets, name="budget")
+LabelOption = Annotated[str | None, typer.Option(metavar="NAME=VALUE", help="Only for the jobs with this label.")]
+
+
+@budgets.callback(invoke_without_command=True)
+def budget(context: typer.Context, as_json: JsonOption = False) -> None:
+    """Show the monthly budgets, or set or remove one."""
+    from mayfly.cli.budget import show_budgets
+
+    if context.invoked_subcommand is None:
+        show_budgets(as_json)
+
+
+@budgets.command("set", cls=_Command)
+def set_(usd: Annotated[str, typer.Argument(metavar="USD", help="As in 5000.")], label: LabelOption = None) -> None:
+    """Set how much all runs together may cost in a calendar month."""
+    from mayfly.cli.budget import set_budget
+
+    set_budget(usd, label)
+
+
+@budgets.command(cls=_Command)
+def unset(label: LabelOption = None) -> None:
+    """Remove a budget."""
+    from mayfly.cli.budget import unset_budget
+
+    unset_budget(label)
 
 
 @app.command(cls=_Command)

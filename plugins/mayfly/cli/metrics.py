@@ -7,6 +7,7 @@ from mayfly.cli.live import connections_of, run_named
 from mayfly.cli.steps import Selection, show_steps
 from mayfly.cli.terminal import err, plain, print_json, print_table, say
 from mayfly.lease import Lease
+from mayfly.lifecycle.pruned import require_files
 from mayfly.lifecycle.step.metrics import metrics_of
 from mayfly.lifecycle.step_summary import summaries_of
 from mayfly.metrics.curves import Point, for_json
@@ -23,6 +24,7 @@ def show_metrics(run: str, as_json: bool, selection: Selection) -> None:
         say("")
     lease = selection.of(whole)
     with connections_of(lease):
+        require_files(lease)
         metrics = metrics_of(lease, RunStorage(lease))
     for warning in metrics.warnings:
         err.print(plain(warning, "yellow"))

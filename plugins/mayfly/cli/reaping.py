@@ -16,7 +16,7 @@ from mayfly.records import now
 from mayfly.state import identity
 from mayfly.util.durations import parse_duration
 
-_STYLES = {"spared": "", "due": "yellow", "ended": "yellow", "problem": "red"}
+_STYLES = {"spared": "", "due": "yellow", "ended": "yellow", "pruned": "", "problem": "red"}
 
 
 def reap(dry_run: bool, every: str | None) -> int:

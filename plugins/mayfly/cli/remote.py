@@ -7,6 +7,7 @@ The run uses that Airflow's job file and secrets, not this machine's.
 import getpass
 import json
 import os
+import re
 import secrets
 import sys
 import time
@@ -32,7 +33,7 @@ def run_remotely(url: str, job: str, form_values: Mapping[str, str]) -> int:
     """Triggers and follows a run, and returns the exit code. `form_values` are fields of the job's trigger form."""
     on_interrupt()
     try:
-        api = _connect(url.strip().rstrip("/"))
+        api = connect(url)
         conf = _conf(form_values, _dag(api, job)["params"])
     except KeyboardInterrupt:
         print_error("Interrupted.")
@@ -40,7 +41,8 @@ def run_remotely(url: str, job: str, form_values: Mapping[str, str]) -> int:
     return _RemoteRun(api, job).run_to_end(conf)
 
 
-def _connect(url: str) -> AirflowApi:
+def connect(url: str) -> AirflowApi:
+    url = url.strip().rstrip("/")
     if "@" in url:
         raise BadInputError("--airflow: leave the login out of the URL. Set MAYFLY_AIRFLOW_USER and _PASSWORD.")
     try:
@@ -90,6 +92,8 @@ def _conf(form_values: Mapping[str, str], params: Mapping[str, Any]) -> dict[str
         conf[key] = text
         if text not in schema.get("enum", [text]):
             raise BadInputError(f"{key}: the job has no `{text}`. Choose one of: {', '.join(schema['enum'])}.")
+        if not re.search(schema.get("pattern", ""), text):
+            raise BadInputError(f"{key}: {text!r} is not a duration. Give it a unit, as in 90m or 6h.")
         if "string" not in schema["type"]:
             with suppress(ValueError):  # Airflow then says which type it wants
                 conf[key] = json.loads(text.lower().removeprefix("$") or "null", parse_constant=str)

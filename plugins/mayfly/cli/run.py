@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -22,10 +23,12 @@ from mayfly.cli.terminal import on_interrupt, print_error, say
 from mayfly.cli.ui import instance_for
 from mayfly.errors import AirflowUnavailableError, BadInputError, MayflyError
 from mayfly.job import Job
+from mayfly.job.steps import have_the_same_tasks, outline_of
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes
 from mayfly.lifecycle.record import RunRecord
 from mayfly.lifecycle.request import RunRequest, RunRequestFile
+from mayfly.lifecycle.run import repeat
 from mayfly.lifecycle.run.resume import check_resumable
 from mayfly.names import REAPER_DAG, RunKey
 from mayfly.planning import access
@@ -38,7 +41,7 @@ from mayfly.state import programs
 from mayfly.state.leases import LeaseStore
 from mayfly.state.scan_scopes import Recheck
 from mayfly.targets.registry import target_of
-from mayfly.util import processes
+from mayfly.util import files, processes
 from mayfly.util.durations import parse_duration
 
 _PARSE_SECONDS = 120
@@ -52,20 +55,29 @@ def run_job(
     keep: str | None,
     resume: str | None,
     preempt_after: Sequence[str],
+    like: str | None = None,
 ) -> int:
     """Runs a job on the standalone Airflow, and returns the exit code."""
     request = request_from(assignments, target)
-    if resume is not None:
+    request.user, earlier = settings.user(), None if like is None else run_named(like)
+    if earlier:
+        if name not in (None, earlier.job.name):
+            raise BadInputError(f"--like: {earlier.run} brings its own job, so leave out {name}.")
+        request.like, request.resume = earlier.run, resume and run_named(resume).run
+        with connections_of(earlier):
+            repeat.check_repeatable(earlier, request.overrides)
+        name = str(_file_for_the_dag(earlier))
+    elif resume is not None:
         name = _inherit_from_earlier_run(run_named(resume), name, request)
     if name is None:
-        raise BadInputError("Name a JOB, or a run to continue from with --resume RUN.")
+        raise BadInputError("Name a JOB, a run to continue with --resume RUN, or one to repeat with --like RUN.")
     path = find_job_file(name)
     try:
         request.keep = None if keep is None else parse_duration(keep)
     except ValueError as error:
         raise BadInputError(f"--keep: {error}") from None
     load_job(path)  # the DAG is built from the file as it stands, so --set cannot fix it
-    job = load_job(path, request.overrides, request.target)
+    job = (partial(repeat.job_like, earlier) if earlier else partial(load_job, path))(request.overrides, request.target)
     preempter = Preempter(preempt_after, job)
     project = path.parents[2] if path.parent.match(str(JOBS)) else current_project()
     on_interrupt()
@@ -79,7 +91,7 @@ def run_job(
         needs_a_sweep = bool(LeaseStore().open() or Recheck.all(lambda _: None))
         with airflow_session(instance_for(project, port=0, runs_schedules=False)) as session:
             dag_id = dag_id_for(path, job.name, session.instance.jobs_folder)
-            if dag_id != job.name:
+            if dag_id != job.name and not earlier:
                 say(
                     f"Another file has the name `{job.name}`, so this one runs as {dag_id}. In one storage they share "
                     f"{job.name}/ and its latest.json; to keep them apart, set `name`.",
@@ -95,6 +107,20 @@ def run_job(
     except KeyboardInterrupt:
         print_error("Interrupted.")
         return 1
+
+
+def _file_for_the_dag(earlier: Lease) -> Path:
+    """Returns a job file whose DAG has the tasks of an earlier run: its own if that still fits, and else a copy."""
+    with suppress(BadInputError):
+        if earlier.origin.job_file and not earlier.owner.group:
+            job = load_job(own := Path(earlier.origin.job_file))
+            if job.name == earlier.job.name and have_the_same_tasks(
+                *(outline_of(x.all_steps) for x in (job, earlier.job))
+            ):
+                return own
+    copy = settings.private_home() / "repeated-jobs" / earlier.run / f"{earlier.job.name}.yaml"
+    files.write_atomically(copy, repeat.source_of(earlier).to_yaml())
+    return copy
 
 
 def _inherit_from_earlier_run(earlier: Lease, name: str | None, request: RunRequest) -> str:
@@ -191,7 +217,7 @@ class _Run:
         if lease is None or lease.outcome is None:
             what = (
                 "was cancelled before anything was created"
-                if self._signals and not lease
+                if not lease and (self._signals or not instance.task_logs(self._dag_id, self._id).exists())
                 else "ended without a verdict"
             )
             raise MayflyError(f"The run {what}. Its task logs are in {instance.task_logs(self._dag_id, self._id)}.")

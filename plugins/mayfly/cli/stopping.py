@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from mayfly import settings
 from mayfly.causes import Cause
 from mayfly.cli.live import connections_of, lease_named
+from mayfly.cli.running_airflow import queued_runs, running_airflow
 from mayfly.cli.terminal import on_interrupt, say
 from mayfly.errors import MayflyError, Reason, StoppedError, UnrecordedError
 from mayfly.job.values import is_valid_name
@@ -30,6 +31,9 @@ def stop_run(name: str, *, saving: bool, is_confirmed_gone: bool = False) -> Non
     if is_confirmed_gone and is_valid_name(name) and not LeaseStore().find(name) and name in own_stack.runs():
         own_stack.confirm_gone(name, settings.user())
         say(f"{name} has no lease. The reaper's next sweep forgets its stack.")
+        return
+    if is_valid_name(name) and not LeaseStore().find(name) and name in [each.run for each in queued_runs()]:
+        say(f"{name}: {(api := running_airflow()) and api.cancel(name)}")
         return
     lease, command = lease_named(name), "cancel" if saving else "down"
     run, why = lease.run, f"stopped with `mayfly {command}` by {settings.user()}."

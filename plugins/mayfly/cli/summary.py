@@ -42,6 +42,8 @@ def show_summary(record: RunRecord, where_else: str, *, files_are_here: bool) ->
             say(f"  and {len(stored) - _FILES_SHOWN} more")
     if record.steps:
         say(f"Each step's files: {record.location}/steps/")
+    if record.outcome == "success" and record.published is False:
+        say(f"It is not published. To make it the job's latest: mayfly promote {record.run}")
     say(where_else)
     if record.cause:
         print_error(f"\n{record.cause}")

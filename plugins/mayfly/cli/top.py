@@ -11,6 +11,7 @@ from mayfly.cli.terminal import on_interrupt, out, print_json, print_table, say
 from mayfly.cli.usage import show_usage
 from mayfly.errors import StorageError
 from mayfly.lease import Lease
+from mayfly.lifecycle.pruned import require_files
 from mayfly.lifecycle.step.telemetry import digests_of
 from mayfly.lifecycle.usage import usage_of
 from mayfly.state.leases import LeaseStore
@@ -27,6 +28,7 @@ _BARS, _WIDTH = "▁▂▃▄▅▆▇█", 24
 def show_top(run: str, selection: Selection, *, once: bool, as_json: bool) -> None:
     lease = selection.of(run_named(run))
     with connections_of(lease):
+        require_files(lease)
         digests = digests_of(lease)
         if as_json:
             usage = lease.step.usage or usage_of(lease, digests)

@@ -89,6 +89,10 @@ class Gang(ABC, Generic[OwnRank]):
     def remove(self, status: GangStatus[OwnRank]) -> None:
         """Removes the ranks, to make way for the next attempt."""
 
+    def image_digest(self) -> str | None:
+        """Returns the digest of the script's image after `await_nodes`, if the target can tell it by then."""
+        return self.spec.image.partition("@")[2] or None
+
     def holds_nodes(self) -> bool:
         """Returns whether the gang has any node, which another trial may get once it has ended."""
         return self.status().started

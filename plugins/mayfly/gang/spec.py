@@ -6,6 +6,7 @@ from datetime import date, datetime, timedelta
 from typing import Any, Self
 
 from mayfly.cluster import Cluster, Limits
+from mayfly.gang.images import default_image
 from mayfly.job import Job
 from mayfly.mount_source import MountSource
 from mayfly.names import StepKey
@@ -42,6 +43,7 @@ class GangSpec:
     :param has_started_here: Whether an earlier attempt came up on this cluster.
     :param follows_a_failure: Whether any of the run's placements or choices has failed.
     :param has_other_placements: Whether the run has another placement than this cluster's.
+    :param image_digests: The digests to which the run's images are pinned, by their `image`.
     :param build_pod: Makes the site's changes to each pod template.
     :param clock: Tells the time, and waits.
     """
@@ -71,12 +73,22 @@ class GangSpec:
     follows_a_failure: bool
     has_other_placements: bool
 
+    image_digests: Mapping[str, str] = field(default_factory=dict)
     build_pod: PodBuilder = field(default=dict, compare=False)
     clock: Clock = SYSTEM_CLOCK
 
     @property
     def step_key(self) -> StepKey:
         return StepKey(self.run, self.step, self.trial)
+
+    @property
+    def image(self) -> str:
+        """The name of the script's image, without any mirror."""
+        return self.job.image or default_image(self.job)
+
+    def pinned(self, name: str) -> str:
+        """Returns the name by which a target pulls the script's image, with the run's digest if it has one."""
+        return f"{name}@{digest}" if "@" not in name and (digest := self.image_digests.get(self.image)) else name
 
     @property
     def excluded_nodes(self) -> list[str]:

@@ -14,6 +14,7 @@ from mayfly.job.bucket import Bucket
 from mayfly.job.fields import ConnectionId, Strict, Text
 from mayfly.job.matrix import Best, Matrix, MaxParallel
 from mayfly.job.pod_config import PodConfig, overlay
+from mayfly.job.retention import JobRetention
 from mayfly.job.schedule import AssetSchedule, check_timezone, parse_schedule
 from mayfly.job.steps import MOST_STEPS, ONLY_STEP, SWEEP_KEYS, JobStep
 from mayfly.job.units import Cores, Dollars, Duration, LeastSize, Size
@@ -102,6 +103,8 @@ class Job(Strict):
     :param matrix: The variables of a sweep's trials, in a job without `steps`.
     :param max_parallel: How many trials run at once.
     :param best: The metric by which the best trial is chosen.
+    :param publish: Whether a run that succeeds becomes the job's latest, and emits its Asset's event.
+    :param retention: For how long past runs keep their files.
     :param alerts: Who is told of a failure, in place of the team's channels.
     """
 
@@ -144,6 +147,8 @@ class Job(Strict):
     matrix: Matrix = None
     max_parallel: MaxParallel | None = None
     best: Best | None = None
+    publish: bool = True
+    retention: JobRetention = None
     alerts: Alerts | None = None
 
     @model_validator(mode="before")
@@ -198,6 +203,11 @@ class Job(Strict):
     def judged_metrics(self) -> list[str]:
         """The metrics on which `best` and the gate depend."""
         return [*([self.best.metric] if self.best else []), *(each.metric for each in self.gate)]
+
+    def waives_a_gate_of(self, usual: "Job") -> bool:
+        """Returns whether this job lacks a gate that the same job has without its overrides."""
+        pairs = zip(self.step_jobs, usual.step_jobs, strict=True)
+        return any(gate not in ours.gate for ours, theirs in pairs for gate in theirs.gate)
 
     @property
     def all_secrets(self) -> list[str]:

@@ -10,7 +10,7 @@ from mayfly.job.matrix import most_live_tasks
 from mayfly.job.model import Job
 from mayfly.job.steps import SWEEP_KEYS, JobStep
 
-_KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs", "steps"}
+_KEYS_OF_THE_DAG = {"name", "schedule", "timezone", "max_active_runs", "steps", "retention"}
 _STRUCTURED_KEYS = {"envs", "secrets", "placements", "labels", "pod_config", "file_mounts", "gate", "alerts"}
 _STRUCTURED_KEYS |= {"matrix", "best", "min_gpu_utilization"}
 _MAY_BE_STRUCTURED = {"accelerators", "artifacts_from_checkpoints"}

@@ -97,3 +97,7 @@ def outline_of(steps: Iterable[JobStep]) -> list[StepOutline]:
     """Returns the steps' outlines. An invalid job may repeat a name, and a DAG may not."""
     by_name = {each.name: matrix.most_live_tasks(each.max_parallel) if each.matrix else 0 for each in steps}
     return [StepOutline(*each) for each in by_name.items()]
+
+
+def have_the_same_tasks(ours: list[StepOutline], theirs: list[StepOutline]) -> bool:
+    return [(x.name, x.is_a_sweep) for x in ours] == [(x.name, x.is_a_sweep) for x in theirs]

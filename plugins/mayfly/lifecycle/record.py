@@ -2,18 +2,35 @@
 
 from datetime import datetime
 from operator import not_
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from mayfly.errors import Reason
 from mayfly.job import Placement
+from mayfly.job.written import keys_of
 from mayfly.lease import Lease
 from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.step_summary import StepSummary, summaries_of
+from mayfly.provenance import GitState, masked
 from mayfly.records import MetricValue, NewField, Record
 from mayfly.step import GateCheck
 from mayfly.storage.run_storage import layout_of
 from mayfly.usage import Usage
+
+_OF_ITS_ORIGIN = (
+    *("cancelled", "published", "job_file", "envs", "overrides", "gate_waived", "like", "started_by", "git"),
+    *("image_digests", "inputs", "mayfly_version"),
+)
+
+
+class InputVersion(BaseModel):
+    """Which data one of the `file_mounts` had. `location` is None for an optional source that was missing."""
+
+    location: str | None
+    run: str | None
+    size: int | None
+    version: str | None
 
 
 class PhaseTime(BaseModel):
@@ -37,6 +54,7 @@ class RunRecord(Record):
         NewField(path="reason", default=None, version=1),
         NewField(path="steps", default=[], version=1),
         NewField(path="usage", default=None, version=1),
+        *(NewField(path=key, default=None, version=1) for key in _OF_ITS_ORIGIN),
     )
 
     job: str
@@ -60,6 +78,19 @@ class RunRecord(Record):
     reason: str | None = None  # the code of the main cause
     steps: list[StepSummary] = Field(default=[], exclude_if=not_)
     usage: Usage | None = None
+    # An older Mayfly wrote none of these.
+    cancelled: bool | None = None
+    published: bool | None = None
+    job_file: dict[str, Any] | None = None
+    envs: dict[str, str] | None = None
+    overrides: dict[str, str] | None = None
+    gate_waived: bool | None = None
+    like: str | None = None
+    started_by: str | None = None
+    git: GitState | None = None
+    image_digests: dict[str, str] | None = None
+    inputs: dict[str, InputVersion] | None = None
+    mayfly_version: str | None = None
 
     @classmethod
     def of(cls, lease: Lease, *, with_steps: bool = True) -> "RunRecord":
@@ -91,6 +122,20 @@ class RunRecord(Record):
             gate=lease.step.gate,
             steps=summaries_of(lease) if with_steps else [],
             usage=lease.step.usage,
+            cancelled=lease.reason == Reason.CANCELLED,
+            published=lease.outcome == "success" and lease.job.publish,
+            job_file=masked(keys_of(lease.job)),
+            envs=masked(lease.job.envs),
+            overrides=masked(lease.origin.overrides),
+            **lease.origin.model_dump(include={"gate_waived", "like", "started_by", "git"}),
+            image_digests=lease.image_digests,
+            inputs={
+                path: InputVersion(
+                    location=x.location or None, run=x.run, size=x.size, version=x.manifest_sha256 or x.version
+                )
+                for path, x in lease.all_inputs.items()
+            },
+            mayfly_version=lease.origin.version,
         )
 
 

@@ -16,17 +16,21 @@ from mayfly.errors import RecordError
 from mayfly.job.units import Duration
 from mayfly.lease import Lease
 from mayfly.names import RunKey
-from mayfly.records import Record, now
+from mayfly.records import NewField, Record, now
 from mayfly.util import files
 
 
 class RunRequest(Record):
     """The options of `mayfly run` that change a run."""
 
+    additions = (NewField(path="like", default=None, version=1), NewField(path="user", default=None, version=1))
+
     overrides: dict[str, str] = {}
     target: str | None = None
     keep: Duration | None = None
     resume: str | None = None
+    like: str | None = None
+    user: str | None = None  # who ran the command. Airflow sees only its own login.
 
 
 class Failures(Record):

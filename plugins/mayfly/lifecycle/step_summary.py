@@ -10,6 +10,7 @@ from mayfly.job.matrix import Best
 from mayfly.lease import Lease
 from mayfly.lifecycle.pipeline import ranking
 from mayfly.metrics.curves import STEP_NAMES
+from mayfly.provenance import masked
 from mayfly.records import MetricValue, now
 from mayfly.state.leases import LeaseStore
 from mayfly.step import GateCheck
@@ -100,7 +101,7 @@ def summaries_of(whole: Lease) -> list[StepSummary]:
 
 def _summary_of(whole: Lease, name: str, trials: Sequence[StepLease]) -> StepSummary:
     step, state = whole.job.step_named(name), whole.steps[name]
-    named = {"name": name, "variables": whole.job.of_step(step).envs}
+    named = {"name": name, "variables": masked(whole.job.of_step(step).envs)}
     if not step.matrix:
         return StepSummary._of(trials[0], **named)
     scored = (each for each in ranking.ranked(trials) if ranking.score_of(each) is not None)

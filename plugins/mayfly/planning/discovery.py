@@ -25,6 +25,7 @@ class JobIndex:
     paths: dict[str, Path] = field(default_factory=dict)  # by DAG id, bad files too
     jobs: dict[str, Job] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    broken: dict[str, str] = field(default_factory=dict)  # the problem of each DAG that has no job
 
     @classmethod
     def of(cls, folder: Path) -> "JobIndex":
@@ -48,6 +49,7 @@ class JobIndex:
                 index.paths[name], index.jobs[name] = path, job
             else:
                 index.problems.append(job)
+                index.broken[name] = job
                 index.paths |= {name: path} if is_valid_name(name) and name != names.REAPER_DAG else {}
         for dag_id, path in _links().items():
             if dag_id not in index.paths and path.is_file():

@@ -1,7 +1,7 @@
 """
-Turns `max_duration` and `max_cost` into deadlines.
+Turns `max_duration`, `max_cost` and a run's share of the budgets into deadlines.
 
-Both caps count all of a run's placements, and saving and destroying too.
+These caps count all of a run's placements, and saving and destroying too.
 """
 
 from dataclasses import dataclass
@@ -64,10 +64,11 @@ def time_limit(
     """Returns how long a cluster at this placement may live. With a lease, only what that run has left counts."""
     overhead, extra = target_of(placement).traits.overhead, extra_grace(job)
     time_left = _whole(lease.deadline - clock.now()) if lease else job.max_duration
-    if job.max_cost is not None and price:
-        seconds_bought = (job.max_cost - ((lease.cost or 0) if lease else 0)) / price * 3600
+    key, cap = ("budget", lease.budget) if lease and lease.budget is not None else ("max_cost", job.max_cost)
+    if cap is not None and price:
+        seconds_bought = (cap - ((lease.cost or 0) if lease else 0)) / price * 3600
         if seconds_bought < time_left.total_seconds():
-            return TimeLimit(timedelta(seconds=int(seconds_bought)), "max_cost", dollars(job.max_cost), overhead, extra)
+            return TimeLimit(timedelta(seconds=int(seconds_bought)), key, dollars(cap), overhead, extra)
     return TimeLimit(time_left, "max_duration", duration_text(job.max_duration), overhead, extra)
 
 
@@ -108,7 +109,7 @@ def limits_of(lease: Lease, cluster: Cluster, clock: Clock = SYSTEM_CLOCK) -> Li
 
 def limits_from_now(lease: Lease, cluster: Cluster, clock: Clock) -> Limits:
     """Returns a live cluster's deadlines at the price of the named step that the run has reached."""
-    if cluster.limits and not (lease.job.max_cost and any(each.usd_per_node_hour for each in cluster.steps.values())):
+    if cluster.limits and not (lease.cost_cap and any(each.usd_per_node_hour for each in cluster.steps.values())):
         return cluster.limits
     return _deadlines(_time_left(lease, cluster, clock), lease, clock)
 
@@ -120,7 +121,7 @@ def _time_left(lease: Lease, cluster: Cluster, clock: Clock) -> TimeLimit:
 
 
 def _deadlines(allowed: TimeLimit, lease: Lease, clock: Clock) -> Limits:
-    deadline = clock.now() + allowed.span if allowed.key == "max_cost" else lease.deadline
+    deadline = lease.deadline if allowed.key == "max_duration" else clock.now() + allowed.span
     destroy = deadline - allowed.overhead.destroy
     return Limits(cap=allowed.cap, stop=destroy - allowed.to_save, destroy=destroy, deadline=deadline)
 

@@ -47,6 +47,8 @@ _MEANINGS = {
     "min_gpu_utilization": "Stops a job whose GPUs do too little, as in {percent: 10, for: 30m}. Its work is saved.",
     "stop_grace": "How long a script may save after SIGTERM, on a cancel or at a cap. Default: 30s.",
     "gate": "What the last metrics must be for the run to succeed, as in {metric: accuracy, min: 0.95}.",
+    "publish": "With false, a run that succeeds neither becomes the job's latest nor emits its Asset's event.",
+    "retention": "For how long past runs keep their files, as in 90d or {files: 90d, checkpoints: 7d}.",
     "alerts": "Who is alerted to a failure, in place of the team.",
 }
 

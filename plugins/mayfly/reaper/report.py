@@ -9,7 +9,7 @@ class Finding:
     """What the reaper did about one run or cluster, and why."""
 
     # "due" is what a dry run says in place of "ended".
-    action: Literal["spared", "due", "ended", "problem"]
+    action: Literal["spared", "due", "ended", "pruned", "problem"]
     subject: str
     reason: str
 

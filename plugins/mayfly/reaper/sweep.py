@@ -14,11 +14,12 @@ from functools import partial
 from mayfly.causes import describe
 from mayfly.errors import MayflyError, RecordError, StateError
 from mayfly.lifecycle.request import Connections, RunRequestFile
-from mayfly.reaper import orphans, runs
+from mayfly.reaper import orphans, retention, runs
 from mayfly.reaper.report import Finding
 from mayfly.state import heartbeats, identity
 from mayfly.state.leases import LeaseStore
 from mayfly.state.programs import OwnStack
+from mayfly.state.retention import RetentionRule
 from mayfly.state.scan_scopes import Recheck, ScanScope
 from mayfly.targets.base import ListedCluster
 from mayfly.util.clock import SYSTEM_CLOCK, Clock
@@ -109,6 +110,9 @@ class _Sweep:
         for stack in (each for each in own_stacks if each.cluster.name not in known):
             listed = ListedCluster(stack.cluster, stack.labels)
             self._start(stack.cluster.name, partial(orphans.reap, listed, self._clock, dry_run=self._dry_run))
+        for rule in RetentionRule.all(self._report_damage):
+            if retention.is_due(rule, self._clock):
+                self._start(rule.job_folder, partial(self._apply_retention, rule))
         for scope in scopes:
             self._start(scope.path, partial(self._take_inventory, scope, known))
 
@@ -123,6 +127,11 @@ class _Sweep:
             if each.cluster.name not in known:
                 self._start(each.cluster.name, partial(orphans.reap, each, self._clock, dry_run=self._dry_run))
         return None
+
+    def _apply_retention(self, rule: RetentionRule) -> Finding | None:
+        newest = LeaseStore().get(rule.run)
+        with self._connections(RunRequestFile.of(newest)):
+            return retention.apply(rule, newest, self._clock, dry_run=self._dry_run)
 
     def _report_damage(self, error: RecordError) -> None:
         self.results.put(Finding("problem", "the state", str(error)))

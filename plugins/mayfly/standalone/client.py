@@ -84,6 +84,23 @@ class AirflowApi:
         answer = self._request("POST", "/mayfly/cancel", {"run": run}, None)
         return str(answer["message"]) if answer else None
 
+    def promote(self, run: str) -> str | None:
+        """Promotes a run as the button on Mayfly's page does. Returns a message, or None without a lease."""
+        answer = self._request("POST", "/mayfly/promote", {"run": run}, None)
+        return str(answer["message"]) if answer else None
+
+    def queued_runs(self) -> list[dict[str, str]]:
+        return list(self._request("GET", "/mayfly/queued", None, None) or ())
+
+    def emit(self, uri: str, extra: Mapping[str, Any]) -> bool:
+        """Gives an Asset an event. Returns False if Airflow has no such Asset."""
+        ids = [
+            each["id"]
+            for each in self.get("assets", uri_prefix_pattern=uri, limit=100)["assets"]
+            if each["uri"].rstrip("/") == uri
+        ]
+        return bool(ids and self.call("POST", "assets", "events", body={"asset_id": ids[0], "extra": extra}))
+
     @retry(
         retry=retry_if_exception_type(AirflowUnavailableError),
         stop=stop_after_delay(90),
@@ -111,6 +128,8 @@ class AirflowApi:
             return None
         if reply.is_error:
             kind = BadInputError if reply.status_code in {400, 422} else MayflyError
+            if route.startswith("/mayfly/") and "json" in reply.headers.get("content-type", ""):
+                raise kind(reply.json().get("message") or reply.text[:500])
             raise kind(f"Airflow refused {method} {route}: {reply.text[:500]}")
         return reply.json() if reply.content else None
 

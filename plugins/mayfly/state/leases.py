@@ -155,6 +155,10 @@ class LeaseStore:
     def closed(self, runs: Sequence[str], complain: Complaint) -> list[Lease]:
         return self._read_all("closed", complain, [f"{run}.json" for run in runs]) if runs else []
 
+    def each_closed(self, runs: Sequence[str], complain: Complaint) -> Iterator[Lease]:
+        """Does the same as `closed`, in any order, and parses each lease only when it is asked for."""
+        return self._each("closed", complain, [f"{run}.json" for run in runs])
+
     def _write(self, lease: Lease) -> None:
         if isinstance(lease, StepLease):
             self._store.write(_path_of_step(lease.step_key), lease.record.to_json())
@@ -178,14 +182,15 @@ class LeaseStore:
         return lease
 
     def _read_all(self, folder: str, complain: Complaint, only: Sequence[str] = ()) -> list[Lease]:
-        leases = []
+        return sorted(self._each(folder, complain, only), key=lambda lease: lease.created)
+
+    def _each(self, folder: str, complain: Complaint, only: Sequence[str]) -> Iterator[Lease]:
         contents = self._store.read_all(f"leases/{folder}", may_be_many=folder == "closed", only=only)
         for name, content in contents.items():
             try:
-                leases.append(self._parse(f"leases/{folder}/{name}", content))
+                yield self._parse(f"leases/{folder}/{name}", content)
             except RecordError as error:
                 complain(error)
-        return sorted(leases, key=lambda lease: lease.created)
 
 
 def _stored_part(lease: Lease) -> Lease | StepRecord:

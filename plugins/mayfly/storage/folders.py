@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +27,15 @@ class Contents:
     left_out: list[str] = field(default_factory=list)  # what is neither a file nor a folder
     stray_link: str | None = None  # a link that would break if the folder were moved
     unreadable: list[str] = field(default_factory=list)
+
+    @property
+    def version(self) -> str:
+        """A digest of the files' names, sizes and times."""
+        checksum = hashlib.sha256()
+        for path, size in sorted(self.sizes.items()):
+            with suppress(OSError):
+                checksum.update(ascii((path, size, os.stat(f"{self.root}/{path}").st_mtime_ns)).encode())  # noqa: PTH116
+        return checksum.hexdigest()[:16]
 
     @classmethod
     def of(cls, source: Path) -> "Contents":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mayfly.errors import BadInputError
+from mayfly.provenance import GitState
 
 _SECONDS = 120
 _SUBMODULE = "160000"
@@ -47,6 +48,16 @@ class Repository:
             submodules=[name for facts, _, name in staged if facts.startswith(_SUBMODULE)],
             ignores_case=self._git(self.top, "config", "--bool", "core.ignoreCase") == "true",
         )
+
+    def state(self, workdir: Path | None) -> GitState:
+        """Returns the commit, and whether it is all that there is. Raises GitError, also before the first commit."""
+        commit = self._git(self.top, "rev-parse", "--verify", "HEAD")
+        # `status` would run the filters in the repository's config, and those of each submodule.
+        filters = self._entries(self.top, "config", "-z", "--name-only", "--get-regexp", r"^filter\.")
+        without = [word for key in filters for word in ("-c", f"{key}={'false' * key.endswith('.required')}")]
+        status = ["--no-optional-locks", "status", "--porcelain", "--untracked-files=no", "--ignore-submodules=dirty"]
+        dirty = self._git(self.top, *without, *status) or (workdir and self.listing(workdir).untracked != [])
+        return GitState(commit=commit, dirty=bool(dirty))
 
     def exclude_files(self) -> list[Path]:
         """Returns the user's and then the repository's exclude file, or their usual paths if git does not answer."""

@@ -56,7 +56,7 @@ class RunStorage:
         if is_elsewhere(of):
             raise StorageError(f"{layout_of(of).root} is a folder on {of.owner_host}, and is not here.")
         bucket = of.job.bucket
-        self.layout = layout_of(of)
+        self.layout, self.whole_layout = layout_of(of), whole_layout_of(of)
         remote = remote_of(bucket, of.storage_conn_id) if bucket else None
         self.rclone = Rclone(RCLONE.path(), remote, None, self.layout.probe)
         self._identity = bucket and (f"the connection {of.storage_conn_id}" if of.storage_conn_id else "this machine")

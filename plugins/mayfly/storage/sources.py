@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from mayfly import names
 from mayfly.errors import BadInputError, StorageError
 from mayfly.job.bucket import Bucket
 from mayfly.job.mounts import LATEST, RunSource
@@ -16,6 +17,8 @@ from mayfly.storage.manifest import Manifest
 from mayfly.transfer.layout import RunLayout
 from mayfly.transfer.rclone import Rclone
 from mayfly.transfer.trees import printable
+
+_MOST_CHECKSUMS = 10_000  # a store may take a request for each
 
 
 class MissingSourceError(BadInputError):
@@ -43,6 +46,7 @@ def in_folder(source: Path) -> MountSource:
         left_out=[printable(path) for path in contents.left_out[:3]],
         left_out_count=len(contents.left_out),
         obstacle=contents.obstacle,
+        version=contents.version,
     )
 
 
@@ -56,11 +60,13 @@ def in_bucket(bucket: Bucket, rclone: Rclone, *, measure: bool) -> MountSource:
             raise
         file = None
     if file:
-        return MountSource(location=url, is_file=True, size=file.size)
+        return MountSource(location=url, is_file=True, size=file.size, version=names.digest(*file, length=16))
     count, size = _count_and_size(rclone, f"{url}/") if measure else (0, None)
     if not (count if measure else rclone.children(url)):
         raise MissingSourceError(f"there is nothing at {url}.")
-    return MountSource(location=url, size=size)
+    listing = rclone.files(url, at_any_depth=True, md5=True) if 0 < count <= _MOST_CHECKSUMS else {}
+    version = names.digest(count, size, sorted(listing.items()), length=16) if measure else None
+    return MountSource(location=url, size=size, version=version)
 
 
 def in_run(source: RunSource, storage: str, rclone: Rclone | None) -> MountSource:
@@ -70,6 +76,12 @@ def in_run(source: RunSource, storage: str, rclone: Rclone | None) -> MountSourc
         if (text := _read(latest, rclone)) is None:
             raise MissingSourceError(f"the job {source.job} has no successful run in {storage}.")
         source = replace(source, run=_NamedRun.parse(text, latest).run)
+        if _read(RunLayout(f"{storage}/{source.job}/{source.run}").manifest, rclone) is None:
+            # Not a missing source: a warm start would turn into a cold one, and nobody would notice.
+            raise BadInputError(
+                f"{latest} names {source.run}, whose files are gone. Choose another with `mayfly promote RUN`, or "
+                "delete latest.json to start without one."
+            )
     layout = RunLayout(f"{storage}/{source.job}/{source.run}")
     return in_artifacts(layout, source.part, rclone, f"the run {source.run}").model_copy(update={"run": source.run})
 

@@ -1,5 +1,6 @@
 """Packs a job's workdir into one archive, without the files that git ignores."""
 
+import gzip
 import os
 import stat
 import tarfile
@@ -11,6 +12,8 @@ from pathlib import Path
 from mayfly.errors import BadInputError
 from mayfly.storage.gitignore import Selection
 from mayfly.util import files
+
+_TIME_OF_EVERY_FILE = 1_577_836_800  # 2020, since a zip file, such as a wheel, cannot hold 1970
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,12 @@ class Contents:
 
 
 def freeze(contents: Contents, archive: Path) -> None:
-    """Writes the contents to a gzipped tar archive."""
+    """Writes the contents to a gzipped tar archive. It holds no times, so the same files give the same bytes."""
     with (
         _translating_os_errors(),
         files.create_keeping_reserve(archive) as file,
-        tarfile.open(None, "w:gz", file, compresslevel=1) as tar,
+        gzip.GzipFile("", "wb", 1, file, mtime=0) as packed,
+        tarfile.open(None, "w", packed) as tar,
     ):
         for entry in contents.entries:
             _add(tar, entry.path, entry.path.relative_to(contents.root).as_posix(), entry.is_link)
@@ -95,7 +99,7 @@ def _add(tar: tarfile.TarFile, path: Path, name: str, is_link: bool) -> None:
         tar.addfile(entry)
         return
     status = path.stat()
-    entry.mtime = int(status.st_mtime)
+    entry.mtime = _TIME_OF_EVERY_FILE
     # The image may run as any user, and the folder is private to the pod.
     entry.mode = 0o777 if path.is_dir() or status.st_mode & stat.S_IXUSR else 0o666
     if path.is_dir():

@@ -32,6 +32,14 @@ class RunLayout:
     def workdir(self) -> str:
         return f"{self.transit}/workdir.tar.gz"
 
+    @property
+    def kept_workdirs(self) -> str:
+        """The folder of the archives that all of a job's runs share, and that outlast them."""
+        return f"{self.root.rpartition('/')[0]}/.mayfly-workdirs"
+
+    def kept_workdir(self, sha256: str) -> str:
+        return f"{self.kept_workdirs}/{sha256}.tar.gz"
+
     def workdir_of_steps(self, sha256: str) -> str:
         """Returns the path of an archive that each step or trial with that workdir copies to its own folder."""
         return f"{self.transit}/workdirs/{sha256}.tar.gz"

@@ -14,9 +14,11 @@ from starlette.exceptions import HTTPException as AnyHttpError
 
 from mayfly.airflow.connections import in_airflow
 from mayfly.causes import Cause
-from mayfly.errors import MayflyError, Reason
+from mayfly.errors import BadInputError, MayflyError, Reason, StorageError
 from mayfly.lease import Lease
+from mayfly.lifecycle import publishing
 from mayfly.lifecycle.pipeline import results
+from mayfly.lifecycle.pruned import require_files
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.step.metrics import metrics_of
 from mayfly.lifecycle.step.telemetry import digests_of
@@ -26,7 +28,7 @@ from mayfly.names import RunKey
 from mayfly.state import programs
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import RunStorage, layout_of
-from mayfly.ui import dag_runs, steps, stored
+from mayfly.ui import comparing, dag_runs, steps, stored
 from mayfly.ui.charts import Plot
 from mayfly.ui.jobs import LiveRun, Overview
 from mayfly.ui.rendering import HEADERS, render
@@ -96,15 +98,16 @@ def trials(viewer: CurrentViewer, run: str, step: str) -> Response:
     if step not in lease.steps or not (count := lease.job.step_named(step).trial_count):
         raise HTTPException(404, f"{run} has no such sweep.")
     drawn = steps.trials_to_draw(lease, step)
-    with _connections_of(lease):
-        return render("trials", trials=drawn, count=count, overlays=steps.overlays(drawn))
+    overlays, problems = steps.overlays(drawn)
+    return render("trials", labels=[each.label for each in drawn], count=count, overlays=overlays, problems=problems)
 
 
 @app.get("/runs/{run}/curves")
 def curves(lease: ChosenLease) -> Response:
     lease = results.most_telling(lease) if lease.steps else lease
     with _connections_of(lease):
-        metrics = metrics_of(lease, RunStorage(lease))
+        if not (metrics := metrics_of(lease, RunStorage(lease))).curves:
+            require_files(lease)
     bounds: dict[str, list[float]] = {}
     for gate in lease.job.gate:
         bounds.setdefault(gate.metric, []).extend(gate.fixed_bounds)
@@ -118,10 +121,17 @@ def usage(lease: ChosenLease, rank: int | None = None) -> Response:
     if rank is not None and not 0 <= rank < lease.job.num_nodes:
         raise HTTPException(404, f"{lease.step_key.title} has no rank {rank}.")
     with _connections_of(lease):
-        digests = digests_of(lease)
+        digests, absence = digests_of(lease), None
+        try:
+            if not digests:
+                require_files(lease)
+        except StorageError as error:  # the lease still has the costs
+            absence = str(error)
         found = lease.step.usage or usage_of(lease, digests)
     drawn = Charts(lease, digests, rank)
-    return render("usage", lease=lease, usage=found, drawn=drawn, labels=PARTS, most_ranks=steps.MOST_CURVES)
+    return render(
+        "usage", lease=lease, usage=found, absence=absence, drawn=drawn, labels=PARTS, most_ranks=steps.MOST_CURVES
+    )
 
 
 @app.get("/runs/{run}/log")
@@ -132,7 +142,9 @@ def log(viewer: CurrentViewer, lease: ChosenLease, attempt: int = 1, rank: int =
         raise HTTPException(404, f"{key.title} has no rank {rank} in an attempt {attempt}.")
     with _connections_of(lease):
         if not whole:
-            return render("log", lease=lease, attempt=attempt, rank=rank, tail=stored.tail_of(lease, attempt, rank))
+            if not (tail := stored.tail_of(lease, attempt, rank)):
+                require_files(lease)
+            return render("log", lease=lease, attempt=attempt, rank=rank, tail=tail)
         if not (found := stored.log_of(lease, attempt, rank)):
             raise HTTPException(404, f"This log is not in storage. Try `mayfly logs {key.arguments} --rank {rank}`.")
     return _download(found[1], f"{lease.key.replace('~', '-')}-attempt-{attempt}-rank-{rank}.log")
@@ -141,6 +153,7 @@ def log(viewer: CurrentViewer, lease: ChosenLease, attempt: int = 1, rank: int =
 @app.get("/runs/{run}/artifacts")
 def artifacts(viewer: CurrentViewer, lease: ChosenLease, path: str | None = None) -> Response:
     with _connections_of(lease):
+        require_files(lease)
         listed = stored.artifacts_of(lease) if lease.step.manifest_sha256 else None
         if path is None:
             return render("artifacts", viewer=viewer, lease=lease, files=listed, layout=layout_of(lease))
@@ -151,12 +164,47 @@ def artifacts(viewer: CurrentViewer, lease: ChosenLease, path: str | None = None
         return _download(stored.content_of(lease, artifact), path.rpartition("/")[2], artifact.size)
 
 
-@app.post("/cancel")
-def cancel(
-    viewer: CurrentViewer, run: Annotated[str, Body(embed=True)], x_mayfly: Annotated[str | None, Header()] = None
-) -> dict[str, str]:
+for _path, _route in comparing.ROUTES.items():
+    app.get(_path)(_route)
+
+
+@app.get("/queued")
+def queued(viewer: CurrentViewer) -> list[dict[str, str]]:
+    shown = (each for each in dag_runs.queued() if viewer.may_see(each.key.dag_id) and not LeaseStore().find(each.run))
+    return [{"run": each.run, "job": each.key.dag_id, "due": each.due.isoformat()} for each in shown]
+
+
+def _named_run(run: Annotated[str, Body(embed=True)], x_mayfly: Annotated[str | None, Header()] = None) -> str:
     if not x_mayfly:  # another site's form cannot set a header
-        raise HTTPException(403, "A cancel takes the header X-Mayfly.")
+        raise HTTPException(403, "This takes the header X-Mayfly.")
+    return run
+
+
+NamedRun = Annotated[str, Depends(_named_run)]
+
+
+@app.post("/promote")
+def promote(viewer: CurrentViewer, run: NamedRun) -> dict[str, str]:
+    lease = viewer.lease(run)
+    require(viewer.may_change(lease.owner.dag_id), "promote this job's runs")
+    try:
+        with _connections_of(lease):
+            event = publishing.promote(lease, viewer.name)
+    except (BadInputError, StorageError) as error:
+        raise HTTPException(400, str(error)) from None
+    asset = publishing.asset_of(lease)
+    told = f"{asset} has got an event" if dag_runs.emit(asset, event) else f"Airflow has no {asset} any more"
+    return {"message": f"It is now the latest run of {lease.job.name}, and {told}."}
+
+
+@app.post("/cancel")
+def cancel(viewer: CurrentViewer, run: NamedRun) -> dict[str, str]:
+    waiting = next((each for each in dag_runs.queued() if each.run == run and viewer.may_see(each.key.dag_id)), None)
+    if waiting and not LeaseStore().find(run):
+        require(viewer.may_change(waiting.key.dag_id), "cancel this job's runs")
+        if not dag_runs.cancel_queued(waiting.key):
+            raise HTTPException(400, "It has just started. Cancel it again in a moment.")
+        return {"message": "It is cancelled, and had created nothing."}
     lease = viewer.lease(run)
     require(viewer.may_change(lease.owner.dag_id), "cancel this job's runs")
     return {"message": _cancel(lease, f"cancelled in Airflow by {viewer.name}.")}
@@ -176,7 +224,9 @@ def explain(request: Request, error: Exception) -> Response:
     status, text = (error.status_code, error.detail) if isinstance(error, AnyHttpError) else (503, str(error))
     if request.method != "GET":
         return JSONResponse({"message": text}, status)
-    title = {401: "Log in to Airflow first", 403: "Not allowed", 404: "Not found"}.get(status, "This cannot be shown")
+    title = {400: "This cannot be done", 401: "Log in to Airflow first", 403: "Not allowed", 404: "Not found"}.get(
+        status, "This cannot be shown"
+    )
     return render("notice", status, title=title, text=text, is_live=status == 503)
 
 
@@ -191,11 +241,12 @@ def _cancel(lease: Lease, why: str) -> str:
     if lease.closed:
         return "The run has ended already."
     if not dag_runs.will_tear_down(lease.owner.dag_id, lease.owner.dag_run_id):
-        from mayfly.lifecycle.run.terminate import begin_termination  # not at the top: it imports Pulumi
+        from mayfly.lifecycle.run.terminate import begin_termination, stop_training  # not at the top: it imports Pulumi
 
         with _connections_of(lease):
             begin_termination(lease.run, Cause(reason=Reason.CANCELLED, text=why))
-        return "Its DAG is paused or has ended, so the reaper's next sweep saves the work and destroys the cluster."
+            stops = "Training stops now." if stop_training(lease.run) else "Its ranks could not be reached from here."
+        return f"{stops} Its DAG is paused or has ended, so the reaper's next sweep saves and destroys the rest."
     if not LeaseStore().request_cancel(lease.run, why):
         return "Only the clean-up is left, and is under way."
     if not programs.is_being_created(lease.clusters):

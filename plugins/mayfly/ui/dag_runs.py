@@ -1,22 +1,25 @@
-"""The page's queries of Airflow's database, and its only change there: marking a run's tasks as failed."""
+"""The page's queries of Airflow's database, and its changes there: failing a run, and emitting an event."""
 
 import json
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from airflow.api.common.mark_tasks import set_dag_run_state_to_failed
+from airflow.assets.manager import asset_manager
+from airflow.models.asset import AssetModel
 from airflow.models.dag import DagModel, DagTag
 from airflow.models.dagbag import DBDagBag
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
-from airflow.utils.state import State, TaskInstanceState
-from sqlalchemy import or_, select
+from airflow.utils.state import DagRunState, State, TaskInstanceState
+from sqlalchemy import or_, select, update
 
-from mayfly.names import CLOSING_TASKS, REFUSAL_XCOM, RunKey
+from mayfly.names import BROKEN_JOB, CLOSING_TASKS, REFUSAL_XCOM, RunKey
+from mayfly.records import now
 from mayfly.ui.history import RunSummary
 
 _REFUSALS_SHOWN = 500
@@ -26,6 +29,18 @@ class Schedule(NamedTuple):
     is_paused: bool
     next_run: datetime | None
     follows_assets: bool = False
+    problem: str | None = None  # why the job cannot run
+
+
+class QueuedRun(NamedTuple):
+    """A run of a job's own DAG that Airflow has not started."""
+
+    key: RunKey
+    due: datetime
+
+    @property
+    def run(self) -> str:
+        return self.key.run_name(self.due)
 
 
 class AirflowRun(NamedTuple):
@@ -36,10 +51,55 @@ class AirflowRun(NamedTuple):
 def schedules(others: Collection[str] = ()) -> dict[str, Schedule]:
     """Returns the schedule of every job that Airflow serves, and of the other DAGs that are named, by DAG id."""
     is_wanted = or_(DagModel.tags.any(DagTag.name == "mayfly"), DagModel.dag_id.in_(others))
-    query = select(DagModel.dag_id, DagModel.is_paused, DagModel.next_dagrun_create_after, DagModel.asset_expression)
+    query = select(
+        DagModel.dag_id,
+        DagModel.is_paused,
+        DagModel.next_dagrun_create_after,
+        DagModel.asset_expression,
+        DagModel.description,
+    )
     with create_session() as session:
         rows = session.execute(query.where(is_wanted, ~DagModel.is_stale))
-        return {dag_id: Schedule(is_paused, next_run, bool(assets)) for dag_id, is_paused, next_run, assets in rows}
+        return {
+            dag_id: Schedule(is_paused, next_run, bool(assets), _problem_in(text or ""))
+            for dag_id, is_paused, next_run, assets, text in rows
+        }
+
+
+def _problem_in(description: str) -> str | None:
+    return (
+        description.removeprefix(BROKEN_JOB).strip() or "Its file is gone."
+        if description.startswith(BROKEN_JOB)
+        else None
+    )
+
+
+def queued() -> list[QueuedRun]:
+    """Returns the jobs' runs that wait for their turn, or for their DAG to be unpaused, the oldest first."""
+    jobs = select(DagTag.dag_id).where(DagTag.name == "mayfly")
+    query = select(DagRun.dag_id, DagRun.run_id, DagRun.run_after).where(DagRun.state == DagRunState.QUEUED)
+    query = query.where(DagRun.dag_id.in_(jobs)).order_by(DagRun.run_after).limit(_REFUSALS_SHOWN)
+    with create_session() as session:
+        return [QueuedRun(RunKey(dag_id, run_id), due) for dag_id, run_id, due in session.execute(query)]
+
+
+def cancel_queued(key: RunKey) -> bool:
+    """Fails a DAG run before its first task, and returns False if it has started meanwhile."""
+    where = {"dag_id": key.dag_id, "run_id": key.dag_run_id}
+    with create_session() as session:
+        waiting = update(DagRun).filter_by(**where).where(DagRun.state == DagRunState.QUEUED)
+        changed: Any = session.execute(waiting.values({DagRun._state: DagRunState.FAILED, DagRun.end_date: now()}))
+        if changed.rowcount:
+            tasks = update(TaskInstance).filter_by(**where).where(TaskInstance.state.is_(None))
+            session.execute(tasks.values(state=TaskInstanceState.SKIPPED))
+        return bool(changed.rowcount)
+
+
+def emit(uri: str, extra: dict[str, Any]) -> bool:
+    """Gives an Asset an event. Returns False if Airflow has no such Asset."""
+    with create_session() as session:
+        asset = session.scalar(select(AssetModel).where(AssetModel.uri.in_([uri, f"{uri}/"]), AssetModel.active.has()))
+        return bool(asset and asset_manager.register_asset_change(asset=asset, extra=extra, session=session))
 
 
 def refusals(dag_id: str | None = None, dag_run_id: str | None = None) -> list[RunSummary]:

@@ -4,7 +4,6 @@ import json
 import logging
 import threading
 import time
-from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 from mayfly import names, settings
 from mayfly.causes import headline
-from mayfly.errors import MayflyError, RecordError
+from mayfly.errors import MayflyError, Reason, RecordError
 from mayfly.job.gate import Gate
 from mayfly.lease import Lease
 from mayfly.metrics.curves import STEP_NAMES
@@ -23,7 +22,8 @@ from mayfly.util.text import outcome_word
 
 log = logging.getLogger(__name__)
 
-_SECONDS_A_REQUEST_WAITS, _SECONDS_IT_STAYS_CURRENT = 0.25, 15
+_SECONDS_A_REQUEST_WAITS, _SECONDS_IT_STAYS_CURRENT = 0.15, 15
+_SECONDS_OF_AN_ANSWER = 0.2
 _LEASES_AT_ONCE = 500
 
 
@@ -55,18 +55,24 @@ class RunSummary(NamedTuple):
     metrics: dict[str, float] = {}
     bars: list[MetricBounds] = []
     reason: str | None = None  # the code of the main cause
+    publishes: bool = True
 
     @property
     def word(self) -> str:
         """The outcome as people read it."""
         return outcome_word(self.outcome, self.reason)
 
+    @property
+    def is_published(self) -> bool:
+        return self.outcome == "success" and self.publishes
+
+    @property
+    def has_a_model(self) -> bool:
+        """Whether it has trained to its end. The last metrics of any other run say nothing about a model."""
+        return self.outcome == "success" or self.reason == Reason.GATE
+
     @classmethod
     def of(cls, lease: Lease) -> "RunSummary":
-        by_month: dict[str, float] = defaultdict(float)
-        for cluster in lease.clusters:
-            for start, end in cluster.months():
-                by_month[f"{start:%Y-%m}"] += cluster.cost(start, end) or 0
         last = lease.job.step_jobs[-1]
         gated = set(last.judged_metrics)
         missed = {check.metric for check in lease.step.gate if not check.passed}
@@ -82,12 +88,13 @@ class RunSummary(NamedTuple):
             where=lease.latest_cluster.placement.target if lease.latest_cluster else "",
             restarts=lease.step.attempt - 1,
             cost=lease.cost,
-            cost_by_month=dict(by_month),
+            cost_by_month=lease.cost_by_month,
             metrics={
                 name: value for name, value in lease.step.metrics.items() if name in gated or name not in STEP_NAMES
             },
             bars=[MetricBounds.of(gate) for gate in gates],
             reason=lease.reason,
+            publishes=lease.job.publish,
         )
 
 
@@ -108,6 +115,7 @@ class History:
         self._lines: dict[str, RunSummary] = {}  # replaced whole, so that readers need no lock
         self._unreadable, self._looked_at = 0, -float("inf")
         self._problem: str | None = None
+        self._answering_until = 0.0
         self._reader: threading.Thread | None = None
         self._lock = threading.Lock()
 
@@ -119,6 +127,8 @@ class History:
                 self._reader.start()
             reader = self._reader
         reader.join(_SECONDS_A_REQUEST_WAITS)
+        if time.monotonic() > self._answering_until + _SECONDS_OF_AN_ANSWER:  # so that many requests cannot starve it
+            self._answering_until = time.monotonic() + _SECONDS_OF_AN_ANSWER * reader.is_alive()
         is_current = time.monotonic() < self._looked_at + _SECONDS_IT_STAYS_CURRENT
         return Past(list(self._lines.values()), is_current, self._unreadable, self._problem)
 
@@ -139,13 +149,21 @@ class History:
         unreadable: list[RecordError] = []
         new = sorted(closed - known.keys(), key=lambda run: run.rsplit("-", 3)[1:], reverse=True)
         for start in range(0, len(new), _LEASES_AT_ONCE):
-            batch = leases.closed(new[start : start + _LEASES_AT_ONCE], unreadable.append)
-            self._lines = self._lines | {lease.run: RunSummary.of(lease) for lease in batch}
+            batch = {}
+            for lease in leases.each_closed(new[start : start + _LEASES_AT_ONCE], unreadable.append):
+                batch[lease.run] = RunSummary.of(lease)
+                self._make_way()
+            self._lines = self._lines | batch
         self._unreadable, self._looked_at = len(unreadable), time.monotonic()
         if self._lines.keys() != known.keys():
             with suppress(OSError):
                 settings.private_home()
                 files.write_atomically(self._file, json.dumps(list(self._lines.values())))
+
+    def _make_way(self) -> None:
+        """Pauses while a request that has stopped waiting is answered, since the two share one interpreter."""
+        if (seconds := self._answering_until - time.monotonic()) > 0:
+            time.sleep(seconds)
 
     def _from_the_file(self) -> dict[str, RunSummary]:
         """Returns the summaries in the cache file. That only saves time, and may be missing or damaged."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -10,8 +10,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from mayfly.cluster import Cluster
+from mayfly.costs.ledger import Ledger, Standing
 from mayfly.errors import RecordError
 from mayfly.lease import Lease
+from mayfly.lifecycle.publishing import Promotion
 from mayfly.names import RunKey
 from mayfly.records import now
 from mayfly.state import heartbeats
@@ -54,7 +56,7 @@ class LiveRun(NamedTuple):
 
 
 class Change(NamedTuple):
-    """The difference in a metric between a run and the successful run before it."""
+    """The difference in a metric between a run and the published run before it."""
 
     amount: float
     word: str  # better, worse, higher, lower or same
@@ -74,6 +76,7 @@ class JobHistory:
     group: str = ""
     schedule: Schedule | None = None  # None: Airflow does not serve it any more
     lines: list[RunSummary] = field(default_factory=list)  # the newest first
+    promotions: Mapping[str, Promotion] = field(default_factory=dict)  # by run
 
     @property
     def title(self) -> str:
@@ -85,10 +88,20 @@ class JobHistory:
         return next((line for line in self.lines if line.outcome != "running"), None)
 
     @cached_property
+    def model(self) -> RunSummary | None:
+        """The run that stands for the job: its latest, or a newer one that would have been but for its gate."""
+        judged = (line for line in self.lines if (line.has_a_model and line.publishes) or line.run in self.promotions)
+
+        def chosen_at(line: RunSummary) -> float:
+            return self.promotions[line.run].at.timestamp() if line.run in self.promotions else line.ended or 0
+
+        return max(judged, key=chosen_at, default=None)
+
+    @cached_property
     def metrics(self) -> dict[str, MetricBounds]:
         """The metrics of the job's newest runs, with those of the gate first."""
-        gated = next((line.bars for line in (self.last, *self.lines) if line and line.run), [])
-        reported = next((line.metrics for line in self.lines if line.metrics), {})
+        gated = next((line.bars for line in (self.model, *self.lines) if line and line.run), [])
+        reported = next((line.metrics for line in self.lines if line.metrics and line.has_a_model), {})
         found: dict[str, MetricBounds] = {}
         for bar in (*gated, *(MetricBounds(name, None, []) for name in reported)):
             found.setdefault(bar.metric, bar)
@@ -99,11 +112,11 @@ class JobHistory:
         return next(iter(self.metrics.values()), None)
 
     def change(self, line: RunSummary, bar: MetricBounds) -> Change | None:
-        """Returns how a run's metric differs from that of the successful run before it, if both have it."""
-        earlier = (each for each in self.lines if each.outcome == "success" and each.started < line.started)
+        """Returns how a run's metric differs from that of the published run before it, if both have it."""
+        earlier = (each for each in self.lines if each.is_published and each.started < line.started)
         since = next(earlier, None)
         amount = line.metrics.get(bar.metric, math.nan) - (since.metrics if since else {}).get(bar.metric, math.nan)
-        if since is None or not math.isfinite(amount):
+        if since is None or not line.has_a_model or not math.isfinite(amount):
             return None
         if not amount:
             return Change(0, "same", since)
@@ -112,10 +125,10 @@ class JobHistory:
         return Change(amount, "better" if (amount > 0) == bar.higher_is_better else "worse", since)
 
     def trend(self, bar: MetricBounds, count: int) -> Trend | None:
-        """Returns a metric's chart over the last `count` runs that have it. The line joins the successful ones."""
-        lines = [line for line in self.lines if bar.metric in line.metrics][:count][::-1]
+        """Returns a metric's chart over the last `count` runs that have it. The line joins the published ones."""
+        lines = [line for line in self.lines if bar.metric in line.metrics and line.has_a_model][:count][::-1]
         points = [(line.started, line.metrics[bar.metric]) for line in lines]
-        plot = Plot(points, bar.bounds, lambda index: lines[index].outcome == "success")
+        plot = Plot(points, bar.bounds, lambda index: lines[index].is_published)
         return Trend(lines, plot) if lines else None
 
 
@@ -128,7 +141,11 @@ class Overview:
 
         unreadable: list[RecordError] = []
         # Read the open leases first, so that one that closes meanwhile is not missed.
-        leases = [each for each in LeaseStore().open(unreadable.append) if is_shown(each.owner.dag_id)]
+        self._open = LeaseStore().open(unreadable.append)
+        leases = [each for each in self._open if is_shown(each.owner.dag_id)]
+        self.queued = [each for each in dag_runs.queued() if is_shown(each.key.dag_id)]
+        self.queued = [each for each in self.queued if each.key not in {lease.owner.key for lease in leases}]
+        promotions = {each.run: each for each in Promotion.all()}
         beats = heartbeats.of_all_runs() if leases else {}
         silent = {run for run, beat in beats.items() if beat and beat.until < now()}
         self.unreadable_open = len(unreadable)
@@ -151,11 +168,18 @@ class Overview:
                 group,
                 schedules.get(dag_id),
                 sorted(by_job[dag_id, group], key=attrgetter("started"), reverse=True),
+                promotions,
             )
             for dag_id, group in sorted({*without_runs, *by_job})
             if is_shown(dag_id)
         ]
+        self._sees_all = all(map(is_shown, {*schedules, *(dag_id for dag_id, _ in by_job)}))
         self.jobs = sorted(jobs, key=lambda job: -job.lines[0].started if job.lines else 0)
+
+    @cached_property
+    def budgets(self) -> list[Standing]:
+        """Where each budget stands. They sum up all jobs, so only a viewer who may see them all gets them."""
+        return Ledger.read().catch_up(self._open) if self._sees_all else []
 
     @property
     def usd_per_hour(self) -> float:

@@ -1,4 +1,4 @@
-"""Named steps on the page: choosing one by the address, and laying a sweep's curves over each other."""
+"""Named steps on the page: choosing one by the address, and laying the curves of trials or runs over each other."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +7,13 @@ from typing import Annotated, NamedTuple
 
 from fastapi import Depends, HTTPException
 
+from mayfly.airflow.connections import in_airflow
+from mayfly.errors import MayflyError
 from mayfly.lease import Lease
 from mayfly.lifecycle.pipeline import ranking
-from mayfly.lifecycle.step.metrics import metrics_of
+from mayfly.lifecycle.pruned import require_files
+from mayfly.lifecycle.request import RunRequestFile
+from mayfly.lifecycle.step.metrics import Metrics, metrics_of
 from mayfly.metrics.curves import Point
 from mayfly.names import StepKey
 from mayfly.state.leases import LeaseStore
@@ -51,17 +55,26 @@ def trials_to_draw(whole: Lease, step: str) -> list[StepLease]:
     return [each for each in begun if each.number in chosen]
 
 
-def overlays(trials: Sequence[StepLease]) -> dict[str, Overlay]:
-    """Returns a chart for each metric, with those that the sweep is judged by first."""
+def overlays(trials: Sequence[Lease]) -> tuple[dict[str, Overlay], list[str]]:
+    """Returns a chart for each metric, with those that are judged first, and why any curves cannot be read."""
     with ThreadPoolExecutor(MOST_CURVES) as pool:
-        reads = [pool.submit(copy_context().run, lambda x: metrics_of(x, RunStorage(x)), each) for each in trials]
+        reads = [pool.submit(copy_context().run, _metrics_of, each) for each in trials]
+    problems = list(dict.fromkeys(str(error) for each in reads if isinstance(error := each.exception(), MayflyError)))
     curves: dict[str, tuple[str, dict[int, Sequence[Point]]]] = {}
     for place, (trial, read) in enumerate(zip(trials, reads, strict=True)):
-        for name, curve in read.result().curves_to_show(trial.job.judged_metrics).items():
+        metrics = Metrics() if isinstance(read.exception(), MayflyError) else read.result()
+        for name, curve in metrics.curves_to_show(trial.job.judged_metrics).items():
             curves.setdefault(name, (curve.axis, {}))[1][place] = curve.points
     found = {}
     for name, (axis, by_place) in curves.items():
         bounds = [bound for gate in trials[0].job.gate if gate.metric == name for bound in gate.fixed_bounds]
         whole = Plot([point for points in by_place.values() for point in points], bounds)
         found[name] = Overlay(axis, whole, {place: Plot(points, within=whole) for place, points in by_place.items()})
-    return found
+    return found, problems
+
+
+def _metrics_of(lease: Lease) -> Metrics:
+    with in_airflow(RunRequestFile.of(lease)):
+        if not (metrics := metrics_of(lease, RunStorage(lease))).curves:
+            require_files(lease)
+        return metrics

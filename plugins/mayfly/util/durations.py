@@ -6,6 +6,7 @@ from typing import Any
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _SPAN = r"(\d{1,7}(?:\.\d+)?|(?<!\S)\.\d+)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+DURATION = rf"(?i)^\s*(?:{_SPAN})*$"  # or nothing
 
 
 def parse_duration(value: Any) -> timedelta:

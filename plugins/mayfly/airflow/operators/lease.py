@@ -5,9 +5,10 @@ The work is in `mayfly.lifecycle.run.start`.
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from airflow.sdk._shared.secrets_masker import redact
 from mayfly import alerts, names
 from mayfly.airflow.job_source import JobSource
 from mayfly.airflow.links import airflow_url
-from mayfly.airflow.live_steps import have_the_same_tasks
 from mayfly.airflow.operators.cluster import ClusterOperator
 from mayfly.airflow.task_context import (
     current_and_next_run,
@@ -30,8 +30,7 @@ from mayfly.airflow.task_context import (
 from mayfly.causes import Cause
 from mayfly.errors import BadInputError, MayflyError, Reason
 from mayfly.job import Job
-from mayfly.job.inline import JobText
-from mayfly.job.steps import StepOutline, outline_of
+from mayfly.job.steps import StepOutline, have_the_same_tasks, outline_of
 from mayfly.job.values import is_valid_name
 from mayfly.lease import Origin
 from mayfly.lifecycle.request import RunRequest
@@ -43,6 +42,9 @@ log = logging.getLogger(__name__)
 
 _TIME_FOR_THE_VERDICT = timedelta(minutes=1)
 _MASK = "***"
+_WARNINGS_KEPT = 10
+
+Load = Callable[[Mapping[str, str]], Job]  # takes the overrides
 
 
 class LeaseOperator(ClusterOperator):
@@ -66,7 +68,7 @@ class LeaseOperator(ClusterOperator):
 
     def operate(self, context: Context) -> str:
         from mayfly.job.diagnostics.warnings import job_warnings
-        from mayfly.lifecycle.run import resume, start
+        from mayfly.lifecycle.run import repeat, resume, start
         from mayfly.planning import expiring_keys
         from mayfly.planning.validation import check_secrets
 
@@ -74,36 +76,52 @@ class LeaseOperator(ClusterOperator):
             earlier, run = current_and_next_run(context)
             if earlier and not earlier.closed:
                 self._end_cleared_run(earlier.run)
-            source, dag_run = self.source.find(), context["dag_run"]
-            requested = self._request(source, context)
-            job = self._within_the_dags_timeout(source, requested, context)
+            dag_run, requested = context["dag_run"], self._request(context)
+            load, origin = self._job_and_origin(requested)
+            job = self._within_the_dags_timeout(load, requested.overrides, context)
             self._check_the_tasks(job, context)
             check_secrets(job, resolve_secrets(job.all_secrets, context))
-            origin = Origin(
-                job_file=str(source) if isinstance(source, Path) else None,
-                overrides=requested.overrides,
-                target=requested.target,
-                resumes=requested.resume,
-            )
+            is_changed = any(key.endswith("gate") for key in requested.overrides)
+            usual = {key: value for key, value in requested.overrides.items() if not key.endswith("gate")}
+            warnings = [*([] if origin.like else job_warnings(job)), *expiring_keys.warnings_about(job)]
+            about = {
+                "started_by": requested.user or dag_run.triggering_user_name or str(dag_run.run_type.value),
+                "gate_waived": origin.gate_waived or (is_changed and job.waives_a_gate_of(load(usual))),
+                "warnings": warnings[:_WARNINGS_KEPT],
+            }
             lease = start.new_lease(
                 job,
                 run,
                 run_key(context),
                 requested.keep,
-                origin,
+                origin.model_copy(update=about),
                 airflow_url=airflow_url(),
                 due=dag_run.logical_date or dag_run.run_after,
                 triggers=_triggering_runs(context),
             )
             resume.check_resumable(lease.job, origin.resumes)
             start.open_run(lease)
-            for warning in (
-                *job_warnings(job),
-                *expiring_keys.warnings_about(job),
-                *alerts.config_problems(job.alerts),
-            ):
+            if origin.like:
+                warnings += repeat.differences(lease, LeaseStore().get(origin.like))
+            for warning in (*warnings, *alerts.config_problems(job.alerts)):
                 log.warning("%s", warning)
         return run
+
+    def _job_and_origin(self, requested: RunRequest) -> tuple[Load, Origin]:
+        """Returns how to load the run's job, which is that of an earlier run if it repeats one."""
+        from mayfly.lifecycle.run import repeat
+        from mayfly.planning.validation import load_job
+
+        origin = Origin(overrides=requested.overrides, target=requested.target, resumes=requested.resume)
+        if not requested.like:
+            source = self.source.find()
+            file = {"job_file": str(source) if isinstance(source, Path) else None}
+            return partial(load_job, source, only_target=requested.target), origin.model_copy(update=file)
+        earlier = LeaseStore().get(requested.like)
+        repeat.check_repeatable(earlier, requested.overrides)
+        inherited = earlier.origin.model_dump(include={"job_file", "gate_waived"})
+        inherited |= {"like": earlier.run, "resumes": requested.resume or earlier.origin.resumes}
+        return partial(repeat.job_like, earlier, target=requested.target), origin.model_copy(update=inherited)
 
     def _check_the_tasks(self, job: Job, context: Context) -> None:
         """Raises BadInputError unless the DAG can run the job's steps."""
@@ -127,39 +145,41 @@ class LeaseOperator(ClusterOperator):
         if terminate.begin_termination(run, cause):
             terminate.finish_termination(run, self.engine)
 
-    def _request(self, source: Path | JobText, context: Context) -> RunRequest:
+    def _request(self, context: Context) -> RunRequest:
         """Returns the run's request: the request file of `mayfly run`, overridden by the conf or by the group."""
         from mayfly.airflow.params import request_from, request_of
         from mayfly.planning.validation import load_job
 
         from_cli, dag_run = request_file(context).request(), context["dag_run"]
+        if from_cli.like:  # its job need not have a file any more
+            return from_cli
         if not run_key(context).group:
-            requested = request_from(dag_run.conf or {}, load_job(source, from_cli.overrides, from_cli.target))
+            requested = request_from(
+                dag_run.conf or {}, load_job(self.source.find(), from_cli.overrides, from_cli.target)
+            )
         elif isinstance(self.overrides, Mapping | None):
             requested = request_of(self.overrides or {})
             _refuse_secrets(requested.overrides)
         else:
             kind = type(self.overrides).__name__
             raise BadInputError(f"overrides: it takes a mapping, as in {{'num_nodes': 4}}, not a {kind}.")
-        if requested.resume:
-            # Whoever may trigger one DAG must not get at the checkpoints of another.
-            earlier = LeaseStore().find(requested.resume) if is_valid_name(requested.resume) else None
-            if earlier is None or earlier.owner.dag_id != dag_run.dag_id:
-                raise BadInputError(
-                    f"resume: {dag_run.dag_id} has no run {requested.resume}. Mayfly's page has their names."
-                )
+        for key, run in (("resume", requested.resume), ("like", requested.like)):
+            # Whoever may trigger one DAG must not get at the checkpoints or the job of another.
+            earlier = LeaseStore().find(run) if run and is_valid_name(run) else None
+            if run and (earlier is None or earlier.owner.dag_id != dag_run.dag_id):
+                raise BadInputError(f"{key}: {dag_run.dag_id} has no run {run}. Mayfly's page has their names.")
         return RunRequest(
             overrides=from_cli.overrides | requested.overrides,
             target=from_cli.target,
             keep=requested.keep or from_cli.keep,
             resume=requested.resume or from_cli.resume,
+            like=requested.like,
+            user=from_cli.user,
         )
 
-    def _within_the_dags_timeout(self, source: Path | JobText, requested: RunRequest, context: Context) -> Job:
+    def _within_the_dags_timeout(self, load: Load, overrides: Mapping[str, str], context: Context) -> Job:
         """Returns the job, with a `max_duration` that ends before the DAG run times out and skips the clean-up."""
-        from mayfly.planning.validation import load_job
-
-        job, timeout = load_job(source, requested.overrides, requested.target), self.dag.dagrun_timeout
+        job, timeout = load(overrides), self.dag.dagrun_timeout
         if timeout is None:
             return job
         left = (context["dag_run"].start_date or now()) + timeout - _TIME_FOR_THE_VERDICT - now()
@@ -168,7 +188,7 @@ class LeaseOperator(ClusterOperator):
         cap = duration_text(max(left, timedelta(seconds=1)))
         why = f"The DAG's dagrun_timeout of {duration_text(timeout)} leaves this run {cap}, with its clean-up."
         try:
-            job = load_job(source, requested.overrides | {"max_duration": cap}, requested.target)
+            job = load({**overrides, "max_duration": cap})
         except BadInputError as error:
             raise BadInputError(f"{why} Raise dagrun_timeout.\n{error}") from None
         log.warning("%s That is its max_duration.", why)

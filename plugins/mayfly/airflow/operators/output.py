@@ -5,7 +5,6 @@ from typing import Any
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowFailException
 
-from mayfly.airflow.operators.verdict import result_of
 from mayfly.airflow.task_context import current_lease, with_connections
 
 
@@ -20,6 +19,8 @@ class OutputOperator(BaseOperator):
         super().__init__(multiple_outputs=True, **kwargs)
 
     def execute(self, context: Context) -> dict[str, Any]:
+        from mayfly.lifecycle.publishing import result_of
+
         with with_connections(context):
             lease = current_lease(context)
         if lease.outcome != "success":  # the tasks before this one were marked by hand

@@ -48,6 +48,7 @@ class VerdictOperator(StoppableOperator):
         self.source, self.asset = source, asset
 
     def operate(self, context: Context) -> str:
+        from mayfly.lifecycle.publishing import result_of
         from mayfly.lifecycle.record import RunRecord
         from mayfly.lifecycle.run import verdict
 
@@ -71,6 +72,7 @@ class VerdictOperator(StoppableOperator):
             elif states.get("lease") == "failed":
                 why = ti.xcom_pull(task_ids=key.task_id("lease"), key=names.REFUSAL_XCOM, map_indexes=key.map_index)
                 self._alert_without_a_lease(context, why or "The task `lease` failed: see its log.", is_refusal=True)
+            alerts.notify_budgets()
         # A retried destroy and the reaper need the secrets until the stored lease is closed.
         if lease is None or (lease.closed and LeaseStore().get(lease.run).closed):
             request_file(context).forget_secrets()
@@ -83,7 +85,11 @@ class VerdictOperator(StoppableOperator):
         if faults := verdict.faults(lease, states):  # a task of a successful run was cleared, and then failed
             raise AirflowFailException("\n".join(each.text for each in faults))
         log.info("Every rank succeeded, the artifacts are verified and the cluster is gone.")
-        context["outlet_events"][self.asset].extra = result_of(lease)
+        if lease.job.publish:
+            context["outlet_events"][self.asset].extra = result_of(lease)
+        else:
+            ti.task.outlets = []  # Airflow emits an event for each outlet of a task that succeeds
+            log.info("It is not published. `mayfly promote %s` makes it the job's latest.", lease.run)
         return layout_of(lease).root
 
     def _was_never_due(self, context: Context, state_of_the_lease: str | None) -> bool:
@@ -109,12 +115,3 @@ def _task_states(ti: Any, key: names.RunKey, lease: Lease | None) -> dict[str, s
     found = {name: states.get(ti.run_id, {}).get(task_id + suffix) for name, task_id in ids.items()}
     train = next((found[name] for name in training if found[name] != "success"), "success")
     return {name: found[name] for name in PHASES} | {"train": train}
-
-
-def result_of(lease: Lease) -> dict[str, Any]:
-    """Returns the `extra` of the Asset's event, and a group's output. Its keys are public: see docs/guides/gate.md."""
-    from mayfly.lifecycle.record import RunRecord
-
-    record = RunRecord.of(lease, with_steps=False).model_dump(mode="json")
-    fields = {key: record[key] for key in ("job", "run", "ended", "metrics", "estimated_cost_usd")}
-    return {"uri": layout_of(lease).tree("artifacts"), **fields}

@@ -76,9 +76,7 @@ class GangClient:
 
         Raises UnreachableError until one has printed all of it.
         """
-        for pod in self._api.items(
-            f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={self._pod_options.placeholders}"
-        ):
+        for pod in self.placeholders():
             if "deletionTimestamp" not in pod["metadata"]:
                 path = f"{self._here}/pods/{pod['metadata']['name']}/log"
                 log = self._api.request("GET", path, None, container=TRAIN_CONTAINER).decode(errors="replace")
@@ -86,9 +84,11 @@ class GangClient:
                     return log
         raise UnreachableError("no placeholder has said who the image's user is")
 
+    def placeholders(self) -> list[Any]:
+        return self._api.items(f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={self._pod_options.placeholders}")
+
     def placeholders_hold_a_node(self) -> bool:
-        pods = self._api.items(f"{self._here}/pods", labelSelector=f"{GANG_LABEL}={self._pod_options.placeholders}")
-        return any(pod["spec"].get("nodeName") for pod in pods)
+        return any(pod["spec"].get("nodeName") for pod in self.placeholders())
 
     def step_holds_a_node(self) -> bool:
         """Returns whether a rank or a placeholder of this named step or trial is on a node."""

@@ -29,7 +29,7 @@ from mayfly.gang.kubernetes.placeholders import Placeholders
 from mayfly.gang.kubernetes.pod_security import SUBSTITUTE_USER, user_in
 from mayfly.gang.kubernetes.queued_nodes import NodeRequests, QueuedNodes
 from mayfly.gang.kubernetes.rejections import lacks_room, refusal_by
-from mayfly.gang.kubernetes.status import PodRank
+from mayfly.gang.kubernetes.status import PodRank, digest_in
 from mayfly.gang.kubernetes.watch import PodWatch
 from mayfly.gang.log_relay import LogRelay
 from mayfly.gang.status import GangStatus
@@ -320,6 +320,13 @@ class PodGang(Gang[PodRank]):
         self._client.remove(status)
         if self.spec.step:
             self._client.delete_prerequisites()
+
+    def image_digest(self) -> str | None:
+        if not self.scale_up_policy:  # so there are no placeholders, and no image is pulled
+            return None
+        with suppress(UnreachableError):
+            return super().image_digest() or digest_in(self._client.placeholders(), self.pod_options.train_image)
+        return None
 
     def holds_nodes(self) -> bool:
         return self._client.step_holds_a_node()

@@ -245,7 +245,12 @@ class Pods:
         if job.memory:
             requests["memory"] = f"{int(min(megabytes(job.memory), self.pod_options.most_megabytes))}Mi"
         resources = {kind: each for kind, each in {"requests": requests, "limits": self._accelerators}.items() if each}
-        return {"name": TRAIN_CONTAINER, "image": self.pod_options.train_image, "resources": resources}
+        image = self.pod_options.train_image
+        return {
+            "name": TRAIN_CONTAINER,
+            "image": image if self.pod_options.this_machine else self.spec.pinned(image),
+            "resources": resources,
+        }
 
     def _train_container(self, volumes: Volumes) -> KubernetesObject:
         job, machine = self.spec.job, self.pod_options.this_machine

@@ -150,6 +150,18 @@ def status_of(
     return GangStatus(ranks, status_store is not None)
 
 
+def digest_in(pods: Sequence[Pod], image: str) -> str | None:
+    """
+    Returns the digest under which one of these pods has pulled the script's image.
+
+    An image that was loaded onto the nodes, as into kind, has an id that no registry knows. That gives None.
+    """
+    name = image.rpartition("/")[2].partition(":")[0]
+    ids = (each.get("imageID", "") for pod in pods for each in containers_of(pod) if each["name"] == TRAIN_CONTAINER)
+    found = (re.fullmatch(rf"(?:.*/)?{re.escape(name)}@(sha256:[0-9a-f]{{64}})", each) for each in ids)
+    return next((each[1] for each in found if each), None)
+
+
 def containers_of(pod: Pod) -> list[Mapping[str, Any]]:
     return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
 

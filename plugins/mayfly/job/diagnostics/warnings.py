@@ -2,11 +2,34 @@
 
 import re
 
+from mayfly import catalog
 from mayfly.job.diagnostics.cron import cron_warnings
 from mayfly.job.diagnostics.launchers import launcher_warnings
+from mayfly.job.diagnostics.suggestions import nearest
 from mayfly.job.model import Job
 from mayfly.job.steps import JobStep
 
+_OTHER_ACCELERATORS = (
+    *("GPU", "A100-40GB", "H100-80GB", "A2", "A10G", "A16", "A30", "A40", "A800", "A4000", "A5000", "A6000", "B100"),
+    *(
+        "B200",
+        "B300",
+        "GB10",
+        "GB200",
+        "GB300",
+        "GH200",
+        "H20",
+        "H800",
+        "K80",
+        "L20",
+        "L40",
+        "L40S",
+        "P4",
+        "P40",
+        "P100",
+        "V100",
+    ),
+)
 # Skips leading commands that only install packages or set variables, since they cannot provide the script.
 _RUNS_A_SCRIPT_FROM_THE_WORKDIR = re.compile(
     r"(?:[ \t]*(?:(?:pip3?|uv pip|apt|apt-get|export|set) [^\n;&|]*|#.*+)?(?:\n|&&|;))*+"
@@ -49,7 +72,20 @@ def _of_one_script(job: Job) -> list[str]:
     found += _missing_script_warnings(job)
     if template := re.search(r"\$\{\{ *(?:secrets|dstack|run|env)\.\w+ *\}\}", " ".join([job.run, *job.envs.values()])):
         found.append(f"Mayfly does not fill in {template[0]}. Use a variable of `envs` or `secrets`, as in $NAME.")
-    return found + launcher_warnings(job)
+    return found + launcher_warnings(job) + _accelerator_warnings(job)
+
+
+def _accelerator_warnings(job: Job) -> list[str]:
+    """A cloud refuses a name that it does not sell. The other targets take any, and so would hide a typo."""
+    kinds = (job.at(each).accelerators for each in job.placements)
+    names = dict.fromkeys(each.name for kind in kinds if kind for each in kind.choices)
+    known = [*catalog.GPU_MEMORY_GB, *_OTHER_ACCELERATORS]
+    return [
+        f"accelerators: Mayfly knows no {name}. Did you mean `{meant}`? "
+        "Only the count matters here, but a cloud refuses it."
+        for name in names
+        if name not in known and not name.startswith(("TPU", "RTX")) and (meant := nearest(name, known, cutoff=0.65))
+    ]
 
 
 def _missing_script_warnings(job: Job) -> list[str]:

@@ -25,7 +25,7 @@ from mayfly.lifecycle.cluster.create import create_cluster, mark_cluster, stoppi
 from mayfly.lifecycle.cluster.destroy import destroy_clusters
 from mayfly.lifecycle.cluster.failover import Failover
 from mayfly.lifecycle.runtime import Runtime
-from mayfly.lifecycle.step.lookup import gang_spec
+from mayfly.lifecycle.step.lookup import gang_spec, pin_image
 from mayfly.state import locks, store
 from mayfly.state.leases import LeaseStore, retry_state
 from mayfly.targets.registry import target_of
@@ -141,6 +141,7 @@ class _Provisioner:
                 size = lease.job.at(successor.placement).size
                 log.warning("%s: %s\nTrying %s on the same cluster.", cluster.placement.target, error, size)
             else:
+                retry_state(pin_image)(lease, gang)
                 if back:
                     self._readmit(back)
                 if is_new:

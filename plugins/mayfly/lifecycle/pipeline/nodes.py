@@ -28,7 +28,7 @@ from mayfly.gang.watch import AttemptResult
 from mayfly.lease import Lease
 from mayfly.lifecycle.cluster.failover import Failover
 from mayfly.lifecycle.runtime import MustWait, Runtime
-from mayfly.lifecycle.step.lookup import current_gang
+from mayfly.lifecycle.step.lookup import current_gang, pin_image
 from mayfly.names import StepKey
 from mayfly.planning.limits import limits_from_now
 from mayfly.state import locks, store
@@ -98,6 +98,7 @@ def wait_for_nodes(key: StepKey, runtime: Runtime, until: Callable[[Lease], bool
             if not request.is_behind_others:  # which may take hours, in which only the others' nodes bill
                 _hold(key, cluster, runtime)
             back = gang.await_nodes(check, is_new=request.is_new, outlast_a_stock_out=outlasts)
+            pin_image(lease, gang)
             if request.is_behind_others:
                 _hold(key, cluster, runtime)
             _record_the_answer(key, request.model_copy(update={"is_met": True}), back)  # for the lock's next holder
@@ -145,12 +146,17 @@ def has_noted_a_displacement(key: StepKey, runtime: Runtime) -> bool:
 
 def has_noted_more_time(key: StepKey, result: AttemptResult, runtime: Runtime) -> bool:
     """
-    Ends an attempt that `max_cost` has stopped as preempted, if money is left for another. Returns whether it has.
+    Ends an attempt that the cost cap has stopped as preempted, if money is left for another. Returns whether it has.
 
     A gang learns its stop time at its launch, and other trials may have ended early since.
     """
     cluster = (lease := LeaseStore().get_step(key)).usable_cluster
-    if result.reason != Reason.MAX_COST or not cluster or lease.is_stopping or not lease.step.has_an_open_attempt:
+    if (
+        result.reason not in (Reason.MAX_COST, Reason.BUDGET)
+        or not cluster
+        or lease.is_stopping
+        or not lease.step.has_an_open_attempt
+    ):
         return False
     with LeaseStore().edit(key.run) as whole:
         stored = whole.cluster(cluster.name)
@@ -159,7 +165,7 @@ def has_noted_more_time(key: StepKey, result: AttemptResult, runtime: Runtime) -
         if limits.stop < runtime.clock.now() + unused + target_of(stored.placement).traits.overhead.start:
             return False
         stored.fix_limits(limits)
-    cause = "it has used its share of the run's max_cost, of which other trials have left a part."
+    cause = "it has used its share of the run's money, of which other trials have left a part."
     with LeaseStore().edit_step(key) as lease:
         lease.step.end_attempt(runtime.clock.now(), "preemption", cause, silent_nodes=[], had_started=True)
     log.warning("Attempt %d has ended: %s\nRestarting the gang.", lease.step.attempt, cause)

@@ -3,7 +3,7 @@
 import ast
 import base64
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,17 @@ def freeze(cluster: Cluster) -> dict[str, str]:
         return _freeze(Path(options["program"]), options.get("check") and Path(options["check"]), replaced)
     except OSError as error:
         raise BadInputError(f"program: {error.filename} cannot be read ({error.strerror}).") from None
+
+
+def as_in(earlier: Iterable[Cluster], cluster: Cluster) -> dict[str, str]:
+    """Returns the provider data that names the same program as an earlier run has frozen it, if it has."""
+    program = cluster.placement.options.get("program")
+    same = (
+        x.provider_data
+        for x in earlier
+        if x.placement.options.get("program") == program and PROGRAM_KEY in x.provider_data
+    )
+    return next(({key: each[key] for key in (PROGRAM_KEY, PROJECT_KEY)} for each in same), {})
 
 
 def _freeze(source: Path, check: Path | None, replaced: ReplaceableProgram) -> dict[str, str]:

@@ -3,9 +3,10 @@
 import logging
 
 from mayfly.checkpoints import names
-from mayfly.errors import BadInputError
+from mayfly.errors import BadInputError, NoAnswerError, StorageError
 from mayfly.job import Job
 from mayfly.lease import Lease
+from mayfly.lifecycle import pruned
 from mayfly.lifecycle.pipeline.begin import resumed_runs
 from mayfly.lifecycle.step.checkpoints import checkpoints_of, has_a_checkpoint
 from mayfly.state.leases import LeaseStore
@@ -29,6 +30,10 @@ def check_resumable(job: Job, run: str | None) -> None:
             f"--resume: the checkpoints of {run} are in {earlier.job.storage}, another kind of store than "
             f"{job.storage}. Add --set storage={earlier.job.storage}"
         )
+    try:
+        pruned.require_files(earlier, of_checkpoints=not earlier.steps)
+    except StorageError as error:
+        raise (error if isinstance(error, NoAnswerError) else BadInputError(f"--resume: {error}")) from None
     if job.has_steps or earlier.steps:
         _check_steps(job, earlier)
     elif not has_a_checkpoint(checkpoints := checkpoints_of(earlier)):

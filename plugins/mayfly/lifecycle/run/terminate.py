@@ -10,14 +10,14 @@ from datetime import timedelta
 from functools import partial
 
 from mayfly.causes import Cause, describe
-from mayfly.errors import NoRoomError, PodsUnreachableError, StateError, StoppedError, UnreachableError
+from mayfly.errors import MayflyError, NoRoomError, PodsUnreachableError, StateError, StoppedError, UnreachableError
 from mayfly.lease import Lease
 from mayfly.lifecycle import pending_writes, phases
 from mayfly.lifecycle.cluster.destroy import destroy
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.run import verdict
 from mayfly.lifecycle.step.collect import advice_without_room, collect, collect_with_retries
-from mayfly.lifecycle.step.lookup import unrecorded_result
+from mayfly.lifecycle.step.lookup import current_gang, unrecorded_result
 from mayfly.stacks import Engine
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import is_elsewhere
@@ -51,6 +51,19 @@ def begin_termination(
         if result and not lease.has_ended("train"):
             lease.end_phase("train", clock.now(), result.failure)
         lease.take_over(cause, clock.now())
+    return True
+
+
+def stop_training(run: str) -> bool:
+    """Asks the gangs of a run that has been taken over to stop now. Returns False if one could not be reached."""
+    whole = LeaseStore().get(run)
+    try:
+        for lease in [LeaseStore().step_of(whole, key) for key in whole.running_keys] if whole.steps else [whole]:
+            if lease.ready_cluster and lease.step.has_an_open_attempt:
+                current_gang(lease).request_stop(lease.job.stop_grace_seconds)
+    except MayflyError as error:
+        log.warning("The ranks of %s train on until the reaper stops them: %s", run, error)
+        return False
     return True
 
 

@@ -10,14 +10,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime
 
-from mayfly import names
 from mayfly.causes import Cause
 from mayfly.errors import MayflyError, Reason, StorageError, UnreachableError
 from mayfly.lease import Lease
-from mayfly.lifecycle import usage
+from mayfly.lifecycle import publishing, usage
 from mayfly.lifecycle.phases import PHASES
 from mayfly.lifecycle.pipeline import results
-from mayfly.lifecycle.record import Latest, RunRecord
+from mayfly.lifecycle.record import RunRecord
 from mayfly.lifecycle.request import RunRequestFile
 from mayfly.lifecycle.run.finalize import finalize_files
 from mayfly.lifecycle.step import gate
@@ -25,7 +24,7 @@ from mayfly.records import now
 from mayfly.state import heartbeats, locks
 from mayfly.state.leases import LeaseStore
 from mayfly.storage import joining
-from mayfly.storage.run_storage import RunStorage, layout_of
+from mayfly.storage.run_storage import RunStorage
 from mayfly.targets.registry import target_of
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ log = logging.getLogger(__name__)
 
 def decide(run: str, task_states: Mapping[str, str | None] | None, *, may_retry: bool = False) -> Lease:
     """
-    Decides the run's outcome, and returns the lease with it. Writes run.json, and on success latest.json.
+    Decides the run's outcome, and returns the lease with it. Writes run.json, and latest.json if it publishes.
 
     :param task_states: Airflow's state of each task, or None if the run is ended in place of its DAG.
     :param may_retry: Whether a cloud or a store that cannot be reached raises UnreachableError, rather than fail a run
@@ -154,7 +153,7 @@ def _one_at_a_time(lease: Lease) -> AbstractContextManager[object]:
     """
     if not any(each.needs_the_latest for each in lease.job.step_jobs[-1].gate):
         return nullcontext()
-    return locks.lock(f"{names.slug(lease.job.name, 30)}.{names.digest(layout_of(lease).latest, length=8)}")
+    return publishing.lock_on_the_latest(lease)
 
 
 def _missed_gates(lease: Lease, judged: Lease) -> list[Cause]:
@@ -175,10 +174,8 @@ def _publish(lease: Lease, causes: list[Cause], ended: datetime, storage: RunSto
             storage.rclone.purge(storage.layout.transit)
         except StorageError as error:
             log.warning("The workdir's archive stays in storage: %s", error)
-    if lease.outcome == "success":
-        steps = {each.name: each.metrics for each in record.steps}
-        latest = Latest(run=lease.run, ended=ended, metrics=lease.step.metrics, steps=steps)
-        storage.rclone.write(storage.layout.latest, latest.to_json().encode())
+    if record.published:
+        publishing.write_latest(record, storage)
 
 
 def _retract(lease: Lease, causes: list[Cause], ended: datetime) -> None:

@@ -25,6 +25,14 @@ def current_gang(lease: Lease, runtime: Runtime | None = None) -> Gang[Any]:
     return target_of(cluster.placement).gang(gang_spec(lease, cluster, runtime))
 
 
+def pin_image(lease: Lease, gang: Gang[Any]) -> None:
+    """Fixes the image that the gang's nodes have just pulled, for every rank and attempt of the run."""
+    image = gang.spec.image
+    if image not in lease.image_digests and (digest := gang.image_digest()):
+        with LeaseStore().edit(lease.run) as whole:
+            whole.pin_image(image, digest)
+
+
 def unrecorded_result(lease: Lease) -> AttemptResult | None:
     """Returns how the training has ended, if it has and the lease does not say so yet."""
     is_training = "train" in lease.phases and not (lease.has_ended("train") or lease.step.is_restarting)
@@ -55,6 +63,7 @@ def gang_spec(lease: Lease, cluster: Cluster, runtime: Runtime | None = None) ->
         labels=lease.labels(limits.deadline),
         inputs=lease.inputs,
         workdir_sha256=lease.workdir_sha256,
+        image_digests=lease.image_digests,
         storage_conn_id=lease.storage_conn_id,
         owner_host=lease.owner_host,
         keep=lease.keep,

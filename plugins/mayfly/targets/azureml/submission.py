@@ -116,7 +116,7 @@ class Submission:
             compute=compute_name(self.pool),
             instance_count=job.num_nodes,
             distribution=PyTorchDistribution(process_count_per_instance=1),  # `run` starts one per GPU
-            environment=Environment(image=image_of(job, self.spec.cluster.placement)),
+            environment=Environment(image=spec.pinned(image_of(job, spec.cluster.placement))),
             identity=ManagedIdentityConfiguration(client_id=self.spec.cluster.provider_data["client_id"]),
             inputs={
                 name: JobInput(type="uri_folder", path=_wasbs(place), mode=mode)

@@ -1,10 +1,11 @@
-// Follows Airflow's theme and time zone, refreshes the page, and cancels runs. The server renders and escapes all HTML.
+// Follows Airflow's theme and time zone, refreshes the page, and cancels and promotes runs. The server renders and escapes all HTML.
 "use strict";
 
 const isFramed = parent !== window;
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 const chosenParts = {}; // by the id of their box
 const byId = (id) => document.getElementById(id);
+const isAlive = (run) => [...document.querySelectorAll("[data-live]")].some((each) => each.dataset.live === run);
 let timer;
 
 function airflowSetting(name) {
@@ -19,16 +20,18 @@ function followTheme() {
   document.documentElement.classList.toggle("dark", isDark);
 }
 
-function localizeTimes() {
+function localizeTimes(root) {
   const timeZone = airflowSetting("timezone") || undefined;
   const inIsoOrder = new Intl.DateTimeFormat("sv", { timeZone, dateStyle: "short", timeStyle: "short" });
-  for (const element of document.querySelectorAll("[data-time]")) {
+  for (const element of root.querySelectorAll("[data-time]")) {
     const text = inIsoOrder.format(new Date(element.dataset.time));
     element.textContent = "day" in element.dataset ? text.slice(0, 10) : text;
   }
 }
 
-function tell(text) {
+// A message about a run that is alive goes when that run does.
+function tell(text, liveRun = "") {
+  byId("news").dataset.run = liveRun;
   byId("news").textContent = text;
   byId("news").hidden = !text;
 }
@@ -36,7 +39,51 @@ function tell(text) {
 async function fetchMain(url) {
   const main = new DOMParser().parseFromString(await (await fetch(url)).text(), "text/html").querySelector("main");
   if (!main) throw new Error("Airflow gave no page");
+  localizeTimes(main);
+  labelCells(main);
   return main;
+}
+
+// Changes only what differs, so that the focus, the scrolling and the ticks stay.
+function update(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  if (!("part" in old.dataset)) updateChildren(old, [...fresh.childNodes]); // a part is loaded by itself
+}
+
+function updateChildren(parent, children) {
+  const keyOf = (node) => `${node.nodeName} ${node.id || node.dataset?.cancel || ""}`;
+  const wanted = new Set(children.map(keyOf));
+  for (const old of [...parent.childNodes]) if (!wanted.has(keyOf(old))) old.remove();
+  let next = parent.firstChild;
+  for (const fresh of children) {
+    let old = next;
+    // Only an element with an id is looked for further on, or a new line break would take all before it away.
+    while (old && fresh.id && keyOf(old) !== keyOf(fresh)) old = old.nextSibling;
+    if (!old || keyOf(old) !== keyOf(fresh)) {
+      parent.insertBefore(fresh, next);
+      continue;
+    }
+    while (next !== old) [next] = [next.nextSibling, next.remove()];
+    next = old.nextSibling;
+    update(old, fresh);
+  }
+  while (next) [next] = [next.nextSibling, next.remove()];
+}
+
+// On a narrow screen each row becomes a list, whose cells need their column's name.
+function labelCells(root) {
+  for (const table of root.querySelectorAll("table")) {
+    const names = [...table.querySelectorAll("th")].map((each) => each.textContent.trim());
+    for (const cell of table.querySelectorAll("td")) {
+      if (names[cell.cellIndex]) cell.dataset.label = names[cell.cellIndex];
+      cell.toggleAttribute("data-empty", !cell.textContent.trim() && !cell.querySelector("svg"));
+    }
+  }
 }
 
 function markChoice(box, url) {
@@ -51,18 +98,17 @@ async function loadPart(box) {
   if (!box.hasChildNodes()) box.textContent = "Loading...";
   const main = await fetchMain(url).catch((error) => `This could not be loaded (${error.message}).`);
   if (url !== (chosenParts[box.id] ?? box.dataset.part)) return;
-  const old = box.querySelector("pre");
+  const old = box.querySelector("pre:not(.patch)");
   const isReadingAbove = old && url === box.shown && old.scrollTop + old.clientHeight < old.scrollHeight - 20;
   const position = isReadingAbove ? old.scrollTop : Number.MAX_SAFE_INTEGER;
-  box.replaceChildren(...(main.childNodes ?? [main]));
+  updateChildren(box, [...(main.childNodes ?? [new Text(main)])]);
   box.shown = url;
   markChoice(box, url); // a part can bring its own links
-  const log = box.querySelector("pre");
+  const log = box.querySelector("pre:not(.patch)");
   if (log) log.scrollTop = Math.min(position, log.scrollHeight);
 }
 
 async function fillIn() {
-  localizeTimes();
   await Promise.all([...document.querySelectorAll("[data-part]")].map(loadPart));
   refreshLater();
 }
@@ -82,27 +128,18 @@ async function refresh() {
     return refreshLater();
   }
   if (byId("news").textContent === outdated) tell("");
-  const log = document.querySelector("pre.log");
-  const position = log?.scrollTop;
-  for (const box of main.querySelectorAll("[data-part]")) {
-    const old = byId(box.id); // it keeps its content until the new one has come
-    if (old) {
-      old.dataset.part = box.dataset.part;
-      box.replaceWith(old);
-    }
-  }
-  document.querySelector("main").replaceWith(main);
-  if (log) log.scrollTop = position;
+  update(document.querySelector("main"), main);
+  if (byId("news").dataset.run && !isAlive(byId("news").dataset.run)) tell("");
   await fillIn();
 }
 
-async function cancel(run) {
+async function send(action, run) {
   const headers = { "Content-Type": "application/json", "X-Mayfly": "1" };
   try {
-    const answer = await fetch(`${document.body.dataset.base}/cancel`, { method: "POST", headers, body: JSON.stringify({ run }) });
-    tell(`${run}: ${(await answer.json()).message}`);
+    const answer = await fetch(`${document.body.dataset.base}/${action}`, { method: "POST", headers, body: JSON.stringify({ run }) });
+    tell(`${run}: ${(await answer.json()).message}`, isAlive(run) ? run : "");
   } catch {
-    return tell(`${run} may not have been cancelled, since Airflow gave no answer. Try again.`);
+    return tell(`Airflow gave no answer, so nothing may have happened to ${run}. Try again.`);
   }
   await refresh();
 }
@@ -115,7 +152,17 @@ function onClick(event) {
     byId("confirm").showModal();
   } else if (target.closest("#confirm")) {
     byId("confirm").close();
-    if (target.id === "confirm-yes") cancel(byId("confirm-run").textContent);
+    if (target.id === "confirm-yes") send("cancel", byId("confirm-run").textContent);
+  } else if (target.dataset.promote) {
+    byId("promote-run").textContent = target.dataset.promote;
+    byId("confirm-promote").showModal();
+  } else if (target.closest("#confirm-promote")) {
+    byId("confirm-promote").close();
+    if (target.id === "promote-yes") send("promote", byId("promote-run").textContent);
+  } else if (target.form?.id === "ticked") {
+    // Not by submitting it, which the frame's sandbox may forbid.
+    event.preventDefault();
+    location.href = `${target.form.action}?${new URLSearchParams(new FormData(target.form))}`;
   } else if (target.dataset.into) {
     event.preventDefault();
     chosenParts[target.dataset.into] = target.getAttribute("href");
@@ -136,4 +183,8 @@ followTheme();
 prefersDark.addEventListener("change", followTheme);
 if (isFramed) new MutationObserver(followTheme).observe(parent.document.documentElement, { attributeFilter: ["class"] });
 addEventListener("click", onClick);
-addEventListener("DOMContentLoaded", fillIn);
+addEventListener("DOMContentLoaded", () => {
+  localizeTimes(document);
+  labelCells(document);
+  fillIn();
+});

@@ -1,0 +1,1 @@
+"""The monthly budgets, and the ledger of what has been spent under them."""
