@@ -46,6 +46,7 @@ def test_every_field_has_a_title_a_type_and_a_section(path):
         **dict.fromkeys(["placement", "use_spot"], "Where"),
         **dict.fromkeys(["max_duration", "max_cost"], "Caps"),
         **dict.fromkeys(["envs.LR", "envs.EMPTY"], "Variables"),
+        **dict.fromkeys(["publish", "like"], "Experiment"),
         **dict.fromkeys(["resume", "keep"], "Failures"),
     }
     assert schemas["placement"]["enum"] == ["any", "gke", "aks", "gke-1", "gke-2"]

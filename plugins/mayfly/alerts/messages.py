@@ -1,14 +1,18 @@
 """The text of each alert: the cause, the cost and the next step."""
 
+from typing import TYPE_CHECKING
+
 from pydantic import BaseModel
 
-from mayfly.costs.ledger import Standing
 from mayfly.errors import Reason
 from mayfly.job import gpu_policy
 from mayfly.job.units import dollars
 from mayfly.lease import Lease
 from mayfly.storage.run_storage import layout_of
 from mayfly.util.durations import duration_text
+
+if TYPE_CHECKING:
+    from mayfly.costs.ledger import Standing
 
 _NOTHING = "Nothing: no cluster was created."
 
@@ -95,7 +99,7 @@ def idle_gpus(lease: Lease) -> Alert:
     )
 
 
-def budget(standing: Standing, percent: int) -> Alert:
+def budget(standing: "Standing", percent: int) -> Alert:
     """Returns the alert for a budget that has reached this percentage."""
     name = str(standing.budget)
     state = "is used up" if percent == 100 else f"is {standing.percent:.0f}% spent"

@@ -10,7 +10,6 @@ from mayfly import names
 from mayfly.alerts import messages, outbox
 from mayfly.alerts.channels import channels_of
 from mayfly.causes import describe
-from mayfly.costs.budget import take_due_alerts
 from mayfly.errors import MayflyError, Reason, StateError
 from mayfly.job.alerts import Alerts
 from mayfly.job.values import is_valid_name
@@ -83,6 +82,8 @@ def notify_idle_gpus(key: str) -> None:
 @_never_raising
 def notify_budgets() -> None:
     """Tells the team of each budget that has just passed 80% or been used up."""
+    from mayfly.costs.budget import take_due_alerts  # not at the top: parsing a DAG file imports this module
+
     for standing, percent in take_due_alerts():
         key = names.digest(standing.budget.label, standing.budget.usd, *standing.budget.alerted, length=12)
         outbox.post(f"budget-{key}.budget", messages.budget(standing, percent), channels_of(None))

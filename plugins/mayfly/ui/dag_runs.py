@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     next_run: datetime | None
     follows_assets: bool = False
     problem: str | None = None  # why the job cannot run
+    summary: str | None = None  # as in "0 2 * * *"
 
 
 class QueuedRun(NamedTuple):
@@ -57,12 +58,15 @@ def schedules(others: Collection[str] = ()) -> dict[str, Schedule]:
         DagModel.next_dagrun_create_after,
         DagModel.asset_expression,
         DagModel.description,
+        DagModel.timetable_summary,
     )
     with create_session() as session:
         rows = session.execute(query.where(is_wanted, ~DagModel.is_stale))
         return {
-            dag_id: Schedule(is_paused, next_run, bool(assets), _problem_in(text or ""))
-            for dag_id, is_paused, next_run, assets, text in rows
+            dag_id: Schedule(
+                is_paused, next_run, bool(assets), _problem_in(text or ""), None if summary == "None" else summary
+            )
+            for dag_id, is_paused, next_run, assets, text, summary in rows
         }
 
 

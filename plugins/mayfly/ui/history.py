@@ -149,11 +149,11 @@ class History:
         unreadable: list[RecordError] = []
         new = sorted(closed - known.keys(), key=lambda run: run.rsplit("-", 3)[1:], reverse=True)
         for start in range(0, len(new), _LEASES_AT_ONCE):
-            batch = {}
+            batch = []
             for lease in leases.each_closed(new[start : start + _LEASES_AT_ONCE], unreadable.append):
-                batch[lease.run] = RunSummary.of(lease)
+                batch.append(RunSummary.of(lease))
                 self._make_way()
-            self._lines = self._lines | batch
+            self._lines = self._lines | {line.run: line for line in batch}
         self._unreadable, self._looked_at = len(unreadable), time.monotonic()
         if self._lines.keys() != known.keys():
             with suppress(OSError):

@@ -1,0 +1,101 @@
+"""`mayfly prune`, and the `retention` that the reaper applies."""
+
+import json
+
+import pytest
+
+from mayfly.errors import BadInputError, MayflyError, StorageError
+from mayfly.lifecycle import pruning
+from mayfly.lifecycle.pruned import require_files
+from mayfly.transfer.rclone import Rclone
+from tests.support.month import Month, root_of
+
+pytestmark = pytest.mark.integration
+
+WHAT_STAYS = ["pruned.json", "run.json"]
+
+
+@pytest.fixture
+def month(tmp_path):
+    return Month(tmp_path)
+
+
+def files_of(lease):
+    return sorted(str(x.relative_to(root_of(lease))) for x in root_of(lease).rglob("*") if x.is_file())
+
+
+def test_only_old_runs_that_nobody_needs_lose_their_files(month, mayfly):
+    old, read, repeated, latest = (month.run(days_ago=40) for _ in range(4))
+    young, of_another = month.run(days_ago=20, publish=False), month.run("other", days_ago=40, publish=False)
+    live = [month.start("reader", file_mounts={"/model": f"run://job/{read.run}"}), month.start(like=repeated)]
+    kept = {each.run: (each, files_of(each)) for each in (read, repeated, latest, young, of_another, *live)}
+    history, costs = mayfly("history", "job", "--json"), mayfly("cost-report", "--json")
+
+    assert "Would delete" in mayfly("prune", "job", "--older-than", "30d", "--dry-run")
+    assert "artifacts/model.pt" in files_of(old)
+    output = mayfly("prune", "job", "--older-than", "30d")
+
+    assert files_of(old) == WHAT_STAYS
+    assert [files_of(each) for each, _ in kept.values()] == [files for _, files in kept.values()]
+    assert (output.count("is kept"), len(month.archives())) == (3, 1)
+    assert (mayfly("history", "job", "--json"), mayfly("cost-report", "--json")) == (history, costs)
+    assert "were pruned on" in mayfly("download", old.run, "out", code=1)
+
+
+def test_checkpoints_can_go_first_and_the_rest_later(month, mayfly):
+    old = month.run(days_ago=40, publish=False)
+    before = files_of(old)
+
+    mayfly("prune", "--older-than", "30d", "--checkpoints-only")
+    assert set(before) ^ set(files_of(old)) == {"checkpoints/last.pt", "pruned.json"}
+    with pytest.raises(MayflyError, match=r"checkpoints of .* were pruned"):
+        require_files(old, of_checkpoints=True)
+
+    mayfly("prune", "--older-than", "30d")
+    assert (files_of(old), month.archives()) == (WHAT_STAYS, [])
+
+
+def test_an_interrupted_prune_is_finished_by_the_next_and_nobody_reads_the_remains(month, mayfly, monkeypatch):
+    def fail(*_):
+        raise StorageError("the network is down")
+
+    old = month.run(days_ago=40, publish=False)
+    monkeypatch.setattr(Rclone, "purge", fail)
+    with pytest.raises(StorageError):
+        pruning.prune(old, only_checkpoints=False)
+
+    with pytest.raises(BadInputError):
+        month.start(file_mounts={"/model": f"run://job/{old.run}"})
+    mayfly("prune", "--older-than", "30d")
+    assert files_of(old) == WHAT_STAYS
+    assert "of 0 runs" in mayfly("prune", "--older-than", "30d")
+
+
+def test_nothing_is_pruned_while_a_live_run_cannot_be_read(month, mayfly, home):
+    old = month.run(days_ago=40, publish=False)
+    (home / "leases/open/damaged.json").write_text("{")
+
+    assert "Nothing is pruned" in mayfly("prune", "--older-than", "30d", code=1)
+    assert "artifacts/model.pt" in files_of(old)
+
+
+def test_the_reaper_applies_the_retention_of_the_jobs_newest_run(month, mayfly):
+    old, middle = month.run(days_ago=40), month.run(days_ago=10)
+    latest = month.run(days_ago=50, retention={"files": "30d", "checkpoints": "7d"})
+
+    mayfly("reap", "--dry-run")
+    assert "artifacts/model.pt" in files_of(old)
+    assert "2 old runs" in mayfly("reap")
+
+    assert files_of(old) == WHAT_STAYS
+    assert ["checkpoints/last.pt" in files_of(each) for each in (middle, latest)] == [False, True]
+    assert json.loads((root_of(middle) / "pruned.json").read_text())["only_checkpoints"]
+
+
+def test_a_retention_that_was_taken_out_of_the_job_is_not_applied(month, mayfly):
+    old = month.run(days_ago=40, retention="30d")
+    month.run()
+
+    mayfly("reap")
+
+    assert "artifacts/model.pt" in files_of(old)
