@@ -131,6 +131,7 @@ bench-losses: setup
 	$(BIN)/python -m benchmarks.losses
 
 bench-team: setup
+	$(BIN)/python -m benchmarks.month
 	$(BIN)/python -m benchmarks.team
 
 bench-recovery: setup
