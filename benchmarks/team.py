@@ -62,7 +62,8 @@ def time_the_page(service: Deployment) -> float:
     with httpx.Client(base_url=service.url, trust_env=False, timeout=60) as web:
         token = web.post("/auth/token", json={"username": "admin", "password": service.secret("admin")}).json()
         web.headers["Authorization"] = f"Bearer {token['access_token']}"
-        print(f"{'the first request, with its imports':<44}{seconds_of(web, '/mayfly/') * 1000:6.0f} ms")
+        first = seconds_of(web, "/mayfly/")
+        print(f"{'the first request':<44}{first * 1000:6.0f} ms")
         began, while_reading = time.perf_counter(), []
         while "Still reading" in (answer := web.get("/mayfly/")).text:
             while_reading.append(answer.elapsed.total_seconds())
@@ -73,11 +74,13 @@ def time_the_page(service: Deployment) -> float:
         )
         if answer.text.count('class="spark"') != JOBS:
             raise SystemExit("The page does not show the history.")
+        one, other = sorted(run for run in LeaseStore().closed_runs() if run.startswith("job-0-"))[:2]
         paths = {
             "baseline: Airflow's list of 50 runs": "/api/v2/dags/~/dagRuns?limit=50&order_by=-run_after",
             "all jobs": "/mayfly/",
             "a job": "/mayfly/jobs/job-0",
-            "a run": f"/mayfly/runs/{min(LeaseStore().closed_runs(), key=lambda run: not run.startswith('job-'))}",
+            "a run": f"/mayfly/runs/{one}",
+            "a comparison": f"/mayfly/compare?run={one}&run={other}",
         }
         seconds_of(web, next(iter(paths.values())))
         times = {label: [seconds_of(web, path) for _ in range(30)] for label, path in paths.items()}
@@ -88,7 +91,7 @@ def time_the_page(service: Deployment) -> float:
             f"{label:<44}{median * 1000:6.0f} ms, at most {max(each) * 1000:4.0f} ms"
             f"  {median / statistics.median(baseline):.2f}x"
         )
-    return max(map(max, ours))
+    return max(first, *map(max, ours))
 
 
 def main() -> None:

@@ -96,6 +96,11 @@ class Origin(BaseModel):
     git: GitState | None = None
     gate_waived: bool = False  # an override has dropped or changed one of the job's gates
     warnings: list[str] = []
+    inherited: dict[str, str] = {}  # the overrides that come with the run that it repeats
+
+    @property
+    def all_overrides(self) -> dict[str, str]:
+        return self.inherited | self.overrides
 
 
 class Lease(Record):
@@ -127,6 +132,7 @@ class Lease(Record):
         NewField(path="clusters.*.faulty_nodes", default=[], version=6),
         *(NewField(path=f"origin.{key}", default=None, version=6) for key in ("like", "started_by", "version", "git")),
         NewField(path="origin.gate_waived", default=False, version=6),
+        NewField(path="origin.inherited", default={}, version=6),
         NewField(path="origin.warnings", default=[], version=6),
         NewField(path="inputs.*.version", default=None, version=6),
         NewField(path="image_digests", default={}, version=6),

@@ -7,11 +7,17 @@ from typing import Any
 from pydantic import BaseModel
 
 MASK = "***"
-_NAMES_A_SECRET = re.compile(
-    r"(?i)(?:^|[\W_])(?:(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)token|passw(?:or)?d|secret|credentials?"
-    r"|(?:api|access|account|private|secret)_?key)$"
+_NOT_A_TOKENIZERS = "".join(f"(?<!{each}_)" for each in ("pad", "eos", "bos", "unk", "sep", "cls", "mask"))
+_CREDENTIAL = (
+    rf"(?<![^\W_])(?:{_NOT_A_TOKENIZERS}token|passw(?:or)?d|secret|credentials?|connection_?string|sig"
+    r"|(?:api|access|account|private|secret|storage)_?key)"
 )
-_LOGIN_IN_A_URL = re.compile(r"(?<=://)[^/@\s:]*:[^/@\s]+(?=@)")
+_NAMES_A_SECRET = re.compile(rf"(?i){_CREDENTIAL}$")
+_VALUE = r"""(?:"[^"$][^"]*"|'[^']+'|[^\s"'$,;&{}\[\]][^\s"',;&}\]]*)"""  # not a reference such as $HF_TOKEN
+_IN_A_TEXT = re.compile(
+    rf"""(?i)({_CREDENTIAL}["']?(?:=|: +|(?<=["']):|,\s*["']?value["']?: *)){_VALUE}"""
+    r"|(?<=://)(?:[^/@\s:]*:[^/@\s]+|[^/@\s:]{20,})(?=@)"  # a URL's login, unless it is only a user's name
+)
 
 
 class GitState(BaseModel):
@@ -30,7 +36,7 @@ class GitState(BaseModel):
 
 def masked(value: Any) -> Any:
     """
-    Returns JSON without what looks like a credential: by the name of its key or variable, or as a URL's login.
+    Returns JSON without what looks like a credential: by its key's or variable's name, or as a URL's login.
 
     The values of `secrets` are never in a job. This is for those that were written into it instead.
     """
@@ -43,4 +49,4 @@ def masked(value: Any) -> Any:
         }
     if isinstance(value, list):
         return [masked(each) for each in value]
-    return _LOGIN_IN_A_URL.sub(MASK, value) if isinstance(value, str) else value
+    return _IN_A_TEXT.sub(rf"\1{MASK}", value) if isinstance(value, str) else value

@@ -96,6 +96,17 @@ def test_a_placement_without_a_price_is_refused_only_under_a_budget():
     assert len(LeaseStore().open()) == 1
 
 
+def test_a_lease_that_cannot_be_read_holds_up_only_runs_that_cost_money():
+    set_budget("100", None)
+    store.current().write(f"leases/open/{start(max_cost=5).run}.json", "{")
+
+    assert (start("free", price=0).budget, take_due_alerts()) == (None, [])
+    with pytest.raises(BadInputError, match="cannot be read"):
+        start("two")
+    set_budget("100", None)
+    assert start("three", max_cost=5)
+
+
 def test_each_alert_is_due_once():
     set_budget("100", None)
     due = []

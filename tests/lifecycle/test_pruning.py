@@ -7,7 +7,10 @@ import pytest
 from mayfly.errors import BadInputError, MayflyError, StorageError
 from mayfly.lifecycle import pruning
 from mayfly.lifecycle.pruned import require_files
+from mayfly.reaper import retention
+from mayfly.state.retention import RetentionRule
 from mayfly.transfer.rclone import Rclone
+from mayfly.util.clock import SYSTEM_CLOCK
 from tests.support.month import Month, root_of
 
 pytestmark = pytest.mark.integration
@@ -99,3 +102,34 @@ def test_a_retention_that_was_taken_out_of_the_job_is_not_applied(month, mayfly)
     mayfly("reap")
 
     assert "artifacts/model.pt" in files_of(old)
+
+
+def test_the_retention_of_another_dag_with_the_same_job_is_its_own(month, mayfly):
+    ours, theirs = month.run(days_ago=10, retention="730d"), month.run(days_ago=10, dag_id="copy", publish=False)
+    month.run(dag_id="copy", retention="1d")
+
+    mayfly("reap")
+
+    assert ["artifacts/model.pt" in files_of(each) for each in (ours, theirs)] == [True, False]
+
+
+def test_a_later_pass_looks_only_at_what_has_come_of_age_or_was_spared(month, monkeypatch):
+    old, spared = month.run(days_ago=40), month.run(days_ago=40, retention="30d")
+    retention.apply(RetentionRule.all(print)[0], spared, SYSTEM_CLOCK, dry_run=False)
+    newest, seen, prune = month.run(retention="30d"), [], pruning.prune
+    monkeypatch.setattr(pruning, "prune", lambda lease, **how: seen.append(lease.run) or prune(lease, **how))
+
+    retention.apply(RetentionRule.all(print)[0], newest, SYSTEM_CLOCK, dry_run=False)
+
+    assert (seen, files_of(old), files_of(spared)) == ([spared.run], WHAT_STAYS, WHAT_STAYS)
+
+
+def test_the_code_of_another_installation_stays(month, mayfly, home):
+    ours, theirs = month.run(days_ago=40), month.run()
+    (home / f"leases/closed/{theirs.run}.json").unlink()
+
+    mayfly("prune", "--older-than", "30d")
+
+    assert (files_of(ours), len(month.archives())) == (WHAT_STAYS, 1)
+    with pytest.raises(BadInputError, match="were pruned"):
+        month.start(file_mounts={"/warm": {"source": f"run://job/{ours.run}", "optional": True}})

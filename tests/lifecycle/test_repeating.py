@@ -8,9 +8,11 @@ import tarfile
 
 import pytest
 
+from mayfly.airflow.params import params_of, request_from
 from mayfly.errors import BadInputError
 from mayfly.gang.kubernetes.status import digest_in
 from mayfly.job.pod_config import TRAIN_CONTAINER
+from mayfly.lifecycle.comparison import compare
 from mayfly.lifecycle.run import repeat
 from mayfly.planning.discovery import job_files_in
 from mayfly.planning.validation import load_job
@@ -42,7 +44,7 @@ def code_of(lease):
 def test_each_example_job_is_repeated_as_it_was(path):
     lease = make_lease().model_copy(update={"job": load_job(path)})
 
-    assert repeat.job_like(lease, {}, None) == lease.job
+    assert repeat.job_like(lease, {"publish": "true"}, None) == lease.job
 
 
 def test_a_repeat_has_the_old_code_and_settings_with_its_overrides_on_top(month):
@@ -54,7 +56,9 @@ def test_a_repeat_has_the_old_code_and_settings_with_its_overrides_on_top(month)
 
     assert (code_of(new), new.workdir_sha256) == ("lr = 0.1\n", old.workdir_sha256)
     assert new.job.envs == {"LR": "0.3", "NOTE": "two\nlines"}
-    assert record_of(month.finish(new))["like"] == old.run
+    record = record_of(month.finish(new))
+    assert (record["like"], month.latest()) == (old.run, old.run)
+    assert record["overrides"] == {"num_nodes": "1", "envs.LR": "0.3", "publish": "false"}
 
 
 def test_runs_of_the_same_code_share_one_archive_whenever_it_was_checked_out(month):
@@ -92,6 +96,41 @@ def test_only_credentials_are_masked():
 
     assert masked(usual) == usual
     assert masked([{"name": "WANDB_API_KEY", "value": "x"}]) == [{"name": "WANDB_API_KEY", "value": "***"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{HF_TOKEN: hunter2, LR: 1}",
+        '{"WANDB_API_KEY":"hunter2"}',
+        "{env: [{name: DB_PASSWORD, value: hunter2}]}",
+        "export AZURE_STORAGE_KEY='a hunter2'\npython train.py",
+        "pip install git+https://ghp_hunter2aaaaaaaaaaaaaaaaaaaaa@example.com/x",
+        "https://example.com/x?sv=1&sig=hunter2&se=2",
+    ],
+)
+def test_a_credential_within_a_text_is_masked(text):
+    assert "hunter2" not in masked(text)
+
+
+def test_a_script_that_only_names_a_credential_is_left_whole():
+    script = 'pip install git+ssh://git@example.com/x\nTOKEN="$HF_TOKEN" train --token=$HF_TOKEN --max_tokens=5'
+
+    assert masked(script) == script
+
+
+def test_diff_says_that_a_credential_differs_without_showing_it():
+    leases = [make_lease(envs={"HF_TOKEN": each}) for each in ("one", "other")]
+
+    assert compare(leases)["settings"] == {"envs.HF_TOKEN": ["***", "***"]}
+
+
+def test_a_value_that_a_command_sets_on_a_repeat_counts_although_the_file_has_it_too():
+    job = make_lease(envs={"LR": "0.1"}).job
+    of_the_form = {key: param.value for key, param in params_of(job).items()} | {"like": "old"}
+
+    assert request_from({"like": "old", "envs.LR": "0.1"}, job).overrides == {"envs.LR": "0.1"}
+    assert request_from(of_the_form, job).overrides == {}
 
 
 def test_a_repeat_says_that_its_data_has_changed(month):

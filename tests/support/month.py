@@ -27,7 +27,7 @@ class Month:
         self.code.mkdir()
         (self.code / "train.py").write_text("lr = 0.1\n")
 
-    def start(self, name="job", *, overrides=None, like=None, resumes=None, **keys):
+    def start(self, name="job", *, overrides=None, like=None, dag_id=None, **keys):
         overrides, path = overrides or {}, self.folder / f"{name}.yaml"
         if like:
             repeat.check_repeatable(like, overrides)
@@ -37,9 +37,10 @@ class Month:
             path.write_text(yaml.safe_dump(usual | keys))
             job = load_job(path, overrides)
         self._count += 1
-        key = RunKey(job.name, str(self._count))
+        key = RunKey(dag_id or job.name, str(self._count))
         run = names.run_name(job.name, key.dag_run_id, now() + timedelta(minutes=self._count))
-        origin = Origin(job_file=str(path), overrides=overrides, like=like and like.run, resumes=resumes)
+        origin = Origin(job_file=str(path), overrides=overrides, like=like and like.run)
+        origin.inherited = repeat.inherited_overrides(like) if like else {}
         open_run(new_lease(job, run, key, origin=origin))
         return LeaseStore().get(run)
 

@@ -62,7 +62,7 @@ def params_of(job: Job) -> dict[str, Param]:
             None,
             "Repeat",
             "Experiment",
-            "An earlier run of this job, to take its settings and its code. The fields that you change go on top.",
+            "An earlier run, to take its settings and code, with the fields that you change. It is not published.",
         ),
     }
     of_steps = {key: param for step in job.all_steps for key, param in _step_params(job, step).items()}
@@ -112,6 +112,8 @@ def request_from(conf: Mapping[str, Any], job: Job) -> RunRequest:
         raise BadInputError(
             f"The run's conf has the unknown key `{key}`. Did you mean `{meant}`? It takes: {', '.join(params)}."
         )
+    if conf.get("like") and any(param.value and key not in conf for key, param in params.items()):
+        return request_of(conf)  # not from the form. Today's value may differ from that of the repeated run.
     # The form sends every field, and only those that were changed are overrides.
     usual = {key: as_text(key, param.value) for key, param in params.items()}
     return request_of({key: x for key, x in conf.items() if as_text(key, x) != usual.get(key)})

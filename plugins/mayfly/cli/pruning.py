@@ -10,13 +10,13 @@ from mayfly.lease import Lease
 from mayfly.lifecycle import pruning
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import layout_of
-from mayfly.util.durations import parse_duration
+from mayfly.util.durations import parse_age
 
 
 def prune(job: str | None, older_than: str, *, only_checkpoints: bool, dry_run: bool) -> int:
     """Returns the exit code, which is 1 if some run could not be pruned."""
     try:
-        age = parse_duration(older_than)
+        age = parse_age(older_than)
     except ValueError as error:
         raise BadInputError(f"--older-than: {error}") from None
     by_folder: dict[str, list[Lease]] = defaultdict(list)

@@ -67,6 +67,8 @@ def run_job(
         with connections_of(earlier):
             repeat.check_repeatable(earlier, request.overrides)
         name = str(_file_for_the_dag(earlier))
+        if "publish" not in request.overrides:
+            say("A repeat does not become the job's latest. `mayfly promote` can make it that afterwards.")
     elif resume is not None:
         name = _inherit_from_earlier_run(run_named(resume), name, request)
     if name is None:
@@ -91,7 +93,7 @@ def run_job(
         needs_a_sweep = bool(LeaseStore().open() or Recheck.all(lambda _: None))
         with airflow_session(instance_for(project, port=0, runs_schedules=False)) as session:
             dag_id = dag_id_for(path, job.name, session.instance.jobs_folder)
-            if dag_id != job.name and not earlier:
+            if dag_id != job.name and (job.publish or not earlier):
                 say(
                     f"Another file has the name `{job.name}`, so this one runs as {dag_id}. In one storage they share "
                     f"{job.name}/ and its latest.json; to keep them apart, set `name`.",
@@ -118,7 +120,7 @@ def _file_for_the_dag(earlier: Lease) -> Path:
                 *(outline_of(x.all_steps) for x in (job, earlier.job))
             ):
                 return own
-    copy = settings.private_home() / "repeated-jobs" / earlier.run / f"{earlier.job.name}.yaml"
+    copy = repeat.copies() / earlier.run / f"{earlier.job.name}.yaml"
     files.write_atomically(copy, repeat.source_of(earlier).to_yaml())
     return copy
 
@@ -137,7 +139,7 @@ def _inherit_from_earlier_run(earlier: Lease, name: str | None, request: RunRequ
         )
     own = origin.job_file if origin.job_file and Path(origin.job_file).is_file() else earlier.job.name
     if name is None or name == earlier.job.name or str(Path(name).resolve()) == origin.job_file:
-        if carried := {key: value for key, value in origin.overrides.items() if key not in request.overrides}:
+        if carried := {key: value for key, value in origin.all_overrides.items() if key not in request.overrides}:
             say(f"As in {earlier.run}: {', '.join(f'{key}={value}' for key, value in carried.items())}")
         request.overrides, request.target = carried | request.overrides, request.target or origin.target
     return name or own

@@ -39,6 +39,9 @@ def running_airflow() -> "AirflowApi | None":
 
 def queued_runs() -> list[QueuedRun]:
     """Returns the runs that wait in the running Airflow. It is empty if none can be asked."""
+    url, token, user, password = (os.environ.get(f"MAYFLY_AIRFLOW_{x}") for x in ("URL", "TOKEN", "USER", "PASSWORD"))
+    if url and not (token or (user and password)):  # which would be asked for
+        return []
     with suppress(MayflyError):
         if api := running_airflow():
             return [QueuedRun(x["run"], x["job"], datetime.fromisoformat(x["due"])) for x in api.queued_runs()]

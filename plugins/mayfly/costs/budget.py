@@ -43,6 +43,11 @@ def _cap(lease: Lease, standing: Standing) -> None:
             f"The placement on {cluster.placement.target} has no price, so {budget} could not be kept. Give it a "
             "`usd_per_hour`, or add its machine to the catalog as `mayfly plan` shows."
         )
+    if standing.unreadable and any(prices):
+        raise BadInputError(
+            f"The lease of {standing.unreadable[0]} cannot be read, so nobody knows what is left of {budget}. "
+            "`mayfly ls` says why. To go on without that run's cost, set the budget again."
+        )
     if still_possible(lease) <= standing.left:
         return
     lease.cap_at(math.floor(standing.left * 100) / 100)

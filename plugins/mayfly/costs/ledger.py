@@ -5,13 +5,14 @@ Live runs are read from their leases, so no check ever has to read the history.
 """
 
 import calendar
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from mayfly.errors import Reason, RecordError
 from mayfly.job.units import dollars
 from mayfly.lease import Lease
 from mayfly.planning.steps import widest_price
@@ -61,6 +62,7 @@ class Standing(NamedTuple):
     budget: Budget
     spent: float
     reserved: float
+    unreadable: Sequence[str] = ()  # runs whose cost is unknown
 
     @property
     def left(self) -> float:
@@ -107,20 +109,30 @@ class Ledger(Record):
         """Settles the runs that have closed since the last look, and returns where each budget stands."""
         leases, month = LeaseStore(), month_of(now())
         live = [each for each in (leases.open() if open_leases is None else open_leases) if not each.closed]
-        for run in set(self.unsettled) - {each.run for each in live}:
-            if (lease := leases.find(run)) and not lease.closed:  # it has begun since the listing
+        unreadable = []
+        for run in sorted(set(self.unsettled) - {each.run for each in live}):
+            try:
+                lease = leases.find(run)
+            except RecordError:
+                unreadable.append(run)
+                continue
+            if lease and lease.closed:
+                self._settle(lease, month)
+            elif lease:  # it has begun since the listing
                 live.append(lease)
-            for budget in self.budgets if lease and lease.closed else ():
-                assert lease is not None
-                budget.settle(lease)
-                budget.blocked_in = month if lease.reason == "budget" and budget.covers(lease) else budget.blocked_in
-        self.unsettled = sorted(each.run for each in live)
+        self.unsettled = sorted([*unreadable, *(each.run for each in live)])
         standings = []
         for budget in self.budgets:
             own = [each for each in live if budget.covers(each)]
             spent = budget.settled.get(month, 0) + sum(each.cost_by_month.get(month, 0) for each in own)
-            standings.append(Standing(budget, spent, sum(map(still_possible, own))))
+            standings.append(Standing(budget, spent, sum(map(still_possible, own)), unreadable))
         return standings
+
+    def _settle(self, lease: Lease, month: str) -> None:
+        for budget in (each for each in self.budgets if each.covers(lease)):
+            budget.settle(lease)
+            if lease.reason == Reason.BUDGET:
+                budget.blocked_in = month
 
     def put(self, usd: float, label: str, leases: Iterable[Lease]) -> None:
         """Sets a budget, and counts afresh what all runs so far have cost."""

@@ -205,8 +205,8 @@ class Job(Strict):
         return [*([self.best.metric] if self.best else []), *(each.metric for each in self.gate)]
 
     def waives_a_gate_of(self, usual: "Job") -> bool:
-        """Returns whether this job lacks a gate that the same job has without its overrides."""
-        pairs = zip(self.step_jobs, usual.step_jobs, strict=True)
+        """Returns whether this job lacks a gate that another version of it has."""
+        pairs = zip(self.step_jobs, usual.step_jobs, strict=False)
         return any(gate not in ours.gate for ours, theirs in pairs for gate in theirs.gate)
 
     @property

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, model_validator
 
 from mayfly.job.fields import Strict
-from mayfly.job.units import Duration
+from mayfly.job.units import Age
 
 
 class Retention(Strict):
     """The time after its end at which a run loses all its `files`, and that at which it loses its `checkpoints`."""
 
-    files: Duration | None = None
-    checkpoints: Duration | None = None
+    files: Age | None = None
+    checkpoints: Age | None = None
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
@@ -25,4 +25,4 @@ def _parse(value: Any) -> Any:
     return value if isinstance(value, dict | Retention | None) else {"files": value}
 
 
-JobRetention = Annotated[Retention | None, BeforeValidator(_parse, Retention | Duration)]
+JobRetention = Annotated[Retention | None, BeforeValidator(_parse, Retention | Age)]

@@ -26,9 +26,10 @@ Rows = dict[str, list[str | None]]  # a value for each run, or None where it has
 
 def compare(leases: Sequence[Lease]) -> dict[str, Rows]:
     """Returns the rows of each section. Settings and code have only those that differ."""
+    settings = _differing(_rows([_settings_of(each) for each in leases]))
     return {
         "outcome": _rows([{"outcome": outcome_word(x.outcome or "running", x.reason)} for x in leases]),
-        "settings": _differing(_rows([_settings_of(each) for each in leases])),
+        "settings": {name: [masked({name: each})[name] for each in row] for name, row in settings.items()},
         "code": _differing(_rows([_code_of(each) for each in leases])),
         "metrics": _rows([{name: f"{value:.6g}" for name, value in x.step.metrics.items()} for x in leases]),
         "time": _rows([_times_of(each) for each in leases]),
@@ -46,7 +47,7 @@ def _differing(rows: Rows) -> Rows:
 
 
 def _settings_of(lease: Lease) -> dict[str, str | None]:
-    keys = masked(keys_of(lease.job))
+    keys = keys_of(lease.job)
     keys["steps"] = {step.pop("name"): step for step in keys.get("steps", ())}
     cluster = lease.latest_cluster
     keys |= {
@@ -66,16 +67,14 @@ def _flattened(path: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from _flattened(f"{path}.{key}" if path else key, each)
     elif isinstance(value, list) and any(isinstance(each, dict) for each in value):
         for index, each in enumerate(value):
-            yield from _flattened(f"{path}[{index}]", each)
+            is_a_variable = isinstance(each, dict) and each.keys() == {"name", "value"}  # as a pod lists them
+            yield from _flattened(
+                *((f"{path}.{each['name']}", each["value"]) if is_a_variable else (f"{path}[{index}]", each))
+            )
+    elif isinstance(value, list):
+        yield path, ", ".join(map(str, value))
     elif value is not None:
-        yield (
-            path,
-            ", ".join(map(str, value))
-            if isinstance(value, list)
-            else str(value).lower()
-            if isinstance(value, bool)
-            else str(value),
-        )
+        yield path, str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _code_of(lease: Lease) -> dict[str, str | None]:
@@ -139,21 +138,16 @@ class Workdirs:
     def _read(self, archive: Path, prefix: str) -> None:
         with tarfile.open(archive, "r|gz") as tar:
             for member in tar:
+                path = prefix + member.name
                 if member.issym():
-                    self._files[prefix + member.name] = (
-                        member.linkname,
-                        f"a link to {member.linkname}".encode(errors="replace"),
-                    )
+                    self._files[path] = (member.linkname, f"a link to {member.linkname}".encode(errors="replace"))
                 elif file := tar.extractfile(member):
                     checksum = hashlib.sha256(text := file.read(_LARGEST_TEXT))
                     while chunk := file.read(1 << 20):
                         checksum.update(chunk)
                     is_kept = member.size <= min(_LARGEST_TEXT, self._room) and b"\0" not in text
                     self._room -= member.size * is_kept
-                    self._files[prefix + member.name] = (
-                        f"{checksum.hexdigest()} {member.mode}",
-                        text if is_kept else None,
-                    )
+                    self._files[path] = (f"{checksum.hexdigest()} {member.mode}", text if is_kept else None)
 
     def changes_to(self, other: "Workdirs") -> list[FileChange]:
         changes = []

@@ -79,14 +79,20 @@ def prune_workdirs(leases: Sequence[Lease], just_pruned: Sequence[str] = (), *, 
         note = None if lease.run in just_pruned else Pruned.of(storage, layout_of(lease).root)
         return lease.run in just_pruned or bool(note and not note.only_checkpoints)
 
-    # An archive that no run here has used belongs to another installation.
     unused = {name for name in stored.keys() & users.keys() if all(map(is_pruned, users[name]))}
-    if unused and not dry_run:
-        with locks.lock(pruned.LOCK):
-            known = {lease.run for lease in leases}
-            newer = [*_live_runs(), *LeaseStore().closed(sorted(_runs_in(storage) - known), lambda _: None)]
-            needed = [*newer, *(each for lease in newer if not lease.closed for each in _forerunners(lease))]
-            unused -= {f"{checksum}.tar.gz" for lease in needed for checksum in archives_of(lease)}
+    if not unused:
+        return 0
+    with locks.lock(pruned.LOCK):
+        others = _runs_in(storage) - {lease.run for lease in leases}
+        newer = [*_live_runs(), *LeaseStore().closed(sorted(others), lambda _: None)]
+        job_folder = storage.layout.root.rpartition("/")[0]
+        # A run that has no lease here, as one of another installation, may have used any of them.
+        notes = (Pruned.of(storage, f"{job_folder}/{run}") for run in others - {lease.run for lease in newer})
+        if not all(note and not note.only_checkpoints for note in notes):
+            return 0
+        needed = [*newer, *(each for lease in newer if not lease.closed for each in _forerunners(lease))]
+        unused -= {f"{checksum}.tar.gz" for lease in needed for checksum in archives_of(lease)}
+        if not dry_run:
             storage.rclone.delete_files(folder, sorted(unused))
     return sum(stored[name][0] for name in unused)
 

@@ -13,6 +13,7 @@ from mayfly.lifecycle.record import Latest, RunRecord
 from mayfly.provenance import masked
 from mayfly.records import Record, now
 from mayfly.state import locks, store
+from mayfly.state.leases import LeaseStore
 from mayfly.storage.manifest import Manifest
 from mayfly.storage.run_storage import RunStorage, layout_of
 from mayfly.util.text import outcome_word
@@ -74,7 +75,7 @@ def result_of(lease: Lease, promotion: Promotion | None = None) -> dict[str, Any
     return {
         "uri": layout_of(lease).tree("artifacts"),
         **{key: record[key] for key in ("job", "run", "ended", "metrics", "estimated_cost_usd")},
-        "overrides": masked(lease.origin.overrides),
+        "overrides": masked(lease.origin.all_overrides),
         "gate_waived": lease.origin.gate_waived,
         "published": promotion.at.isoformat() if promotion else record["ended"] if lease.job.publish else None,
         "promoted_by": promotion.by if promotion else None,
@@ -82,4 +83,6 @@ def result_of(lease: Lease, promotion: Promotion | None = None) -> dict[str, Any
 
 
 def asset_of(lease: Lease) -> str:
+    if lease.origin.like and (earlier := LeaseStore().find(lease.origin.like)):  # a repeat may have had another DAG
+        return asset_of(earlier)
     return names.asset_uri(lease.job.name if lease.owner.group else lease.owner.dag_id)

@@ -126,7 +126,7 @@ class RunRecord(Record):
             published=lease.outcome == "success" and lease.job.publish,
             job_file=masked(keys_of(lease.job)),
             envs=masked(lease.job.envs),
-            overrides=masked(lease.origin.overrides),
+            overrides=masked(lease.origin.all_overrides),
             **lease.origin.model_dump(include={"gate_waived", "like", "started_by", "git"}),
             image_digests=lease.image_digests,
             inputs={

@@ -112,7 +112,7 @@ class _Sweep:
             self._start(stack.cluster.name, partial(orphans.reap, listed, self._clock, dry_run=self._dry_run))
         for rule in RetentionRule.all(self._report_damage):
             if retention.is_due(rule, self._clock):
-                self._start(rule.job_folder, partial(self._apply_retention, rule))
+                self._start(rule.scope, partial(self._apply_retention, rule))
         for scope in scopes:
             self._start(scope.path, partial(self._take_inventory, scope, known))
 

@@ -28,10 +28,10 @@ from mayfly.names import RunKey
 from mayfly.state import programs
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import RunStorage, layout_of
-from mayfly.ui import comparing, dag_runs, steps, stored
+from mayfly.ui import comparing, dag_runs, history, steps, stored
 from mayfly.ui.charts import Plot
 from mayfly.ui.jobs import LiveRun, Overview
-from mayfly.ui.rendering import HEADERS, render
+from mayfly.ui.rendering import HEADERS, compile_templates, render
 from mayfly.ui.steps import ChosenLease
 from mayfly.ui.telemetry import Charts
 from mayfly.ui.timeline import timeline
@@ -170,8 +170,14 @@ for _path, _route in comparing.ROUTES.items():
 
 @app.get("/queued")
 def queued(viewer: CurrentViewer) -> list[dict[str, str]]:
-    shown = (each for each in dag_runs.queued() if viewer.may_see(each.key.dag_id) and not LeaseStore().find(each.run))
+    shown = (each for each in dag_runs.queued() if viewer.may_see(each.key.dag_id) and not _is_live(each))
     return [{"run": each.run, "job": each.key.dag_id, "due": each.due.isoformat()} for each in shown]
+
+
+def _is_live(queued: dag_runs.QueuedRun) -> bool:
+    """Returns whether it has an open lease. A DAG run that was cleared is queued again, and has its earlier ones."""
+    lease, _ = LeaseStore().current_and_next_run(queued.key, queued.due)
+    return bool(lease and not lease.closed)
 
 
 def _named_run(run: Annotated[str, Body(embed=True)], x_mayfly: Annotated[str | None, Header()] = None) -> str:
@@ -200,7 +206,7 @@ def promote(viewer: CurrentViewer, run: NamedRun) -> dict[str, str]:
 @app.post("/cancel")
 def cancel(viewer: CurrentViewer, run: NamedRun) -> dict[str, str]:
     waiting = next((each for each in dag_runs.queued() if each.run == run and viewer.may_see(each.key.dag_id)), None)
-    if waiting and not LeaseStore().find(run):
+    if waiting and not _is_live(waiting):
         require(viewer.may_change(waiting.key.dag_id), "cancel this job's runs")
         if not dag_runs.cancel_queued(waiting.key):
             raise HTTPException(400, "It has just started. Cancel it again in a moment.")
@@ -234,6 +240,12 @@ def _run_page(viewer: Viewer, lease: Lease) -> Response:
     alive, rank = LiveRun.of(lease), lease.failed_rank
     own: dict[str, Any] = {"steps": summaries_of(lease), "spans": timeline(lease), "first_rank": rank}
     return render("run", viewer=viewer, lease=lease, alive=alive, **own)
+
+
+def prepare() -> None:
+    """Does what the first request would otherwise wait for, and starts to read the history."""
+    compile_templates()
+    history.past()
 
 
 def _cancel(lease: Lease, why: str) -> str:

@@ -1,5 +1,6 @@
-"""Registers Mayfly's page with Airflow. Every task loads this module, so it imports the page only for a request."""
+"""Registers Mayfly's page with Airflow. Every task loads this module, so it imports the page only in the API server."""
 
+import logging
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,6 +19,18 @@ async def _page(scope: Any, receive: Any, send: Any) -> None:
     await app(scope, receive, send)
 
 
+def _prepare_the_page(server: Any) -> Any:
+    """A middleware that adds nothing. Only a starting API server builds it, so the page's first answer is quick."""
+    if conf.getboolean("scheduler", "use_job_schedule"):  # else it only serves `mayfly run`, which must start soon
+        try:
+            from mayfly.ui.app import prepare
+
+            prepare()
+        except Exception:  # the first request shows it again, and Airflow itself must start
+            logging.getLogger(__name__).exception("Mayfly's page could not be prepared.")
+    return server
+
+
 def _view(destination: str, route: str, path: str) -> dict[str, str]:
     return {"name": "Mayfly", "destination": destination, "url_route": route, "href": PAGE_PATH + path}
 
@@ -27,6 +40,7 @@ class PagePlugin(AirflowPlugin):
 
     name = "mayfly_page"
     fastapi_apps = [{"name": "Mayfly", "app": _page, "url_prefix": "/mayfly"}]
+    fastapi_root_middlewares = [{"name": "Mayfly", "middleware": _prepare_the_page}]
     external_views = [
         _view("nav", "mayfly", "/") | {"icon": f"{PAGE_PATH}/static/icon.svg"},
         _view("dag", "mayfly-job", "/jobs/{DAG_ID}"),

@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse
 from mayfly import __version__
 from mayfly.causes import headline
 from mayfly.job.units import dollars, size_text
+from mayfly.provenance import masked
 from mayfly.records import now
 from mayfly.ui.charts import Axis
 from mayfly.ui.plugin import AIRFLOW_PATH, PAGE_PATH
@@ -27,6 +28,11 @@ HEADERS = {
 def render(template: str, status: int = 200, **values: object) -> HTMLResponse:
     text = _templates.get_template(f"{template}.html").render(now=now(), **values)
     return HTMLResponse(text.encode(errors="replace"), status, HEADERS)
+
+
+def compile_templates() -> None:
+    for name in _templates.list_templates():
+        _templates.get_template(name)
 
 
 def _number(value: float, digits: int = 5) -> str:
@@ -51,6 +57,7 @@ _templates.filters |= {
     "dollars": lambda amount: "no price" if amount is None else dollars(amount),
     "duration": duration,
     "headline": headline,
+    "masked": masked,
     "number": _number,
     "outcome_word": outcome_word,
     "part": lambda text: quote(text, safe="", errors="replace"),

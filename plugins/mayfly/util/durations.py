@@ -9,7 +9,7 @@ _SPAN = r"(\d{1,7}(?:\.\d+)?|(?<!\S)\.\d+)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(
 DURATION = rf"(?i)^\s*(?:{_SPAN})*$"  # or nothing
 
 
-def parse_duration(value: Any) -> timedelta:
+def parse_duration(value: Any, *, years: int = 1) -> timedelta:
     if isinstance(value, timedelta):
         return value
     text = value.strip().lower() if isinstance(value, str) else ""
@@ -19,9 +19,13 @@ def parse_duration(value: Any) -> timedelta:
     if not re.fullmatch(f"(?:{_SPAN})+", text):
         raise ValueError(f"{value!r} is not a duration. Give it a unit (s, m, h or d), as in 90m, 6h, 1h30m or 2d.")
     seconds = round(sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_SPAN, text)))
-    if not 0 < seconds <= 365 * _SECONDS["d"]:
-        raise ValueError(f"{value} is not between a second and a year.")
+    if not 0 < seconds <= years * 365 * _SECONDS["d"]:
+        raise ValueError(f"{value} is not between a second and {'a year' if years == 1 else f'{years} years'}.")
     return timedelta(seconds=seconds)
+
+
+def parse_age(value: Any) -> timedelta:
+    return parse_duration(value, years=100)
 
 
 def duration_text(span: timedelta) -> str:

@@ -1,4 +1,4 @@
-"""`run --like`, `--no-publish` and `promote`, through the real command and Airflow."""
+"""`run --like` and `promote`, through the real command and Airflow."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ def test_a_run_is_repeated_after_its_file_and_its_code_are_gone_and_then_promote
     shutil.rmtree(code)
     path.unlink()
 
-    project.start("run", "--like", first["run"], "--set", "envs.LR=2", "--no-publish").finish(0)
+    project.start("run", "--like", first["run"], "--set", "envs.LR=2").finish(0)
 
     second = project.record("tuesday")
     assert (project.run_folder("tuesday") / "artifacts/model").read_text() == "old 2 7\n"

@@ -12,7 +12,7 @@ from mayfly.cli.budget import set_budget, unset_budget
 from tests.support import wait_for
 from tests.support.history import add_nights, live_run
 from tests.support.project import SAVES_WHEN_STOPPED
-from tests.system.team.test_page import picture
+from tests.support.screenshots import picture
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow, pytest.mark.team]
 

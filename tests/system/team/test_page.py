@@ -1,8 +1,6 @@
-"""The page and the trigger form in Chromium. MAYFLY_SCREENSHOTS names a folder for pictures of them."""
+"""The page and the trigger form in Chromium."""
 
-import os
 import re
-from pathlib import Path
 
 import httpx
 import pytest
@@ -13,6 +11,7 @@ from mayfly.ui.app import app
 from tests.support import wait_for
 from tests.support.history import add_nights, live_run
 from tests.support.project import SAVES_WHEN_STOPPED
+from tests.support.screenshots import picture
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow, pytest.mark.team]
 
@@ -23,11 +22,6 @@ echo x > "$MAYFLY_OUTPUT_DIR/$NOTE"
 for n in $(seq 30); do printf '{"step": %s, "%s": %s}\\n' $n "$NOTE" $((900 / n))
 done > $MAYFLY_OUTPUT_DIR/metrics.jsonl
 """
-
-
-def picture(tab, name):
-    if folder := os.environ.get("MAYFLY_SCREENSHOTS"):
-        tab.screenshot(path=Path(folder, f"{name}.png"))
 
 
 def frame_of(tab):

@@ -6,7 +6,7 @@ The work is in `mayfly.lifecycle.run.start`.
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -81,12 +81,10 @@ class LeaseOperator(ClusterOperator):
             job = self._within_the_dags_timeout(load, requested.overrides, context)
             self._check_the_tasks(job, context)
             check_secrets(job, resolve_secrets(job.all_secrets, context))
-            is_changed = any(key.endswith("gate") for key in requested.overrides)
-            usual = {key: value for key, value in requested.overrides.items() if not key.endswith("gate")}
             warnings = [*([] if origin.like else job_warnings(job)), *expiring_keys.warnings_about(job)]
             about = {
                 "started_by": requested.user or dag_run.triggering_user_name or str(dag_run.run_type.value),
-                "gate_waived": origin.gate_waived or (is_changed and job.waives_a_gate_of(load(usual))),
+                "gate_waived": origin.gate_waived or self._waives_a_gate(job, load, requested),
                 "warnings": warnings[:_WARNINGS_KEPT],
             }
             lease = start.new_lease(
@@ -115,13 +113,27 @@ class LeaseOperator(ClusterOperator):
         origin = Origin(overrides=requested.overrides, target=requested.target, resumes=requested.resume)
         if not requested.like:
             source = self.source.find()
+            if isinstance(source, Path) and source.resolve().is_relative_to(repeat.copies().resolve()):
+                raise BadInputError("This DAG only serves `mayfly run --like`, and has no code of its own.")
             file = {"job_file": str(source) if isinstance(source, Path) else None}
             return partial(load_job, source, only_target=requested.target), origin.model_copy(update=file)
         earlier = LeaseStore().get(requested.like)
         repeat.check_repeatable(earlier, requested.overrides)
         inherited = earlier.origin.model_dump(include={"job_file", "gate_waived"})
         inherited |= {"like": earlier.run, "resumes": requested.resume or earlier.origin.resumes}
+        inherited |= {"inherited": repeat.inherited_overrides(earlier)}
         return partial(repeat.job_like, earlier, target=requested.target), origin.model_copy(update=inherited)
+
+    def _waives_a_gate(self, job: Job, load: Load, requested: RunRequest) -> bool:
+        """Returns whether an override has changed a gate, or a repeat lacks one that the job's file has by now."""
+        from mayfly.planning.validation import load_job
+
+        usual = {key: value for key, value in requested.overrides.items() if not key.endswith("gate")}
+        if usual != requested.overrides and job.waives_a_gate_of(load(usual)):
+            return True
+        with suppress(BadInputError):
+            return bool(requested.like) and job.waives_a_gate_of(load_job(self.source.find()))
+        return False
 
     def _check_the_tasks(self, job: Job, context: Context) -> None:
         """Raises BadInputError unless the DAG can run the job's steps."""

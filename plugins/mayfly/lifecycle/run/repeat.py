@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+from mayfly import settings
 from mayfly.errors import BadInputError
 from mayfly.job import Job
 from mayfly.job.inline import InlineJob, JobText
@@ -15,6 +16,7 @@ from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import RunStorage
 
 _CHOOSE_A_MACHINE = {"accelerators", "cpus", "memory"}
+_UNPUBLISHED = {"publish": "false"}  # or an old model would replace today's
 
 
 def source_of(earlier: Lease, overrides: Collection[str] = ()) -> JobText:
@@ -32,7 +34,7 @@ def source_of(earlier: Lease, overrides: Collection[str] = ()) -> JobText:
 
 def job_like(earlier: Lease, overrides: Mapping[str, str], target: str | None) -> Job:
     """Returns the earlier run's job with the overrides on top. Raises BadInputError."""
-    job = load_job(source_of(earlier, overrides), overrides, target)
+    job = load_job(source_of(earlier, overrides), {**_UNPUBLISHED, **overrides}, target)
     steps = [
         each
         if f"steps.{each.name}.workdir" in overrides or not old.workdir
@@ -42,6 +44,15 @@ def job_like(earlier: Lease, overrides: Mapping[str, str], target: str | None) -
     return job.model_copy(
         update={"steps": steps} | ({} if "workdir" in overrides else {"workdir": earlier.job.workdir})
     )
+
+
+def inherited_overrides(earlier: Lease) -> dict[str, str]:
+    return earlier.origin.all_overrides | _UNPUBLISHED
+
+
+def copies() -> Path:
+    """Returns the folder of the job files that only give a repeat its DAG, in place of one that is gone or changed."""
+    return settings.private_home() / "repeated-jobs"
 
 
 def archive_for(lease: Lease, step: str | None) -> str | None:
