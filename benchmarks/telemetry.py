@@ -64,7 +64,7 @@ def of_a_day(folder: Path) -> tuple[float, int]:
         size += len(text)
     for _ in range(7):
         began, digests = time.perf_counter(), digests_of(lease)
-        values = {"usage": usage_of(lease, digests), "drawn": Charts(lease, digests, None)}
+        values = {"usage": usage_of(lease, digests), "absence": None, "drawn": Charts(lease, digests, None)}
         render("usage", 200, lease=lease, labels=PARTS, most_ranks=MOST_CURVES, **values)
         times.append(time.perf_counter() - began)
     return statistics.median(times), size
