@@ -142,6 +142,9 @@ def test_logs_says_why_there_is_none(mayfly, tmp_path):
 
     assert "has the ranks 0 to 1" in mayfly("logs", ended.name, "--rank", "2", code=2)
     assert "only attempt 1" in mayfly("logs", ended.name, "--attempt", "2", "-f", code=2)
+    assert "cannot be read" in mayfly("logs", ended.name, code=1)
+    (folder := tmp_path / "storage/job" / ended.name).mkdir(parents=True, exist_ok=True)
+    (folder / "run.json").touch()
     assert "never stored, or has been deleted" in mayfly("logs", ended.name, code=1)
     assert "With -f, this command waits" in mayfly("logs", waiting.name, code=1)
 
