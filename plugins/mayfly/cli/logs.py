@@ -60,7 +60,7 @@ def _follow_the_steps(first: Lease, rank: int) -> None:
                 except _NoLogError as error:
                     _note(str(error))
                 if lease.outcome:  # it ended while an earlier one was followed
-                    _note(f"{lease.step_key.title} has ended ({outcome_word(lease.outcome, lease.reason)}).")
+                    _note_the_end(lease)
     while not (whole := leases.get(first.run)).outcome:
         time.sleep(1)
     _note(f"{whole.run} has ended ({outcome_word(whole.outcome, whole.reason)}).")
@@ -92,7 +92,12 @@ def _show(lease: Lease, rank: int, only: int | None, follow: bool) -> None:
     if not log.found:
         _note(f"Rank {rank} has no log of attempt {attempt}{'' if lease.outcome else ' yet'}.")
     if follow and lease.outcome:
-        _note(f"{lease.step_key.title} has ended ({outcome_word(lease.outcome, lease.reason)}).")
+        _note_the_end(lease)
+
+
+def _note_the_end(lease: Lease) -> None:
+    assert lease.outcome is not None
+    _note(f"{lease.step_key.title} has ended ({outcome_word(lease.outcome, lease.reason)}).")
 
 
 def _how_it_ended(lease: Lease, attempt: int) -> str:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -79,7 +78,10 @@ def run_job(
     except ValueError as error:
         raise BadInputError(f"--keep: {error}") from None
     load_job(path)  # the DAG is built from the file as it stands, so --set cannot fix it
-    job = (partial(repeat.job_like, earlier) if earlier else partial(load_job, path))(request.overrides, request.target)
+    if earlier:
+        job = repeat.job_like(earlier, request.overrides, request.target)
+    else:
+        job = load_job(path, request.overrides, request.target)
     preempter = Preempter(preempt_after, job)
     project = path.parents[2] if path.parent.match(str(JOBS)) else current_project()
     on_interrupt()

@@ -6,6 +6,7 @@ from mayfly.errors import StorageError
 from mayfly.lease import Lease
 from mayfly.records import Record
 from mayfly.storage.run_storage import RunStorage
+from mayfly.transfer.layout import RunLayout
 
 LOCK = "prune"  # held while a run is chosen for pruning, and while another run takes up its files
 
@@ -24,11 +25,11 @@ class Pruned(Record):
     @classmethod
     def of(cls, storage: RunStorage, root: str | None = None) -> "Pruned | None":
         """Returns the note in the folder `root`, which by default is that of the storage's own run."""
-        path = f"{root or storage.whole_layout.root}/pruned.json"
+        path = (RunLayout(root) if root else storage.whole_layout).pruned
         return cls.parse(text, path) if (text := storage.rclone.read(path)) else None
 
     def save(self, storage: RunStorage) -> None:
-        storage.rclone.write(f"{storage.whole_layout.root}/pruned.json", self.to_json().encode())
+        storage.rclone.write(storage.whole_layout.pruned, self.to_json().encode())
 
 
 def require_files(lease: Lease, *, of_checkpoints: bool = False) -> None:

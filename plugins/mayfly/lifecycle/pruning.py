@@ -85,9 +85,10 @@ def prune_workdirs(leases: Sequence[Lease], just_pruned: Sequence[str] = (), *, 
     with locks.lock(pruned.LOCK):
         others = _runs_in(storage) - {lease.run for lease in leases}
         newer = [*_live_runs(), *LeaseStore().closed(sorted(others), lambda _: None)]
-        job_folder = storage.layout.root.rpartition("/")[0]
         # A run that has no lease here, as one of another installation, may have used any of them.
-        notes = (Pruned.of(storage, f"{job_folder}/{run}") for run in others - {lease.run for lease in newer})
+        notes = (
+            Pruned.of(storage, f"{storage.layout.job_folder}/{run}") for run in others - {lease.run for lease in newer}
+        )
         if not all(note and not note.only_checkpoints for note in notes):
             return 0
         needed = [*newer, *(each for lease in newer if not lease.closed for each in _forerunners(lease))]
@@ -104,7 +105,7 @@ def closed_runs_beside(lease: Lease) -> list[Lease]:
 
 
 def _runs_in(storage: RunStorage) -> set[str]:
-    names = storage.rclone.children(storage.layout.root.rpartition("/")[0]) or ()
+    names = storage.rclone.children(storage.layout.job_folder) or ()
     return {name for name in names if is_valid_name(name) and not name.startswith((".", "latest.json"))}
 
 

@@ -33,7 +33,7 @@ class RetentionRule(Record):
 
     @staticmethod
     def scope_of(lease: Lease) -> str:
-        return f"{layout_of(lease).root.rpartition('/')[0]} ({lease.owner.key.title})"
+        return f"{layout_of(lease).job_folder} ({lease.owner.key.title})"
 
     @classmethod
     def all(cls, complain: Callable[[RecordError], object]) -> list["RetentionRule"]:

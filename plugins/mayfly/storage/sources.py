@@ -89,7 +89,7 @@ def in_run(source: RunSource, storage: str, rclone: Rclone | None) -> MountSourc
 def in_artifacts(layout: RunLayout, part: str, rclone: Rclone | None, whose: str) -> MountSource:
     """Looks up the artifacts of a run or of a step, or only those below the path `part`."""
     if (text := _read(layout.manifest, rclone)) is None:
-        if _read(f"{layout.root}/pruned.json", rclone) is not None:
+        if _read(layout.pruned, rclone) is not None:
             raise BadInputError(f"the files of {whose} were pruned. Name another run.")
         raise MissingSourceError(f"there is no {layout.manifest}, so that run is gone or left no verified artifacts.")
     sizes = {

@@ -20,8 +20,16 @@ class RunLayout:
         return f"{self.root}/run.json"
 
     @property
+    def pruned(self) -> str:
+        return f"{self.root}/pruned.json"
+
+    @property
+    def job_folder(self) -> str:
+        return self.root.rpartition("/")[0]
+
+    @property
     def latest(self) -> str:
-        return f"{self.root.rpartition('/')[0]}/latest.json"
+        return f"{self.job_folder}/latest.json"
 
     @property
     def transit(self) -> str:
@@ -35,7 +43,7 @@ class RunLayout:
     @property
     def kept_workdirs(self) -> str:
         """The folder of the archives that all of a job's runs share, and that outlast them."""
-        return f"{self.root.rpartition('/')[0]}/.mayfly-workdirs"
+        return f"{self.job_folder}/.mayfly-workdirs"
 
     def kept_workdir(self, sha256: str) -> str:
         return f"{self.kept_workdirs}/{sha256}.tar.gz"
