@@ -96,6 +96,20 @@ def test_a_placement_without_a_price_is_refused_only_under_a_budget():
     assert len(LeaseStore().open()) == 1
 
 
+def test_an_existing_cluster_must_say_that_it_is_free_and_this_machine_need_not(tmp_path):
+    clusters = [{"name": "ours", "cluster": {"server": "https://127.0.0.1:1"}}]
+    contexts = [{"name": "ours", "context": {"cluster": "ours"}}]
+    (kubeconfig := tmp_path / "kubeconfig").write_text(json.dumps({"clusters": clusters, "contexts": contexts}))
+    existing = {"target": "kubernetes", "kubeconfig": str(kubeconfig), "context": "ours"}
+    set_budget("100", None)
+
+    with pytest.raises(BadInputError, match=r"on kubernetes has no price.*`usd_per_hour`, which may be 0"):
+        start(price=0, placements=[existing])
+
+    assert start("two", price=0, placements=[existing | {"usd_per_hour": 0}]).budget is None
+    assert start("three", price=0, placements=[{"target": "local"}]).budget is None
+
+
 def test_a_lease_that_cannot_be_read_holds_up_only_runs_that_cost_money():
     set_budget("100", None)
     store.current().write(f"leases/open/{start(max_cost=5).run}.json", "{")

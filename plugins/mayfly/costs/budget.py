@@ -3,13 +3,15 @@
 import logging
 import math
 
-from mayfly.costs.ledger import Ledger, Standing, month_of, prices_of, still_possible
+from mayfly.costs.ledger import Budget, Ledger, Standing, month_of, prices_of, still_possible
 from mayfly.errors import BadInputError
+from mayfly.job import Placement
 from mayfly.job.units import dollars
 from mayfly.lease import Lease
 from mayfly.planning.limits import time_limit
 from mayfly.records import now
 from mayfly.state.leases import LeaseStore
+from mayfly.targets.registry import target_of
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +38,21 @@ def add_within_the_budgets(lease: Lease) -> None:
         LeaseStore().add(lease)
 
 
+def _require_a_price(placement: Placement, price: float | None, budget: Budget) -> None:
+    target = target_of(placement)
+    if price is None or (target.traits.needs_a_stated_price and placement.options.get("usd_per_hour") is None):
+        fix = (
+            "Give it a `usd_per_hour`, which may be 0."
+            if "usd_per_hour" in target.options.model_fields
+            else "Add its machine to the catalog, as `mayfly plan` shows."
+        )
+        raise BadInputError(f"The placement on {placement.target} has no price, so {budget} could not be kept. {fix}")
+
+
 def _cap(lease: Lease, standing: Standing) -> None:
     budget, prices = standing.budget, prices_of(lease)
-    for cluster in (each for each, price in zip(lease.clusters, prices, strict=True) if price is None):
-        raise BadInputError(
-            f"The placement on {cluster.placement.target} has no price, so {budget} could not be kept. Give it a "
-            "`usd_per_hour`, or add its machine to the catalog as `mayfly plan` shows."
-        )
+    for cluster, price in zip(lease.clusters, prices, strict=True):
+        _require_a_price(cluster.placement, price, budget)
     if standing.unreadable and any(prices):
         raise BadInputError(
             f"The lease of {standing.unreadable[0]} cannot be read, so nobody knows what is left of {budget}. "

@@ -119,6 +119,7 @@ class Traits:
     :param own_store: The URL scheme of the buckets that the placement's connection reaches too, such as `gs`.
     :param knows_its_cloud: Whether the nodes are certain to be outside every cloud but that of `own_store`.
     :param error_patterns: The patterns that classify the error of a failed create.
+    :param needs_a_stated_price: Whether a budget refuses a placement without `usd_per_hour`, which else counts as free.
     """
 
     overhead: Overhead
@@ -131,6 +132,7 @@ class Traits:
     own_store: str | None = None
     knows_its_cloud: bool = True
     error_patterns: Sequence[ErrorPattern] = ()
+    needs_a_stated_price: bool = False
 
 
 @dataclass(frozen=True)

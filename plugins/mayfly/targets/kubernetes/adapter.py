@@ -50,6 +50,7 @@ TRAITS = Traits(
     credential_variables=("KUBECONFIG",),
     knows_its_cloud=False,
     error_patterns=_ERROR_PATTERNS,
+    needs_a_stated_price=True,
 )
 
 
