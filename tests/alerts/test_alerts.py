@@ -8,6 +8,7 @@ import pytest
 from mayfly import connections
 from mayfly.airflow.task_context import alert_on_refused_login
 from mayfly.alerts import channels, outbox, rules
+from mayfly.cli.budget import set_budget
 from mayfly.cluster import Limits
 from mayfly.errors import UnreachableError
 from mayfly.names import RunKey
@@ -47,6 +48,18 @@ def leaking(**keys):
 
 def no_connections(_):
     return nullcontext()
+
+
+def test_the_reaper_tells_the_team_once_of_a_budget_that_is_nearly_spent(sent):
+    LeaseStore().add(past_run("nightly", now(), hours=1 / 3600, usd_per_hour=85 * 3600, labels={"team": "vision"}))
+    set_budget("100", "team=vision")
+
+    rules.process_outbox(no_connections)
+    rules.process_outbox(no_connections)
+
+    [(to, alert)] = sent
+    assert (to, alert.title) == (TEAM, "The budget of $100.00 a month for team=vision is 85% spent")
+    assert "mayfly budget set USD --label team=vision" in alert.next_step
 
 
 def reached(cap):

@@ -11,8 +11,9 @@ pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 def test_a_run_is_repeated_after_its_file_and_its_code_are_gone_and_then_promoted(project):
     (code := project.folder / "code").mkdir()
     (code / "train.sh").write_text('echo "old $LR $EPOCHS" > $MAYFLY_OUTPUT_DIR/model')
-    path = project.write_job("tuesday", workdir=str(code), run="sh train.sh", envs={"LR": "1", "EPOCHS": "5"})
-    project.start("run", "tuesday", "--set", "envs.EPOCHS=7").finish(0)
+    keys = {"envs": {"LR": "1", "EPOCHS": "5"}, "gate": {"metric": "accuracy", "min": 1}}
+    path = project.write_job("tuesday", workdir=str(code), run="sh train.sh", **keys)
+    project.start("run", "tuesday", "--set", "envs.EPOCHS=7", "--set", "gate=").finish(0)
     first, latest = project.record("tuesday"), project.run_folder("tuesday").parent / "latest.json"
     shutil.rmtree(code)
     path.unlink()
@@ -22,6 +23,7 @@ def test_a_run_is_repeated_after_its_file_and_its_code_are_gone_and_then_promote
     second = project.record("tuesday")
     assert (project.run_folder("tuesday") / "artifacts/model").read_text() == "old 2 7\n"
     assert (second["like"], second["published"]) == (first["run"], False)
+    assert (first["gate_waived"], second["gate_waived"]) == (True, True)
     assert json.loads(latest.read_text())["run"] == first["run"]
     assert project.json("diff", first["run"], second["run"])["settings"]["envs.LR"] == ["1", "2"]
 
