@@ -11,10 +11,9 @@ from tests.support import clouds_with_kubernetes
 from tests.support.bare_run import BareRun
 from tests.support.bare_steps import THREE_STEPS, BareSteps
 from tests.support.clouds import GKE
-from tests.targets import test_steps_on_each_target
 
 pytestmark = [pytest.mark.integration, pytest.mark.slow, pytest.mark.targets]
-google, bucket = clouds_with_kubernetes.google, test_steps_on_each_target.bucket
+google, bucket = clouds_with_kubernetes.google, clouds_with_kubernetes.bucket
 
 ON_GKE = {"image": "python:3.13-slim", "accelerators": "T4:1", "placements": [GKE]}
 

@@ -15,19 +15,13 @@ from tests.support.shared_cluster import shared_cluster
 
 pytestmark = [pytest.mark.integration, pytest.mark.slow, pytest.mark.targets]
 google, azure = clouds_with_kubernetes.google, clouds_with_kubernetes.azure
+bucket = clouds_with_kubernetes.bucket
 
 IMAGE = {"image": "python:3.13-slim"}
 
 
 def on_three_machines(last):
     return [*THREE_STEPS[:2], THREE_STEPS[2] | {"accelerators": last}]
-
-
-@pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    with emulator("s3", tmp_path / "s3") as store:
-        monkeypatch.setenv("AIRFLOW_CONN_STORE", json.dumps(store.connection))
-        yield {"storage": store.url, "storage_conn_id": "store"}
 
 
 def test_on_gke_one_create_and_one_delete_serve_three_kinds_of_machine(google, bucket, tmp_path):
