@@ -92,7 +92,7 @@ test-cloud: $(INSTALLED)
 
 # Needs an NVIDIA GPU on this machine.
 test-gpu: setup
-	$(BIN)/pytest tests/system/real_gpu
+	CUDA_PYTHON="$(CUDA_PYTHON)" $(BIN)/pytest tests/system/real_gpu
 
 # Builds the package, installs it outside the checkout and runs the demo there. Needs a package registry.
 test-install: setup
