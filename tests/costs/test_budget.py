@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 
+from mayfly.alerts import messages
 from mayfly.cli.budget import set_budget
 from mayfly.costs.budget import add_within_the_budgets, take_due_alerts
 from mayfly.costs.ledger import Ledger, still_possible
@@ -153,3 +154,39 @@ def test_a_bad_budget_is_refused(amount, label):
     with pytest.raises(BadInputError):
         set_budget(amount, label)
     assert Ledger.read().budgets == []
+
+
+def test_a_budget_that_refuses_runs_before_it_is_spent_says_what_is_left():
+    LeaseStore().add(spent(85))
+    set_budget("100", None)
+    with pytest.raises(BadInputError):
+        start(price=10_000)
+
+    [alert] = [messages.budget(*each) for each in take_due_alerts()]
+
+    assert alert.title == "The budget of $100.00 a month is 85% spent, and has refused or stopped a run"
+    assert "needs more than $15.00" in alert.cause
+
+
+def test_plan_shows_the_budgets_of_the_job(mayfly, tmp_path):
+    (tmp_path / "job.yaml").write_text("run: 'true'\nlabels: {team: vision}\n")
+    for usd, label in (("100", "team=vision"), ("7", "team=speech")):
+        mayfly("budget", "set", usd, "--label", label)
+
+    plan = mayfly("plan", "job.yaml", COLUMNS="200")
+
+    assert ("$100.00 is left of the budget of $100.00 a month for team=vision" in plan, "speech" in plan) == (
+        True,
+        False,
+    )
+    assert "for one label" in mayfly("budget", "set", "5", "--label", "a=b", "--label", "c=d", code=2)
+
+
+def test_a_run_whose_labels_are_overridden_out_of_a_budget_says_so(caplog):
+    set_budget("100", "team=vision")
+    lease = make_lease("one")
+    lease.origin.overrides = {"labels": ""}
+
+    add_within_the_budgets(lease)
+
+    assert "does not count under the budget of $100.00 a month for team=vision" in caplog.text

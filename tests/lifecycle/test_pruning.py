@@ -8,6 +8,7 @@ from mayfly.errors import BadInputError, MayflyError, StorageError
 from mayfly.lifecycle import pruning
 from mayfly.lifecycle.pruned import require_files
 from mayfly.reaper import retention
+from mayfly.state.leases import LeaseStore
 from mayfly.state.retention import RetentionRule
 from mayfly.transfer.rclone import Rclone
 from mayfly.util.clock import SYSTEM_CLOCK
@@ -133,3 +134,30 @@ def test_the_code_of_another_installation_stays(month, mayfly, home):
     assert (files_of(ours), len(month.archives())) == (WHAT_STAYS, 1)
     with pytest.raises(BadInputError, match="were pruned"):
         month.start(file_mounts={"/warm": {"source": f"run://job/{ours.run}", "optional": True}})
+
+
+@pytest.mark.parametrize("age", ["6m", "6M", "6 months", "6mo"])
+def test_an_age_that_may_mean_months_is_refused(month, mayfly, age):
+    assert "Write 180d for months, or 6min for minutes" in mayfly("prune", "--older-than", age, code=2, COLUMNS="200")
+    with pytest.raises(BadInputError, match="180d for months"):
+        month.start(retention=age)
+
+
+@pytest.mark.parametrize("age", ["90d", "6min", "1h30min", "36h", "5s"])
+def test_a_retention_is_stored_and_planned_as_it_was_written(month, mayfly, age):
+    month.start(retention=age, publish=False)
+
+    plan = mayfly("plan", "job.yaml", COLUMNS="200")
+
+    assert f"a run loses its files after {age}\n" in plan
+    assert "do not become the latest" in plan
+
+
+def test_a_repeat_whose_input_was_pruned_is_refused_before_it_is_a_run(month, mayfly):
+    cold = month.run(days_ago=40)
+    warm = month.run(file_mounts={"/warm": "run://job/latest"})
+    mayfly("prune", "--older-than", "30d")
+
+    with pytest.raises(BadInputError, match=f"/warm comes from {cold.run}, whose files were pruned"):
+        month.start(like=warm)
+    assert len(LeaseStore().all()) == 2

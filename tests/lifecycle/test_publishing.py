@@ -1,12 +1,17 @@
 """Which run is a job's latest: `publish`, `promote`, and a latest.json that points at nothing."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from mayfly.errors import BadInputError
 from mayfly.lifecycle import publishing
 from mayfly.planning.validation import load_job
+from mayfly.state.leases import LeaseStore
+from mayfly.ui import jobs
+from mayfly.ui.history import Past, RunSummary
+from mayfly.ui.jobs import JobHistory
 from tests.support.month import Month, root_of
 
 pytestmark = pytest.mark.integration
@@ -66,3 +71,51 @@ def test_a_latest_that_points_at_nothing_is_an_error(month, optional):
 
     with pytest.raises(BadInputError, match="whose files are gone"):
         month.start(file_mounts={"/warm": {"source": "run://job/latest", "optional": optional}})
+
+
+def test_the_history_marks_the_latest_through_a_rollback(month, mayfly):
+    def outcomes():
+        rows = mayfly("history", COLUMNS="200").splitlines()
+        return [next(row for row in rows if run.run in row).partition("succeeded")[2].strip() for run in runs]
+
+    runs = [month.run(), month.run(overrides={"publish": "false"})]
+    assert outcomes() == [", latest", ", not published"]
+
+    publishing.promote(runs[1], "admin")
+    assert outcomes() == ["", ", latest, promoted"]
+
+    publishing.promote(runs[0], "admin")
+    runs.append(month.run())
+    assert outcomes() == [", promoted", ", promoted", ", latest"]
+
+
+def test_the_page_compares_a_run_with_the_one_that_it_replaced(month):
+    def replaced(lease):
+        lines = [RunSummary.of(each) for each in reversed(LeaseStore().all())]
+        job = JobHistory("job", lines=lines, promotions=publishing.Promotion.all())
+        assert job.model.run == job.latest == lease.run
+        return job.change(job.model, job.main_metric).since.run
+
+    good, bad = month.run(accuracy=0.96), month.run(accuracy=0.4)
+    assert replaced(bad) == good.run
+    publishing.promote(good, "admin")
+    assert replaced(good) == bad.run
+    assert replaced(after := month.run(accuracy=0.98)) == good.run
+    publishing.promote(bad, "admin")
+    assert replaced(bad) == after.run
+
+
+def test_the_page_lists_a_repeat_from_another_dag_under_its_job(month, monkeypatch):
+    first = month.run()
+    repeat = month.run(like=first, dag_id="job-copy")
+    lines = [RunSummary.of(each) for each in (first, repeat)]
+    monkeypatch.setattr(jobs.history, "past", lambda: Past(lines, True, 0, None))
+    for name, answer in {"queued": [], "refusals": [], "schedules": {"job": None, "job-copy": None}}.items():
+        monkeypatch.setattr(jobs.dag_runs, name, lambda *_, answer=answer: answer)
+
+    def listed(*may_see):
+        overview = jobs.Overview(SimpleNamespace(may_see=lambda dag_id: dag_id in may_see))
+        return {job.dag_id: [line.run for line in job.lines] for job in overview.jobs}
+
+    assert listed("job", "job-copy") == {"job": [repeat.run, first.run]}
+    assert listed("job") == {"job": [first.run]}

@@ -102,13 +102,19 @@ def idle_gpus(lease: Lease) -> Alert:
 def budget(standing: "Standing", percent: int) -> Alert:
     """Returns the alert for a budget that has reached this percentage."""
     name = str(standing.budget)
-    state = "is used up" if percent == 100 else f"is {standing.percent:.0f}% spent"
+    state, cause = (
+        f"is {standing.percent:.0f}% spent",
+        f"At this rate the month will cost {dollars(standing.forecast)}.",
+    )
+    if standing.percent >= 100:
+        state, cause = "is used up", "Runs that cost money are refused until the month ends."
+    elif percent == 100:
+        state += ", and has refused or stopped a run"
+        cause = f"Until the month ends, a run that needs more than {dollars(standing.left)} is refused or stopped."
     label = f" --label {standing.budget.label}" * bool(standing.budget.label)
     return Alert(
         title=f"{name[0].upper()}{name[1:]} {state}",
-        cause="Runs that cost money are refused until the month ends."
-        if percent == 100
-        else f"At this rate the month will cost {dollars(standing.forecast)}.",
+        cause=cause,
         cost=f"About {dollars(standing.spent)} this month, and live runs may spend {dollars(standing.reserved)} more.",
         next_step=f"`mayfly cost-report --by month --by job` shows where it went. "
         f"`mayfly budget set USD{label}` raises it.",

@@ -53,6 +53,12 @@ def unset_budget(label: str | None) -> None:
     say(f"Removed {budget}. Live runs keep their caps.")
 
 
+def only_label(labels: list[str] | None) -> str | None:
+    if labels and labels[1:]:
+        raise BadInputError("--label: a budget is for one label. Run the command once for each.")
+    return labels[0] if labels else None
+
+
 def _checked(label: str | None) -> str:
     name, _, value = (label or "").partition("=")
     if label is not None and not (name.strip() and value.strip()):

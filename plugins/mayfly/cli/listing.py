@@ -1,5 +1,6 @@
 """`mayfly ls` and `mayfly history`: list the live clusters and the runs. Both read the leases, and need no Airflow."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from mayfly.causes import headline
@@ -12,7 +13,7 @@ from mayfly.lease import Lease
 from mayfly.records import now
 from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
-from mayfly.util.text import duration, outcome_word
+from mayfly.util.text import duration, outcome_word, publication_words
 
 
 def show_live_clusters(as_json: bool) -> None:
@@ -70,18 +71,19 @@ def show_live_clusters(as_json: bool) -> None:
 def show_history(job: str | None, limit: int, as_json: bool) -> None:
     from mayfly.lifecycle.record import RunRecord
 
-    newest = [lease for lease in reversed(LeaseStore().all()) if job in (None, lease.job.name)][:limit]
+    leases = [lease for lease in reversed(LeaseStore().all()) if job in (None, lease.job.name)]
+    newest = leases[:limit]
     records = [RunRecord.of(lease, with_steps=as_json) for lease in newest]
     if as_json:
         print_json([record.model_dump(mode="json") for record in records])
     elif records:
+        words = _publication_words(newest, leases)
         rows = [
             (
                 each.run,
                 _local(each.started),
                 _since(each.started, each.ended),
-                outcome_word(each.outcome, each.reason)
-                + ", not published" * (each.outcome == "success" and not each.published),
+                ", ".join([outcome_word(each.outcome, each.reason), *words.get(each.run, ())]),
                 headline(each.cause),
             )
             for each in records
@@ -89,6 +91,22 @@ def show_history(job: str | None, limit: int, as_json: bool) -> None:
         print_table(("RUN", "STARTED", "TOOK", "OUTCOME", "CAUSE"), rows)
     else:
         say(f"No job named {job} has run." if job else "Nothing has run yet.")
+
+
+def _publication_words(shown: Sequence[Lease], leases: Sequence[Lease]) -> dict[str, list[str]]:
+    """Returns whether each successful run among `shown` is its job's latest, was promoted, and so on."""
+    from mayfly.lifecycle.publishing import Promotion, Publication, publications
+
+    words, promotions = {}, Promotion.all()
+    for place in {(each.job.storage, each.job.name) for each in shown}:
+        own = {x.run: x for x in leases if (x.job.storage, x.job.name) == place and x.outcome == "success"}
+        published = (Publication(x.ended.timestamp(), x.run) for x in own.values() if x.job.publish and x.ended)
+        history = publications(published, own, promotions)
+        promoted = {each.run for each in history if each.is_a_promotion}
+        for run, lease in own.items():
+            is_latest = bool(history) and history[-1].run == run
+            words[run] = publication_words(is_latest, run in promoted, lease.job.publish, lease.origin.gate_waived)
+    return words
 
 
 def _condition(lease: Lease, cluster: Cluster) -> str:

@@ -280,7 +280,7 @@ def prune(
 
 budgets = typer.Typer(cls=_Group)
 app.add_typer(budgets, name="budget")
-LabelOption = Annotated[str | None, typer.Option(metavar="NAME=VALUE", help="Only for the jobs with this label.")]
+LabelOption = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only for the jobs with this label.")]
 
 
 @budgets.callback(invoke_without_command=True)
@@ -295,17 +295,17 @@ def budget(context: typer.Context, as_json: JsonOption = False) -> None:
 @budgets.command("set", cls=_Command)
 def set_(usd: Annotated[str, typer.Argument(metavar="USD", help="As in 5000.")], label: LabelOption = None) -> None:
     """Set how much all runs together may cost in a calendar month."""
-    from mayfly.cli.budget import set_budget
+    from mayfly.cli.budget import only_label, set_budget
 
-    set_budget(usd, label)
+    set_budget(usd, only_label(label))
 
 
 @budgets.command(cls=_Command)
 def unset(label: LabelOption = None) -> None:
     """Remove a budget."""
-    from mayfly.cli.budget import unset_budget
+    from mayfly.cli.budget import only_label, unset_budget
 
-    unset_budget(label)
+    unset_budget(only_label(label))
 
 
 @app.command(cls=_Command)

@@ -7,10 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mayfly import settings
 from mayfly.alerts.channels import channels_of
 from mayfly.cli import plan_data, plan_steps
 from mayfly.cli.project import find_job_file, request_from
 from mayfly.cli.terminal import print_json, say
+from mayfly.costs.ledger import Ledger
+from mayfly.errors import MayflyError
 from mayfly.job import Job, Placement
 from mayfly.job.diagnostics.warnings import job_warnings
 from mayfly.job.schedule import next_runs
@@ -66,6 +69,9 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
         _show_a_script(job, reports, found or next(iter(of_steps.values()), {}))
     _row("labels", "\n".join(f"{key}={value}" for key, value in job.labels.items()))
     _row("storage", f"{job.storage}/{job.name}/<run>/")
+    _row("publish", "" if job.publish else "no: its runs do not become the latest, and emit no event")
+    _row("retention", str(job.retention or ""))
+    _row("budget", _budgets(job))
     _row("alerts", "\n".join(map(str, channels_of(job.alerts))) or ("none for this job" if job.alerts else ""))
     _row("schedule", f"{job.cron} ({job.timezone})" if job.cron else str(job.schedule or "none: started by hand"))
     _row("next runs", "\n".join(f"{time:%a %Y-%m-%d %H:%M %z}" for time in times))
@@ -148,6 +154,18 @@ def _order(job: Job, tried: Sequence[Placement], shown: Sequence[dict[str, Any]]
         cost = f"{dollars(price)} an hour" if price else "price unknown" if price is None else "free"
         lines.append(f"{number}. {job.at(placement).size} on {where}: {cost}" + ", on the same cluster" * shares)
     return "\n".join(lines)
+
+
+def _budgets(job: Job) -> str:
+    """Returns what is left of the job's budgets. State in a bucket is not read, since `plan` needs no credentials."""
+    if "://" in settings.state():
+        return ""
+    try:
+        ledger = Ledger.read()
+        standings = [each for each in (ledger.catch_up() if ledger.budgets else ()) if each.budget.covers(job)]
+    except MayflyError as error:
+        return f"unknown: {error}"
+    return "\n".join(f"{dollars(each.left)} is left of {each.budget}, and a run gets no more" for each in standings)
 
 
 def _requests(job: Job) -> str:

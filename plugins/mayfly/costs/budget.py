@@ -28,7 +28,10 @@ def add_within_the_budgets(lease: Lease) -> None:
         LeaseStore().add(lease)
         return
     with Ledger.edit() as ledger:
-        standings = [each for each in ledger.catch_up() if each.budget.covers(lease)]
+        standings = [each for each in ledger.catch_up() if each.budget.covers(lease.job)]
+        for budget in (each for each in ledger.budgets if not each.covers(lease.job)):
+            if {"labels", f"labels.{budget.label.partition('=')[0]}"} & lease.origin.all_overrides.keys():
+                log.warning("With its overridden `labels`, this run does not count under %s.", budget)
         try:
             if standings:
                 _cap(lease, min(standings, key=lambda each: each.left))

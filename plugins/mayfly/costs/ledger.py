@@ -13,6 +13,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from mayfly.errors import Reason, RecordError
+from mayfly.job import Job
 from mayfly.job.units import dollars
 from mayfly.lease import Lease
 from mayfly.planning.steps import widest_price
@@ -47,12 +48,12 @@ class Budget(BaseModel):
     def __str__(self) -> str:
         return f"the budget of {dollars(self.usd)} a month" + f" for {self.label}" * bool(self.label)
 
-    def covers(self, lease: Lease) -> bool:
+    def covers(self, job: Job) -> bool:
         name, _, value = self.label.partition("=")
-        return not self.label or lease.job.labels.get(name) == value
+        return not self.label or job.labels.get(name) == value
 
     def settle(self, lease: Lease) -> None:
-        for month, usd in lease.cost_by_month.items() if self.covers(lease) else ():
+        for month, usd in lease.cost_by_month.items() if self.covers(lease.job) else ():
             self.settled[month] = round(self.settled.get(month, 0) + usd, 4)
 
 
@@ -123,13 +124,13 @@ class Ledger(Record):
         self.unsettled = sorted([*unreadable, *(each.run for each in live)])
         standings = []
         for budget in self.budgets:
-            own = [each for each in live if budget.covers(each)]
+            own = [each for each in live if budget.covers(each.job)]
             spent = budget.settled.get(month, 0) + sum(each.cost_by_month.get(month, 0) for each in own)
             standings.append(Standing(budget, spent, sum(map(still_possible, own)), unreadable))
         return standings
 
     def _settle(self, lease: Lease, month: str) -> None:
-        for budget in (each for each in self.budgets if each.covers(lease)):
+        for budget in (each for each in self.budgets if each.covers(lease.job)):
             budget.settle(lease)
             if lease.reason == Reason.BUDGET:
                 budget.blocked_in = month

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, model_validator
 
 from mayfly.job.fields import Strict
 from mayfly.job.units import Age
+from mayfly.util.durations import age_text
 
 
 class Retention(Strict):
@@ -19,6 +20,10 @@ class Retention(Strict):
         if not (self.files or self.checkpoints):
             raise ValueError("give a time, as in 90d or {files: 90d, checkpoints: 7d}.")
         return self
+
+    def __str__(self) -> str:
+        ages = {"checkpoints": self.checkpoints, "files": self.files}
+        return "a run loses " + ", and ".join(f"its {what} after {age_text(age)}" for what, age in ages.items() if age)
 
 
 def _parse(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 
-from mayfly.util.durations import duration_text, parse_age, parse_duration
+from mayfly.util.durations import age_text, duration_text, parse_age, parse_duration
 
 _MEGABYTES = {"m": 1, "g": 1024, "t": 1024**2}
 
@@ -71,6 +71,6 @@ Cores = Annotated[float, BeforeValidator(_parse_cores), BeforeValidator(_without
 LeastSize = Annotated[Size, BeforeValidator(_without_a_plus)]
 _DurationText = Annotated[str, Field(pattern=r"^\s*\.?\d[\d.]*\s*[A-Za-z]")]
 Duration = Annotated[timedelta, BeforeValidator(parse_duration, _DurationText), PlainSerializer(duration_text)]
-Age = Annotated[timedelta, BeforeValidator(parse_age, _DurationText), PlainSerializer(duration_text)]
+Age = Annotated[timedelta, BeforeValidator(parse_age, _DurationText), PlainSerializer(age_text)]
 Dollars = Annotated[float, BeforeValidator(_parse_dollars, str)]
 Price = Annotated[float, BeforeValidator(_parse_price, str)]  # which may be zero

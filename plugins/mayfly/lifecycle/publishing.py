@@ -1,12 +1,13 @@
 """What makes a run its job's latest: latest.json, and the content of the Asset's event."""
 
 import hashlib
-from contextlib import AbstractContextManager
+from collections.abc import Container, Iterable
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from mayfly import names
-from mayfly.errors import BadInputError, StorageError
+from mayfly.errors import BadInputError, RecordError, StorageError
 from mayfly.lease import Lease
 from mayfly.lifecycle import pruned
 from mayfly.lifecycle.record import Latest, RunRecord
@@ -19,6 +20,7 @@ from mayfly.storage.run_storage import RunStorage, layout_of
 from mayfly.util.text import outcome_word
 
 _FOLDER = "promotions"
+_PROMOTIONS_KEPT = 1000
 
 
 class Promotion(Record):
@@ -27,10 +29,27 @@ class Promotion(Record):
     run: str
     at: datetime
     by: str
+    earlier: list[tuple[datetime, str]] = []  # the time and the run of each promotion before
 
     @classmethod
     def all(cls) -> list["Promotion"]:
         return store.parse_all(cls, _FOLDER, lambda _: None)
+
+
+class Publication(NamedTuple):
+    """A moment at which a run became its job's latest."""
+
+    at: float
+    run: str
+    is_a_promotion: bool = False
+
+
+def publications(
+    published: Iterable[Publication], runs: Container[str], promotions: Iterable[Promotion]
+) -> list[Publication]:
+    """Returns the runs that were `published` as they ended and the promotions of any of `runs`, the oldest first."""
+    by_hand = (pair for each in promotions for pair in (*each.earlier, (each.at, each.run)))
+    return sorted([*published, *(Publication(at.timestamp(), run, True) for at, run in by_hand if run in runs)])
 
 
 def lock_on_the_latest(lease: Lease) -> AbstractContextManager[object]:
@@ -54,9 +73,18 @@ def promote(lease: Lease, by: str) -> dict[str, Any]:
         pruned.require_files(lease)
         _require_its_artifacts(lease, storage)
         write_latest(RunRecord.of(lease), storage)
-        promotion = Promotion(run=lease.run, at=now(), by=by)
-        store.current().write(f"{_FOLDER}/{names.digest(storage.layout.latest, length=24)}.json", promotion.to_json())
+        promotion = _record_promotion(lease.run, by, f"{_FOLDER}/{names.digest(storage.layout.latest, length=24)}.json")
     return result_of(lease, promotion)
+
+
+def _record_promotion(run: str, by: str, path: str) -> Promotion:
+    promotion = Promotion(run=run, at=now(), by=by)
+    with suppress(RecordError):  # which only the page's comparisons would miss
+        if text := store.current().read(path):
+            last = Promotion.parse(text, path)
+            promotion.earlier = [*last.earlier, (last.at, last.run)][-_PROMOTIONS_KEPT:]
+    store.current().write(path, promotion.to_json())
+    return promotion
 
 
 def _require_its_artifacts(lease: Lease, storage: RunStorage) -> None:

@@ -39,7 +39,8 @@ def apply(rule: RetentionRule, newest: Lease, clock: Clock, *, dry_run: bool) ->
             pruning.prune_workdirs(leases, dry_run=dry_run)
         if not dry_run and RetentionRule.find(rule.scope) == rule:  # unless a newer run has changed it meanwhile
             rule.model_copy(update={"applied": began, "spared": spared}).save()
-    text = f"{size_text(sum(sizes))} of {len(sizes)} old runs, by its `retention`." + " (dry run)" * dry_run
+    runs = f"{len(sizes)} old run{'s' * (len(sizes) != 1)}"
+    text = f"{size_text(sum(sizes))} of {runs}, by its `retention`." + " (dry run)" * dry_run
     return Finding("pruned", rule.scope, text) if sizes else None
 
 

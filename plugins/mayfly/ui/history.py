@@ -56,6 +56,8 @@ class RunSummary(NamedTuple):
     bars: list[MetricBounds] = []
     reason: str | None = None  # the code of the main cause
     publishes: bool = True
+    gate_waived: bool = False
+    like: str | None = None  # the run that it repeats
 
     @property
     def word(self) -> str:
@@ -95,6 +97,8 @@ class RunSummary(NamedTuple):
             bars=[MetricBounds.of(gate) for gate in gates],
             reason=lease.reason,
             publishes=lease.job.publish,
+            gate_waived=lease.origin.gate_waived,
+            like=lease.origin.like,
         )
 
 

@@ -1,8 +1,9 @@
 """Groups the runs that a viewer may see by job, with each job's last result, metric trend and spend."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -13,7 +14,7 @@ from mayfly.cluster import Cluster
 from mayfly.costs.ledger import Ledger, Standing
 from mayfly.errors import RecordError
 from mayfly.lease import Lease
-from mayfly.lifecycle.publishing import Promotion
+from mayfly.lifecycle.publishing import Promotion, Publication, publications
 from mayfly.names import RunKey
 from mayfly.records import now
 from mayfly.state import heartbeats
@@ -56,7 +57,7 @@ class LiveRun(NamedTuple):
 
 
 class Change(NamedTuple):
-    """The difference in a metric between a run and the published run before it."""
+    """The difference in a metric between a run and the one that was the job's latest before it."""
 
     amount: float
     word: str  # better, worse, higher, lower or same
@@ -76,7 +77,7 @@ class JobHistory:
     group: str = ""
     schedule: Schedule | None = None  # None: Airflow does not serve it any more
     lines: list[RunSummary] = field(default_factory=list)  # the newest first
-    promotions: Mapping[str, Promotion] = field(default_factory=dict)  # by run
+    promotions: Sequence[Promotion] = ()  # of any job
 
     @property
     def title(self) -> str:
@@ -84,18 +85,37 @@ class JobHistory:
 
     @cached_property
     def last(self) -> RunSummary | None:
-        """The newest run that has ended."""
-        return next((line for line in self.lines if line.outcome != "running"), None)
+        """The run that was the last to end."""
+        ended = (line for line in self.lines if line.outcome != "running")
+        return max(ended, key=lambda line: line.ended or line.started, default=None)
+
+    @cached_property
+    def _by_run(self) -> dict[str, RunSummary]:
+        return {line.run: line for line in self.lines}
+
+    @cached_property
+    def _publications(self) -> list[Publication]:
+        published = (Publication(line.ended or 0, line.run) for line in self.lines if line.is_published)
+        return publications(published, self._by_run, self.promotions)
+
+    @property
+    def latest(self) -> str | None:
+        """The name of the run that was the last to be published or promoted."""
+        return self._publications[-1].run if self._publications else None
+
+    @cached_property
+    def promoted(self) -> dict[str, float]:
+        """The time of each promoted run's last promotion."""
+        return {each.run: each.at for each in self._publications if each.is_a_promotion}
+
+    def _chosen_at(self, line: RunSummary) -> float:
+        return self.promoted.get(line.run, line.ended or math.inf)
 
     @cached_property
     def model(self) -> RunSummary | None:
         """The run that stands for the job: its latest, or a newer one that would have been but for its gate."""
-        judged = (line for line in self.lines if (line.has_a_model and line.publishes) or line.run in self.promotions)
-
-        def chosen_at(line: RunSummary) -> float:
-            return self.promotions[line.run].at.timestamp() if line.run in self.promotions else line.ended or 0
-
-        return max(judged, key=chosen_at, default=None)
+        judged = (line for line in self.lines if (line.has_a_model and line.publishes) or line.run in self.promoted)
+        return max(judged, key=self._chosen_at, default=None)
 
     @cached_property
     def metrics(self) -> dict[str, MetricBounds]:
@@ -112,9 +132,9 @@ class JobHistory:
         return next(iter(self.metrics.values()), None)
 
     def change(self, line: RunSummary, bar: MetricBounds) -> Change | None:
-        """Returns how a run's metric differs from that of the published run before it, if both have it."""
-        earlier = (each for each in self.lines if each.is_published and each.started < line.started)
-        since = next(earlier, None)
+        """Returns how a run's metric differs from that of the job's latest before it, if both have it."""
+        earlier = self._publications[: bisect_left(self._publications, self._chosen_at(line), key=attrgetter("at"))]
+        since = next((self._by_run[each.run] for each in reversed(earlier) if each.run != line.run), None)
         amount = line.metrics.get(bar.metric, math.nan) - (since.metrics if since else {}).get(bar.metric, math.nan)
         if since is None or not line.has_a_model or not math.isfinite(amount):
             return None
@@ -145,23 +165,26 @@ class Overview:
         leases = [each for each in self._open if is_shown(each.owner.dag_id)]
         self.queued = [each for each in dag_runs.queued() if is_shown(each.key.dag_id)]
         self.queued = [each for each in self.queued if each.key not in {lease.owner.key for lease in leases}]
-        promotions = {each.run: each for each in Promotion.all()}
+        promotions = Promotion.all()
         beats = heartbeats.of_all_runs() if leases else {}
         silent = {run for run, beat in beats.items() if beat and beat.until < now()}
         self.unreadable_open = len(unreadable)
         self.past = history.past()
         self.alive = [LiveRun.of(each, is_unattended=each.run in silent) for each in leases if not each.closed]
-        lines = {line.run: line for line in (*map(RunSummary.of, leases), *self.past.lines)}.values()
+        lines = {line.run: line for line in (*map(RunSummary.of, leases), *self.past.lines)}
         by_job: dict[tuple[str, str], list[RunSummary]] = defaultdict(list)
-        for line in lines:
-            by_job[line.key.dag_id, line.key.group].append(line)
+        for line in lines.values():
+            may_move = line.like and line.key.dag_id != only and viewer.may_see(line.key.dag_id)
+            key = _first_of_the_repeated(line, lines).key if may_move else line.key
+            by_job[key.dag_id, key.group].append(line)
         for refusal in dag_runs.refusals(only):
             of_its_job = by_job[refusal.key.dag_id, refusal.key.group]
             if not any(_is_the_lease_of(each, refusal) for each in of_its_job):
                 of_its_job.append(refusal)
         with_groups = {dag_id for dag_id, group in by_job if group}
         schedules = dag_runs.schedules(with_groups)
-        without_runs = {(dag_id, "") for dag_id in schedules.keys() - with_groups}
+        with_runs = {line.key.dag_id for line in lines.values()}
+        without_runs = {(dag_id, "") for dag_id in schedules.keys() - with_groups - with_runs}
         jobs = [
             JobHistory(
                 dag_id,
@@ -209,6 +232,13 @@ def spend_by_month(lines: Iterable[RunSummary]) -> dict[str, float]:
     months = [f"{each // 12}-{each % 12 + 1:02}" for each in range(this_month - _MONTHS_SHOWN + 1, this_month + 1)]
     first = min([*totals, months[-1]])
     return {month: totals.get(month, 0.0) for month in months if month >= first}
+
+
+def _first_of_the_repeated(line: RunSummary, lines: Mapping[str, RunSummary]) -> RunSummary:
+    """Returns the run whose job a repeat is listed under. A repeat whose job file is gone has a DAG of its own."""
+    while line.like and line.like in lines:
+        line = lines[line.like]
+    return line
 
 
 def _is_the_lease_of(line: RunSummary, refusal: RunSummary) -> bool:

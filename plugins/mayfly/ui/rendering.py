@@ -15,7 +15,7 @@ from mayfly.provenance import masked
 from mayfly.records import now
 from mayfly.ui.charts import Axis
 from mayfly.ui.plugin import AIRFLOW_PATH, PAGE_PATH
-from mayfly.util.text import duration, outcome_word, without_controls
+from mayfly.util.text import duration, outcome_word, publication_words, without_controls
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -53,6 +53,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals |= {"base": PAGE_PATH, "airflow": AIRFLOW_PATH, "version": __version__, "axis": Axis.around}
+_templates.globals["publication_words"] = publication_words
 _templates.filters |= {
     "dollars": lambda amount: "no price" if amount is None else dollars(amount),
     "duration": duration,

@@ -28,3 +28,9 @@ def outcome_word(outcome: str, reason: str | None) -> str:
     if outcome == "failed" and reason == Reason.CANCELLED:
         return "cancelled"
     return "succeeded" if outcome == "success" else outcome
+
+
+def publication_words(is_latest: bool, was_promoted: bool, publishes: bool, gate_waived: bool) -> list[str]:
+    """Returns what a list of runs says after "succeeded"."""
+    words = {"latest": is_latest, "promoted": was_promoted, "not published": not (publishes or was_promoted)}
+    return [word for word, applies in (words | {"gate waived": gate_waived}).items() if applies]

@@ -109,6 +109,8 @@ def _git_state(job: Job, origin: Origin) -> GitState | None:
 def open_run(lease: Lease) -> None:
     """Stores the lease, and then puts the workdir, the inputs and any checkpoint to resume from in storage."""
     access.check_placements(lease)
+    if lease.origin.like:  # its inputs were not looked up, and a refusal should come before there is a run to fail
+        _check_that_nothing_was_pruned(lease, RunStorage(lease))
     budget.add_within_the_budgets(lease)
     log.info("Run %s", lease.run)
     with phases.recorded(lease.run, "lease"):
@@ -156,15 +158,16 @@ def _freeze_for_the_steps(lease: Lease, storage: RunStorage) -> None:
 
 def _check_that_nothing_was_pruned(lease: Lease, storage: RunStorage) -> None:
     """Raises BadInputError if a run that this one reads has been pruned. Its lease protects them from now on."""
-    roots = {each.root: each.run for each in lease.all_inputs.values() if each.run and each.root}
+    roots = {each.root: (place, each.run) for place, each in lease.all_inputs.items() if each.run and each.root}
     resumed = LeaseStore().get(lease.origin.resumes) if lease.origin.resumes else None
     if not (roots or resumed):
         return
     with locks.lock(pruned.LOCK):
-        for root, run in roots.items():
+        for root, (place, run) in roots.items():
             if (note := pruned.Pruned.of(storage, root)) and not note.only_checkpoints:
                 raise BadInputError(
-                    f"file_mounts: the files of {run} were pruned on {note.at:%Y-%m-%d}. Name another run."
+                    f"file_mounts: {place} comes from {run}, whose files were pruned on {note.at:%Y-%m-%d}. "
+                    "Give it another source, such as run://JOB/RUN."
                 )
         if resumed:
             pruned.require_files(resumed, of_checkpoints=not resumed.steps)
