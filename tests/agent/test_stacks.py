@@ -75,6 +75,7 @@ def test_each_process_shows_its_main_thread_and_goes_on_unharmed(tmp_path):
         assert rank.finish() == "up\n"
     for parent, child in found:
         assert [each.function for each in parent.frames if each.is_the_users] == ["wärten", "<module>"]
+        assert child.names == ["a child of worker 5"]
         assert (parent.names, child.frames[0]) == (["worker 5"], Frame("wait_in_a_child", f"{tmp_path}/train.py", 5))
 
 

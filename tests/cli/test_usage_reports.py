@@ -57,6 +57,7 @@ def test_top_follows_a_live_run_on_a_screen_of_its_own_until_it_ends(tmp_path, m
     monkeypatch.setattr(top, "on_interrupt", lambda: None)
     monkeypatch.setattr(terminal.out, "_force_terminal", True)
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(terminal.out, "_width", 80)
 
     with terminal.out.capture() as capture:
         top.show_top("job", Selection(), once=False, as_json=False)
@@ -66,6 +67,8 @@ def test_top_follows_a_live_run_on_a_screen_of_its_own_until_it_ends(tmp_path, m
     assert ("no samples yet" in empty, "the latest samples" in busy) == (True, True)
     assert ["spinning" in each for each in (busy, spinning, left)] == [False, True, True]
     assert "its last samples" in left
+    [row] = [line for line in spinning.splitlines() if "spinning" in line]
+    assert (len(row) <= 80, row.endswith("▁" * 12), "NVIDIA H200" in spinning) == (True, True, True)
 
 
 def test_top_shows_a_past_run_and_passes_over_a_damaged_file(mayfly, tmp_path):

@@ -33,7 +33,7 @@ def test_what_people_write_is_understood(load, value, meaning):
         ("{percent: 0.1}", "not a percentage from 1 to 100"),
         ("{percent: nan}", "not a percentage"),
         ("{percent: 10, for: 30}", "not a duration"),
-        ("{for: 5m}", "percent"),
+        ("{for: 5m}", "`percent` is missing. Add it, as in `min_gpu_utilization: {percent: 10"),
         ("{percent: 10, four: 5m}", "Did you mean `for`"),
         ("10", "as in {percent: 10, for: 30m}"),
     ],
@@ -50,3 +50,10 @@ def test_a_lease_keeps_it_in_the_released_format():
 
     assert '"version": 6' in lease.to_json()
     assert Lease.parse(lease.to_json(), "it").job == lease.job
+
+
+def test_gpus_at_the_top_level_points_to_the_placement(tmp_path):
+    (tmp_path / "job.yaml").write_text("run: train\ngpus: true\n")
+
+    with pytest.raises(BadInputError, match=r"placements: \[\{target: local, gpus: true"):
+        load_job(tmp_path / "job.yaml")

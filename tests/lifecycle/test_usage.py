@@ -100,6 +100,21 @@ def test_what_stands_out_is_said_and_nothing_else(ranks, samples, finding):
     assert [each[: len(finding or "")] for each in findings_in(digests, lease_with())] == [finding] * bool(finding)
 
 
+@pytest.mark.parametrize(
+    ("digest", "is_said"),
+    [
+        (digest_of([], 6), True),
+        (digest_of(["busy"], 6, utilization=None), True),
+        (digest_of([], 2), False),
+        (digest_of(["busy"], 6), False),
+    ],
+)
+def test_gpus_that_never_answered_are_said_to_be_unknown(digest, is_said):
+    digest.expected_gpus = 1
+
+    assert ["could not be read" in each for each in findings_in([digest], lease_with())] == [True] * is_said
+
+
 def test_a_script_that_is_still_starting_is_not_said_to_run_on_the_cpu():
     lease = lease_with()
     lease.phases["train"].ended = None

@@ -47,3 +47,11 @@ def test_a_restart_breaks_the_line_and_is_marked_with_the_work_that_was_redone()
     assert charts.charts[0].lines["rank 0, GPU 0"].path.count("M") == 2
     assert [each.part for each in charts.bands] == ["setup", "redone", "setup", "training"]
     assert (charts.unit, charts.restarts) == ("minutes", {2: pytest.approx(39.6, abs=0.1)})
+
+
+def test_spinning_gets_a_chart_of_the_use_and_memory_is_drawn_against_the_cards_size():
+    use, utilization, memory, *_ = drawn([["spinning"]])
+
+    assert [{dot.y for dot in each.lines["rank 0, GPU 0"].dots} for each in (use, utilization)] == [{100}, {0}]
+    assert ("spinning" in use.title, memory.whole.y.ticks[-1].value >= 140) == (True, True)
+    assert "spinning" not in drawn([["busy"]])[0].title

@@ -58,7 +58,7 @@ class Sampler:
         self._folder, self._probe = RESULTS / DIAGNOSTICS, Probe("gpus")
         self._longest_pause = min(_USUAL_PAUSE, max(1, window / _SAMPLES_IN_A_WINDOW))
         self._window, self._gpus = RecentUse(window, self._longest_pause), GpuReader(self._ask, gpus)
-        self._digest = Digest(attempt, rank, up=time.time())
+        self._digest = Digest(attempt, rank, up=time.time(), expected_gpus=gpus)
         with suppress(OSError, RecordError):  # the sidecar may have been restarted
             self._digest = Digest.parse((self._folder / DIGEST).read_bytes(), DIGEST)
         self._cpu_times, self._deadline, self._has_ended = _cpu_times(), 0.0, threading.Event()

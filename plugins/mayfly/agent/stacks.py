@@ -44,12 +44,15 @@ def parse(dump: str) -> list[ProcessStack]:
 
 def _stacks_in(dump: str) -> Iterator[ProcessStack]:
     parts = re.split(r"^Process (\d+) ?(\d*)\n", dump, flags=re.MULTILINE)[1:]
+    seen: set[str] = set()  # a worker comes before its children, which inherit its RANK
     for pid, worker, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         frames = [
             Frame(_unescaped(function), _unescaped(file), int(line) if line.isdecimal() else 0)
             for file, line, function in _FRAME.findall(text)
         ]
-        yield ProcessStack([f"worker {worker}" if worker else f"process {pid}"], frames)
+        name = "a child of " * (worker in seen) + f"worker {worker}" if worker else f"process {pid}"
+        seen.add(worker)
+        yield ProcessStack([name], frames)
 
 
 def _unescaped(text: str) -> str:

@@ -22,6 +22,7 @@ from mayfly.util.text import duration
 
 _SECONDS_BETWEEN_LOOKS = 5
 _SECONDS_UNTIL_STALE = 90  # an upload comes at least once a minute
+_COLUMNS_OF_ALL = 118
 _BARS, _WIDTH = "▁▂▃▄▅▆▇█", 24
 
 
@@ -57,22 +58,33 @@ def _follow(lease: Lease, digests: list[Digest]) -> tuple[Lease, list[Digest]]:
 def _show(lease: Lease, digests: Sequence[Digest]) -> None:
     newest = max((each.attempt for each in digests if each.last), default=None)
     shown = [each for each in digests if each.attempt == newest and each.last]
-    is_live = not lease.has_ended("train")
+    is_live = not (lease.outcome or lease.has_ended("train"))
     if not shown:
         why = "yet. Sampling begins with its script" if is_live else f"in {layout_of(lease).all_telemetry}"
         say(f"{lease.step_key.title} has no samples {why}.")
     else:
         say(f"{lease.step_key.title}, attempt {newest}: {'the latest' if is_live else 'its last'} samples", "bold")
-        rows = [row for each in shown for row in _gpu_rows(each)]
-        if rows:
-            print_table(("RANK", "GPU", "NAME", "BUSY", "MEMORY", "POWER", "MEAN USE", "USE OVER TIME"), rows)
-            say()
+        _show_the_gpus(shown)
         print_table(("RANK", "CPU", "MEMORY", "DISK", ""), [_node_row(each, is_live) for each in shown])
     if usage := lease.step.usage or usage_of(lease, digests):
         show_usage(usage)
 
 
-def _gpu_rows(digest: Digest) -> list[tuple[str, ...]]:
+def _show_the_gpus(digests: Sequence[Digest]) -> None:
+    """Prints a row for each GPU. A narrow terminal gets the names in a line of their own, and fewer bars."""
+    is_narrow = out.is_terminal and out.width < _COLUMNS_OF_ALL
+    header: tuple[str, ...] = ("RANK", "GPU", "NAME", "BUSY", "MEMORY", "POWER", "MEAN USE", "OVER TIME")
+    rows = [row for each in digests for row in _gpu_rows(each, _WIDTH // 2 if is_narrow else _WIDTH)]
+    if not rows:
+        return
+    if is_narrow:
+        say(", ".join(dict.fromkeys(row[2] for row in rows)))
+        header, *rows = (row[:2] + row[3:] for row in (header, *rows))
+    print_table(header, rows)
+    say()
+
+
+def _gpu_rows(digest: Digest, bars: int) -> list[tuple[str, ...]]:
     def row(gpu: GpuSample) -> tuple[str, ...]:
         totals = digest.totals.get(gpu.index)
         return (
@@ -81,7 +93,7 @@ def _gpu_rows(digest: Digest) -> list[tuple[str, ...]]:
             _share(gpu.memory_mib, gpu.memory_total_mib, 1024, "GB"),
             _share(gpu.watts, gpu.watts_limit, 1, "W"),
             _percent(totals.use / totals.samples if totals and totals.samples else None),
-            _bars(digest.series.get(f"use.{gpu.index}", [])),
+            _bars(digest.series.get(f"use.{gpu.index}", []), bars),
         )
 
     return list(map(row, digest.last.gpus if digest.last else ()))
@@ -104,9 +116,9 @@ def _share(part: float | None, whole: float | None, per_unit: int, unit: str) ->
     return f"{part / per_unit:.{int(per_unit > 1)}f}" + (f" of {whole / per_unit:.0f}" if whole else "") + f" {unit}"
 
 
-def _bars(percentages: Sequence[float | None]) -> str:
+def _bars(percentages: Sequence[float | None], most: int) -> str:
     """Returns a series as a line of bars on a scale from 0 to 100. Each is the mean of its share of the points."""
-    width, bars = min(len(percentages), _WIDTH), ""
+    width, bars = min(len(percentages), most), ""
     for column in range(width):
         own = percentages[column * len(percentages) // width : (column + 1) * len(percentages) // width]
         known = [min(max(each, 0), 100) for each in own if each is not None]

@@ -70,7 +70,8 @@ def sidecar_variables(
         "MAYFLY_GPUS": str(0 if simulates_gpus else spec.job.gpus_per_node),
         "MAYFLY_GPU_WINDOW": str((least.window if least else gpu_policy.USUAL_WINDOW).total_seconds()),
         "MAYFLY_LEAST_GPU_USE": str(least.percent if least else 0),
-        "MAYFLY_GPU_LIMIT": f"the job was stopped, since its GPUs' mean use was {least} (`min_gpu_utilization`).",
+        "MAYFLY_GPU_LIMIT": f"the job was stopped, since its GPUs' mean use was {least} (`min_gpu_utilization`). "
+        "A GPU that only spins counts as unused.",
         "NNODES": str(spec.job.num_nodes),
     }
 

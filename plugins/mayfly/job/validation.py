@@ -30,6 +30,8 @@ EXAMPLES = {
     "steps": "steps: [{name: prepare, run: python prepare.py}, {name: train, run: torchrun train.py}]",
     "name": "name: train",
     "matrix": "matrix: {LR: [1e-4, 3e-4]}",
+    "min_gpu_utilization": "min_gpu_utilization: {percent: 10, for: 30m}",
+    "retention": "retention: {files: 90d, checkpoints: 7d}",
     "best": "best: {min: eval_loss}",
     "labels": "labels: {team: vision}",
     "artifacts_from_checkpoints": 'artifacts_from_checkpoints: ["*.safetensors", "final"]',
@@ -137,7 +139,7 @@ def _explain(problem: ErrorDetails, location: Location) -> str:
     example = next(filter(None, (EXAMPLES.get(str(part)) for part in reversed(location))), None)
     match problem["type"]:
         case "missing":
-            return f"`{location[-1]}` is missing. Add it, as in `{example}`."
+            return f"`{location[-1]}` is missing. Add it" + (f", as in `{example}`." if example else ".")
         case "value_error":
             return f"{key}: {problem['ctx']['error']}"
         case "string_type" if key == "registry_auth" or "artifacts_from_checkpoints" in location:

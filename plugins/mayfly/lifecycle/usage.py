@@ -100,16 +100,15 @@ def _of_an_attempt(
 def _gpu_usage(digests: Sequence[Digest]) -> GpuUsage | None:
     parts = []
     for digest in digests:
-        sizes = {each.index: each.memory_total_mib for each in digest.last.gpus} if digest.last else {}
         hours = max(0, digest.seen_until - (digest.run_began or digest.seen_until)) / 3600
         parts += [
             GpuUsage(
                 mean_use_percent=each.use / each.samples,
                 peak_memory_mib=each.peak_memory_mib,
-                memory_mib=sizes.get(index),
+                memory_mib=each.memory_total_mib,
                 hours=hours,
             )
-            for index, each in digest.totals.items()
+            for each in digest.totals.values()
             if each.samples
         ]
     return GpuUsage.of_all(parts)

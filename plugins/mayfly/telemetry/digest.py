@@ -21,14 +21,17 @@ class GpuTotals:
     use: float = 0.0
     spins: int = 0
     peak_memory_mib: float | None = None
+    memory_total_mib: float | None = None
 
     @classmethod
     def of(cls, gpu: GpuSample) -> Self:
-        return cls(int(gpu.utilization is not None), gpu.utilization or 0, gpu.use or 0, int(gpu.spins), gpu.memory_mib)
+        sums = int(gpu.utilization is not None), gpu.utilization or 0, gpu.use or 0, int(gpu.spins)
+        return cls(*sums, gpu.memory_mib, gpu.memory_total_mib)
 
     def include(self, other: "GpuTotals") -> None:
         self.samples, self.spins = self.samples + other.samples, self.spins + other.spins
         self.utilization, self.use = self.utilization + other.utilization, self.use + other.use
+        self.memory_total_mib = other.memory_total_mib or self.memory_total_mib
         if other.peak_memory_mib is not None:
             self.peak_memory_mib = max(self.peak_memory_mib or 0, other.peak_memory_mib)
 
@@ -39,6 +42,7 @@ class Digest:
     The stored telemetry of one rank in one attempt. Times are seconds since 1970, by the node's clock.
 
     :param up: When its sidecar started.
+    :param expected_gpus: How many real GPUs the node should have.
     :param run_began: When `run` began, after `setup`.
     :param ended: When its script ended. A node that is lost does not get to say so.
     :param last: The latest sample.
@@ -53,6 +57,7 @@ class Digest:
     rank: int
     up: float
     version: int = VERSION
+    expected_gpus: int = 0
     run_began: float | None = None
     ended: float | None = None
     last: Sample | None = None

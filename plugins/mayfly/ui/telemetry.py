@@ -22,11 +22,10 @@ class _Measure(NamedTuple):
     combine: Callable[[Sequence[float]], float] = lambda values: sum(values) / len(values)
 
 
-_OF_A_GPU = (
-    _Measure("utilization", "GPU utilization, %"),
-    _Measure("memory_mib", "GPU memory, GB", 1024, 0, max),
-    _Measure("watts", "GPU power, W", 1, 0),
-)
+_UTILIZATION = _Measure("utilization", "GPU utilization, %")
+_USE = _Measure("use", "GPU use, % (spinning counts as 0)")
+_MEMORY = _Measure("memory_mib", "GPU memory, GB", 1024, 0, max)
+_POWER = _Measure("watts", "GPU power, W", 1, 0)
 _OF_A_NODE = (_Measure("cpu", "Node CPU, %"), _Measure("memory", "Node memory, %"), _Measure("disk", "Node disk, %"))
 
 
@@ -69,7 +68,7 @@ class Charts:
             sorted(gpus, key=lambda gpu: (gpu[0], int(gpu[1]))) if len(gpus) <= MOST_CURVES or rank is not None else []
         )
         each_rank = [(each, "") for each in self.ranks]
-        charts = [self._chart(each, each_gpu or each_rank) for each in _OF_A_GPU]
+        charts = [self._chart(each, each_gpu or each_rank) for each in _of_the_gpus(self._digests)]
         self.charts = list(filter(None, [*charts, *(self._chart(each, each_rank) for each in _OF_A_NODE)]))
         at = Plot([(0, 0), (self._end, 0)]).x.at
         spans = (
@@ -105,6 +104,13 @@ class Charts:
                 points.append((self._time(digest.times[first]), value))
             points.append((self._time(digest.seen_until), math.nan))
         return points
+
+
+def _of_the_gpus(digests: Sequence[Digest]) -> list[_Measure]:
+    """Returns the measures to draw. Use differs from utilization only if a GPU has spun."""
+    has_spun = any(gpu.spins for each in digests for gpu in each.totals.values())
+    size = max((gpu.memory_total_mib or 0 for each in digests for gpu in each.totals.values()), default=0)
+    return [*[_USE] * has_spun, _UTILIZATION, _MEMORY._replace(top=size / _MEMORY.per_unit), _POWER]
 
 
 def _least_used(digests: Sequence[Digest]) -> list[int]:

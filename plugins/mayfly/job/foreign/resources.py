@@ -31,6 +31,9 @@ def accelerators(value: Any) -> Advice:
 
 
 def _one_entry(text: str) -> Advice:
+    if text.lower() in {"true", "yes"}:
+        reason = "For this machine's GPUs, write `accelerators: GPU:1`, and move `gpus` into the placement"
+        return example(reason, "placements: [{target: local, gpus: true}]")
     if _OF_OTHER_VENDORS.search(text):
         return example("Mayfly knows NVIDIA's GPUs and Google's TPUs. Name one of those", "accelerators: H100:8")
     if tpu := _TPU.search(text):

@@ -24,6 +24,11 @@ Totals = dict[int, dict[int, GpuTotals]]  # by rank and GPU
 
 
 def findings_in(digests: Sequence[Digest], lease: Lease) -> list[str]:
+    if _were_never_read(digests):
+        guard = ", and `min_gpu_utilization` cannot stop the job" * bool(lease.job.min_gpu_utilization)
+        return [
+            f"The GPUs could not be read, so their use is unknown{guard}. Check that `nvidia-smi` works in the image."
+        ]
     totals = _of_all_attempts(digests)
     gpus = [each for of_a_rank in totals.values() for each in of_a_rank.values()]
     # A script that is still starting, or has failed while it did, has not got to its GPUs yet.
@@ -43,6 +48,12 @@ def findings_in(digests: Sequence[Digest], lease: Lease) -> list[str]:
         return []
     slow = _rank_behind(totals) or _waiting(gpus)
     return list(filter(None, [slow, _cheaper_machine(gpus, lease) if lease.completed("train") else None]))
+
+
+def _were_never_read(digests: Sequence[Digest]) -> bool:
+    tried = [each for each in digests if each.expected_gpus]
+    uses = (use for each in tried for name, series in each.series.items() if name.startswith("use.") for use in series)
+    return any(sum(each.counts) >= _SAMPLES_FOR_NO_USE for each in tried) and all(use is None for use in uses)
 
 
 def _of_all_attempts(digests: Sequence[Digest]) -> Totals:

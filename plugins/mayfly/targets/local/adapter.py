@@ -116,9 +116,10 @@ class LocalPlan(PlacementPlan):
                 if problem
                 else f"Training is on this machine's {_names_of_the_gpus()}."
             )
-        note = "Training is on CPU." + f" The nodes only simulate {self.job.accelerators}." * bool(
-            self.job.gpus_per_node
-        )
+        note = "Training is on CPU."
+        if self.job.gpus_per_node:
+            note += f" The nodes only simulate {self.job.accelerators}."
+            note += " So `min_gpu_utilization` has no effect." * bool(self.job.min_gpu_utilization)
         if names := _names_of_the_gpus():
             also = " and the job `accelerators: GPU:1`" * (not self.job.gpus_per_node)
             note += f" To train on this machine's {names}, give the placement `gpus: true`{also}."
