@@ -198,6 +198,19 @@ def test_the_form_as_it_comes_changes_no_step(load, text):
     assert (again.step_jobs, [x.matrix for x in again.all_steps]) == (job.step_jobs, [x.matrix for x in job.all_steps])
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("run: x\nmatrix: {A: [1, 2], num_nodes: [1, 2]}", "`num_nodes` is only a variable here"),
+        ("run: x\nmatrix: {A: [1, 2], exclude: [{A: 1}]}", "To choose the trials, list them"),
+        ("run: x ${{ matrix.A }}\nmatrix: {A: [1, 2]}", "so write $A."),
+        ("run: x\nmatrix: {A: [1, 1, 2]}", "1 of the 3 trials would repeat"),
+    ],
+)
+def test_a_likely_mistake_in_a_matrix_is_warned_of(load, text, words):
+    assert [words in each for each in job_warnings(load(text))] == [True]
+
+
 def test_a_trackers_id_that_all_trials_would_share_is_warned_of(load):
     text = 'run: x\nmatrix: {A: [1, 2]}\nenvs: {WANDB_RUN_ID: "${MAYFLY_RUN_ID}%s"}'
 

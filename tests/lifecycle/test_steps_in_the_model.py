@@ -72,7 +72,7 @@ def test_without_best_one_failed_trial_fails_the_sweep_after_all_have_run(world)
 
     assert outcomes(lease) == {"train": ["failed", "success", "success"], "evaluate": "skipped"}
     assert lease.cause.startswith("train: trial 0 (N=0): rank 0 failed")
-    assert lease.cause.endswith("1 of 3 trials have failed: 0.")
+    assert lease.cause.endswith("1 of 3 trials have failed: trial 0.")
 
 
 def test_a_best_metric_that_no_trial_reports_fails_the_run(world):

@@ -100,3 +100,18 @@ def test_a_resumed_run_keeps_what_has_succeeded_unless_its_input_has_changed(tmp
     assert second.stored("steps/train/1/checkpoints/runs") == f"{first.name}\n"
     with pytest.raises(BadInputError, match="nothing carries over"):
         BareSteps(tmp_path, resumes=first.name, run="true")
+
+
+def test_a_resumed_trial_with_no_training_left_is_judged_by_what_it_had_logged(tmp_path):
+    script = (
+        'cd $MAYFLY_CHECKPOINT_DIR; [ -e model.pt ] || { echo "{\\"loss\\": $LOSS}" > metrics.jsonl\n'
+        'echo $LOSS > model.tmp; mv model.tmp model.pt; }; [ "$LOSS" != "$EXPORT_FAILS" ]'
+    )
+    keys = {"run": script, "matrix": {"LOSS": ["0.5", "0.25", "NaN"]}, "best": {"min": "loss"}}
+    with BareSteps(tmp_path, envs={"EXPORT_FAILS": 0.25}, **keys) as first:
+        assert first.finish()["steps"][0]["best_trial"] == 0
+
+    with BareSteps(tmp_path, resumes=first.name, envs={"EXPORT_FAILS": "no"}, **keys) as second:
+        [sweep] = second.finish()["steps"]
+
+    assert (sweep["best_trial"], [x["outcome"] for x in sweep["trials"]]) == (1, ["success", "success", "failed"])

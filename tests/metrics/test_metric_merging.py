@@ -174,6 +174,25 @@ def test_another_runs_numbers_are_drawn_and_never_judged(tmp_path, pattern, then
 
 
 @every_format
+@pytest.mark.parametrize(
+    ("resumes", "trains_on", "judged"),
+    [("step", False, ["accuracy", "loss"]), ("run", False, ["loss"]), (None, False, []), ("step", True, ["loss"])],
+)
+def test_what_was_resumed_and_logs_nothing_new_keeps_its_nan_and_a_step_all_values(
+    tmp_path, pattern, resumes, trains_on, judged
+):
+    diverged = {20: {"loss": math.nan, "accuracy": 0.97}}
+    rank = Rank(tmp_path, restored=dict([file_of(pattern, diverged)]))
+    if trains_on:
+        rank.write(*file_of(pattern, diverged | {30: {"loss": 1}}))
+
+    last = rank.metrics("accuracy", may_inherit=True, resumes=resumes).last
+
+    assert sorted(last.keys() & {"accuracy", "loss"}) == judged
+    assert math.isnan(last.get("loss", 0)) == bool(resumes and not trains_on)
+
+
+@every_format
 def test_in_a_resumed_run_what_its_own_earlier_attempt_wrote_is_judged(tmp_path, pattern):
     theirs, ours = file_of(pattern, FIRST_HALF), file_of(pattern, FIRST_HALF | {30: {"loss": 1, "accuracy": 0.92}})
     first = Rank(tmp_path, restored=dict([theirs])).write(*ours).live()

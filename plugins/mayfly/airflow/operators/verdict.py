@@ -84,7 +84,8 @@ class VerdictOperator(StoppableOperator):
             raise AirflowFailException(lease.cause)
         if faults := verdict.faults(lease, states):  # a task of a successful run was cleared, and then failed
             raise AirflowFailException("\n".join(each.text for each in faults))
-        log.info("Every rank succeeded, the artifacts are verified and the cluster is gone.")
+        who = "step" if lease.steps else "rank"
+        log.info("Every %s succeeded, the artifacts are verified and the cluster is gone.", who)
         if lease.job.publish:
             context["outlet_events"][self.asset].extra = result_of(lease)
         else:

@@ -6,6 +6,7 @@ from mayfly import catalog
 from mayfly.job.diagnostics.cron import cron_warnings
 from mayfly.job.diagnostics.launchers import launcher_warnings
 from mayfly.job.diagnostics.suggestions import nearest
+from mayfly.job.matrix import names_in
 from mayfly.job.model import Job
 from mayfly.job.steps import JobStep
 
@@ -47,7 +48,19 @@ def job_warnings(job: Job) -> list[str]:
 
 def _of_a_sweep(job: Job, step: JobStep) -> list[str]:
     envs = job.of_step(step).envs if step.trial_count > 1 else {}
-    return [
+    found = [
+        f"matrix: `{name}` is only a variable here, and every trial gets the step's own `{name}`."
+        if name in Job.model_fields
+        else f"matrix: `{name}` is only a variable here. To choose the trials, list them, as in [{{LR: 1}}, {{LR: 2}}]."
+        for name in names_in(step.matrix)
+        if name in {*Job.model_fields, "exclude", "include"}
+    ]
+    if step.matrix and (written := re.search(r"\$\{\{\s*matrix\.(\w+)\s*}}", job.of_step(step).run or "")):
+        found.append(f"run: {written[0]} stays as it is. A trial's values are variables, so write ${written[1]}.")
+    trials = [frozenset(step.variables(each).items()) for each in range(step.trial_count)] if step.matrix else []
+    if repeats := len(trials) - len(set(trials)):
+        found.append(f"matrix: {repeats} of the {len(trials)} trials would repeat another's values.")
+    return found + [
         f"{name} is the same in every trial. If it names a run in a tracker, add ${{MAYFLY_TRIAL}} to it."
         for name, value in envs.items()
         if "${MAYFLY_RUN_ID}" in value and "${MAYFLY_TRIAL}" not in value

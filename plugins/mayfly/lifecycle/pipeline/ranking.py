@@ -44,7 +44,7 @@ def outcome_of(trials: Sequence[StepLease]) -> tuple[list[Cause], int | None]:
         return [], None
     cause, numbers = _cause_of(failed[0]), [str(each.number) for each in failed]
     listed = ", ".join(numbers[:_NUMBERS_SHOWN]) + " and more" * (len(numbers) > _NUMBERS_SHOWN)
-    text = f"{failed[0].label}: {cause.text}\n{len(failed)} of {len(trials)} trials have failed: {listed}."
+    text = f"{failed[0].label}: {cause.text}\n{len(failed)} of {len(trials)} trials have failed: trial {listed}."
     return [cause.model_copy(update={"text": text})], None
 
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from mayfly.errors import RecordError, StorageError
 from mayfly.lease import Lease
@@ -24,6 +25,8 @@ _MOST_WARNINGS = 20
 _SCRIPTS_OWN_FILES = (MAIN_FILE, f"checkpoints/{METRICS}")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
+Resumed = Literal["run", "step"] | None
+
 
 @dataclass
 class Metrics:
@@ -36,13 +39,22 @@ class Metrics:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, digests: Collection[Digest], attempt: int, wanted: Collection[str], may_inherit: bool) -> "Metrics":
+    def of(
+        cls,
+        digests: Collection[Digest],
+        attempt: int,
+        wanted: Collection[str],
+        may_inherit: bool,
+        resumes: Resumed = None,
+    ) -> "Metrics":
         """
         Merges the digests that the ranks have stored.
 
         :param attempt: The run's last attempt.
         :param wanted: The metrics that are kept however many there are, and that must end as numbers.
         :param may_inherit: Whether the run was given files, which can hold another run's metrics.
+        :param resumes: What the run continues, if anything. If it then logs nothing, it had no training left to do. So
+            a step keeps the values that it had, and a whole run keeps its NaNs.
         """
         metrics = cls(curves=merge(digests, wanted))
         ended = [each for each in digests if each.attempt == attempt and each.is_final]
@@ -50,7 +62,13 @@ class Metrics:
         judged = merge(current, wanted)
         if may_inherit:
             earlier = [each for each in digests if each.attempt < attempt]
-            judged = {name: each for name, each in judged.items() if _is_this_runs(name, each, earlier)}
+            has_logged = any(source.written for each in digests for source in each.sources)
+            keeps_all, keeps_nans = resumes == "step" and not has_logged, resumes and not has_logged
+            judged = {
+                name: each
+                for name, each in judged.items()
+                if keeps_all or (keeps_nans and math.isnan(each.last[1])) or _is_this_runs(name, each, earlier)
+            }
         metrics.warnings = list(
             dict.fromkeys(
                 warning if each.attempt == attempt else f"Attempt {each.attempt}: {warning}"
@@ -127,7 +145,8 @@ def metrics_of(lease: Lease, storage: RunStorage, *, for_the_verdict: bool = Fal
         lacking = set(range(1, lease.step.attempt + 1)) - {each.attempt for each in digests}
         digests += _digests_of_live_copies(storage.rclone, storage.layout, lacking)
     gated, may_inherit = lease.job.judged_metrics, bool(lease.origin.resumes or lease.inputs)
-    metrics = Metrics.of(digests, lease.step.attempt, gated, may_inherit)
+    resumes: Resumed = ("step" if lease.step_key.step else "run") if lease.origin.resumes else None
+    metrics = Metrics.of(digests, lease.step.attempt, gated, may_inherit, resumes)
     metrics.warnings += map(str, damaged.values())
     return metrics
 
