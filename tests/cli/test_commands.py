@@ -220,3 +220,22 @@ def test_plan_says_how_the_job_recovers(mayfly, tmp_path):
     assert "stopped after 48h without progress, which max_duration leaves no time for" in output
     assert "waits for capacity for 2h" in output
     assert "without progress" not in mayfly("plan", "job.yaml")
+
+
+def test_plan_names_a_schedule_that_nothing_would_start(mayfly, tmp_path):
+    mayfly("init")
+    (tmp_path / "typo.yaml").write_text("run: x\nschedule: {assets: [mayfly://dmeo, mayfly://demo]}\n")
+    (tmp_path / "dated.yaml").write_text("run: x\nschedule: {assets: ['s3://a/${MAYFLY_DATE}']}\n")
+
+    [warning] = json.loads(mayfly("plan", "typo.yaml", "--json"))["warnings"]
+
+    assert "may update mayfly://dmeo" in warning
+    assert "has a variable" in mayfly("plan", "dated.yaml", code=2)
+
+
+def test_a_required_key_with_a_wrong_value_is_not_also_called_missing(mayfly, tmp_path):
+    (tmp_path / "job.yaml").write_text("run: x\nplacements: [{target: pulumi, program: nope.py}]\n")
+
+    said = mayfly("plan", "job.yaml", code=2)
+
+    assert ("nope.py" in said, "is missing" in said) == (True, False)

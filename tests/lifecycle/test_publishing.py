@@ -7,6 +7,7 @@ import pytest
 
 from mayfly.errors import BadInputError
 from mayfly.lifecycle import publishing
+from mayfly.names import RunKey
 from mayfly.planning.validation import load_job
 from mayfly.state.leases import LeaseStore
 from mayfly.ui import jobs
@@ -119,3 +120,16 @@ def test_the_page_lists_a_repeat_from_another_dag_under_its_job(month, monkeypat
 
     assert listed("job", "job-copy") == {"job": [repeat.run, first.run]}
     assert listed("job") == {"job": [first.run]}
+
+
+def test_a_jobs_view_names_the_task_groups_that_have_run_it(month, monkeypatch):
+    line = RunSummary.of(month.run())._replace(key=RunKey("weekly", "1", "finetune"))
+    monkeypatch.setattr(jobs.history, "past", lambda: Past([line], True, 0, None))
+    for name, answer in {"queued": [], "refusals": [], "schedules": {"job": None}}.items():
+        monkeypatch.setattr(jobs.dag_runs, name, lambda *_, answer=answer: answer)
+
+    def groups(*may_see):
+        overview = jobs.Overview(SimpleNamespace(may_see=lambda dag_id: dag_id in may_see), "job")
+        return [each.title for each in overview.groups_that_run_it]
+
+    assert (groups("job", "weekly"), groups("job")) == ([line.key.title], [])

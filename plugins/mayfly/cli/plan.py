@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from mayfly import settings
 from mayfly.alerts.channels import channels_of
@@ -13,10 +14,10 @@ from mayfly.cli import plan_data, plan_steps
 from mayfly.cli.project import find_job_file, request_from
 from mayfly.cli.terminal import print_json, say
 from mayfly.costs.ledger import Ledger
-from mayfly.errors import MayflyError
+from mayfly.errors import BadInputError, MayflyError
 from mayfly.job import Job, Placement
 from mayfly.job.diagnostics.warnings import job_warnings
-from mayfly.job.schedule import next_runs
+from mayfly.job.schedule import AssetSchedule, next_runs
 from mayfly.job.steps import JobStep
 from mayfly.job.units import dollars
 from mayfly.lifecycle.run import inputs
@@ -52,7 +53,7 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
     packed = {each.workdir: each for each in job.step_jobs if each.workdir}
     reports = {path: workdir_report.WorkdirReport.of(workdir_report.contents_of(each)) for path, each in packed.items()}
     shipped = reports.get(job.workdir) if job.workdir else None
-    warnings = job_warnings(job) + expiring_keys.warnings_about(job)
+    warnings = job_warnings(job) + expiring_keys.warnings_about(job) + _unknown_producers(job)
     warnings += [warning for each in reports.values() for warning in each.warnings]
     if as_json:
         upcoming = [time.isoformat() for time in times]
@@ -154,6 +155,18 @@ def _order(job: Job, tried: Sequence[Placement], shown: Sequence[dict[str, Any]]
         cost = f"{dollars(price)} an hour" if price else "price unknown" if price is None else "free"
         lines.append(f"{number}. {job.at(placement).size} on {where}: {cost}" + ", on the same cluster" * shares)
     return "\n".join(lines)
+
+
+def _unknown_producers(job: Job) -> list[str]:
+    """Returns a warning for each job whose Asset this one follows, and which has no file in this project."""
+    warnings = []
+    for uri in job.schedule.assets if isinstance(job.schedule, AssetSchedule) else ():
+        try:
+            if uri.startswith("mayfly://"):
+                find_job_file(unquote(uri.removeprefix("mayfly://").rstrip("/")))
+        except BadInputError as error:
+            warnings.append(f"schedule: nothing in this project may update {uri}. {error}")
+    return warnings
 
 
 def _budgets(job: Job) -> str:

@@ -47,6 +47,8 @@ def _check_asset(uri: str) -> str:
         if not (job := re.fullmatch(r"mayfly://([\w.%-]+)/?", uri, re.IGNORECASE)):
             raise ValueError(f"{uri} is not a job's Asset. Write mayfly://JOB.")
         return names.asset_uri(unquote(job[1]))
+    if "${" in uri:
+        raise ValueError(f"{uri[:80]} has a variable, and an Asset's URI is fixed. Name the Asset as its DAG does.")
     if not uri or uri.lower().startswith("airflow:") or not uri.isprintable() or len(uri) > _LONGEST_URI:
         raise ValueError(f"{uri[:80]!r} is not an Asset's URI. Copy it from the page Assets in Airflow.")
     return uri

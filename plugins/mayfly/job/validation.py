@@ -66,6 +66,7 @@ class Validation(Generic[Model]):
 
     def what_is_valid(self, folder: Path) -> Model | None:
         """Returns the model without its invalid values, or None if the values are invalid as a whole."""
+        dropped: set[Location] = set()
         while True:
             try:
                 return self._model.model_validate(self._values, context={"folder": folder})
@@ -79,7 +80,9 @@ class Validation(Generic[Model]):
             before = copy.deepcopy(self._values)
             for problem in problems:
                 location = (*self._at, *(part for part in problem["loc"] if part != "[key]"))
-                self._report(location, _explain(problem, location))
+                if problem["type"] != "missing" or location not in dropped:  # then it has been reported as invalid
+                    self._report(location, _explain(problem, location))
+                dropped.add(location)
                 self._drop(problem["loc"])
             if self._values == before:
                 return None

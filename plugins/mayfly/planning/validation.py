@@ -244,7 +244,8 @@ def _unknown_target(name: str) -> str:
             "on one that you have. If another package provides this target, install it."
         )
     hint = f"Did you mean `{meant}`? " if (meant := _meant_target(name)) else ""
-    return f"unknown target `{name}`. {hint}The installed targets are: {', '.join(target_names())}."
+    installed = f"The installed targets are: {', '.join(target_names())}."
+    return f"unknown target `{name}`. {hint}{installed}" + " If another package provides it, install that." * (not hint)
 
 
 def _source_problem(mount: FileMount) -> str | None:

@@ -20,7 +20,7 @@ from typing import NoReturn, TextIO
 
 import psutil
 
-from mayfly.standalone import instance, pauses, preload
+from mayfly.standalone import audit_log, instance, pauses, preload
 from mayfly.util import files, processes
 
 SERVICES = {
@@ -58,7 +58,9 @@ def _migrate() -> None:
     if instance.database().exists() and stamp.exists() and stamp.read_text() == version:
         return
     migration = _fork("migration", ["db", "migrate"])
-    preload.load(*preload.FOR_ALL, *preload.FOR_THE_API)
+    preload.load(*preload.FOR_ALL)
+    audit_log.move_off_the_event_loop()
+    preload.load(*preload.FOR_THE_API)
     if os.waitpid(migration, 0)[1] != 0:
         sys.exit(f"Its database could not be set up:\n{files.last_lines(instance.service_log('migration'))}")
     with closing(sqlite3.connect(instance.database())) as database:
@@ -123,6 +125,8 @@ def _run_service(name: str, arguments: list[str]) -> NoReturn:
         with instance.service_log(name).open("wb") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
+        if name == "api-server":
+            audit_log.move_off_the_event_loop()
         sys.argv = ["airflow", *arguments]
         import_module("airflow.__main__").main()
         code = 0

@@ -56,6 +56,7 @@ class RunSummary(NamedTuple):
     bars: list[MetricBounds] = []
     reason: str | None = None  # the code of the main cause
     publishes: bool = True
+    job: str = ""
     gate_waived: bool = False
     like: str | None = None  # the run that it repeats
 
@@ -97,6 +98,7 @@ class RunSummary(NamedTuple):
             bars=[MetricBounds.of(gate) for gate in gates],
             reason=lease.reason,
             publishes=lease.job.publish,
+            job=lease.job.name,
             gate_waived=lease.origin.gate_waived,
             like=lease.origin.like,
         )

@@ -83,6 +83,11 @@ class JobHistory:
     def title(self) -> str:
         return RunKey(self.dag_id, "", self.group).title
 
+    @property
+    def name(self) -> str:
+        """The job's own name, which the commands take."""
+        return next((line.job for line in self.lines if line.job), "")
+
     @cached_property
     def last(self) -> RunSummary | None:
         """The run that was the last to end."""
@@ -195,6 +200,11 @@ class Overview:
             )
             for dag_id, group in sorted({*without_runs, *by_job})
             if is_shown(dag_id)
+        ]
+        self.groups_that_run_it = [
+            JobHistory(dag_id, group)
+            for (dag_id, group), own in sorted(by_job.items())
+            if only and group and dag_id != only and any(each.job == only for each in own) and viewer.may_see(dag_id)
         ]
         self._sees_all = all(map(is_shown, {*schedules, *(dag_id for dag_id, _ in by_job)}))
         self.jobs = sorted(jobs, key=lambda job: -job.lines[0].started if job.lines else 0)

@@ -179,6 +179,7 @@ def test_a_bad_job_or_override_fails_only_its_groups_first_task(project, host):
     MayflyTaskGroup("job", job=Job(run="true", num_node=2)) >> echo()
     MayflyTaskGroup("override", job="demo", overrides={"envs.EPOCH": 1})
     MayflyTaskGroup("hurried", job="demo")
+    MayflyTaskGroup("template", job="demo", overrides={"envs.LR": "{{ rate }}"})
     MayflyTaskGroup("secret", job="demo", overrides={"envs.LR": "{{ var.value.hf_token }}"})
     """
     project.api.call("POST", "variables", body={"key": "hf_token", "value": "hf_0123456789"})
@@ -188,6 +189,7 @@ def test_a_bad_job_or_override_fails_only_its_groups_first_task(project, host):
     assert "Did you mean `num_nodes`" in run.xcom("job.lease", "mayfly_refusal")
     assert "Did you mean `envs.EPOCHS`" in run.page("?group=override")
     assert "envs.LR is a secret" in run.xcom("secret.lease", "mayfly_refusal")
+    assert "a template could not be rendered" in run.page("?group=template")
     assert "Raise dagrun_timeout" in run.xcom("hurried.lease", "mayfly_refusal")
     assert (run.states["echo"], run.states["job.verdict"]) == ("upstream_failed", "failed")
     project.assert_nothing_is_left()

@@ -1,7 +1,11 @@
 import json
 import signal
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
+import httpx
 import pytest
 
 from tests.support import processes_of, wait_for
@@ -137,3 +141,18 @@ def test_a_sites_pod_mutation_hook_reaches_every_rank(idle_project):
     idle_project.start("run", "hooked", PYTHONPATH=str(idle_project.root)).finish(0)
 
     assert ["site: hooked" in idle_project.log("hooked", rank) for rank in range(3)] == [True] * 3
+
+
+def test_the_api_answers_while_a_change_waits_for_the_database(project):
+    project.api.get("dags")  # which logs in
+    with ThreadPoolExecutor() as pool, closing(sqlite3.connect(project.home / "airflow/airflow.db", 30)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        change = pool.submit(project.api.call, "POST", "variables", body={"key": "waited", "value": "yes"})
+        for _ in range(30):
+            httpx.get(f"{project.api.url}/api/v2/version", timeout=15, trust_env=False).raise_for_status()
+        assert not change.done()
+        database.rollback()
+
+    assert change.result()["value"] == "yes"
+    [entry] = project.api.get("eventLogs", event="post_variable", order_by="-event_log_id", limit=1)["event_logs"]
+    assert "waited" in entry["extra"]

@@ -65,6 +65,14 @@ class LeaseOperator(ClusterOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.source, self.overrides, self.steps = source, overrides, list(steps)
+        self._template_error: str | None = None
+
+    def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
+        """Keeps a template's error for `operate`, so that it is a refusal like any other."""
+        try:
+            super().render_template_fields(context, jinja_env)
+        except Exception as error:
+            self._template_error = str(redact(f"{type(error).__name__}: {error}"))
 
     def operate(self, context: Context) -> str:
         from mayfly.job.diagnostics.warnings import job_warnings
@@ -162,6 +170,9 @@ class LeaseOperator(ClusterOperator):
         from mayfly.airflow.params import request_from, request_of
         from mayfly.planning.validation import load_job
 
+        if self._template_error:
+            advice = "Check its names. A DAG run without a logical date has no `ds`."
+            raise BadInputError(f"overrides: a template could not be rendered ({self._template_error}). {advice}")
         from_cli, dag_run = request_file(context).request(), context["dag_run"]
         if from_cli.like:  # its job need not have a file any more
             return from_cli
