@@ -54,7 +54,7 @@ def test_history_shows_the_word_and_its_json_the_stored_value(capsys, reason, wo
     add_run(reason)
 
     show_history(None, 1, as_json=False)
-    assert word in capsys.readouterr().out.split()
+    assert word in capsys.readouterr().out.replace(",", "").split()
     show_history(None, 1, as_json=True)
     assert json.loads(capsys.readouterr().out)[0]["outcome"] == ("failed" if reason else "success")
 

@@ -136,14 +136,14 @@ def test_the_code_of_another_installation_stays(month, mayfly, home):
         month.start(file_mounts={"/warm": {"source": f"run://job/{ours.run}", "optional": True}})
 
 
-@pytest.mark.parametrize("age", ["6m", "6M", "6 months", "6mo"])
+@pytest.mark.parametrize("age", ["6m", "6M", "6 months", "6mo", "6.0m", "6m15d"])
 def test_an_age_that_may_mean_months_is_refused(month, mayfly, age):
     assert "Write 180d for months, or 6min for minutes" in mayfly("prune", "--older-than", age, code=2, COLUMNS="200")
     with pytest.raises(BadInputError, match="180d for months"):
         month.start(retention=age)
 
 
-@pytest.mark.parametrize("age", ["90d", "6min", "1h30min", "36h", "5s"])
+@pytest.mark.parametrize("age", ["90d", "6min", "1h30min", "36h", "1min5s"])
 def test_a_retention_is_stored_and_planned_as_it_was_written(month, mayfly, age):
     month.start(retention=age, publish=False)
 

@@ -93,8 +93,8 @@ def test_the_history_marks_the_latest_through_a_rollback(month, mayfly):
 def test_the_page_compares_a_run_with_the_one_that_it_replaced(month):
     def replaced(lease):
         lines = [RunSummary.of(each) for each in reversed(LeaseStore().all())]
-        job = JobHistory("job", lines=lines, promotions=publishing.Promotion.all())
-        assert job.model.run == job.latest == lease.run
+        job = JobHistory("job", lines=lines, promotions=publishing.Promotion.all(), all_lines=lines)
+        assert {job.model.run} == job.latest == {lease.run}
         return job.change(job.model, job.main_metric).since.run
 
     good, bad = month.run(accuracy=0.96), month.run(accuracy=0.4)
@@ -120,6 +120,13 @@ def test_the_page_lists_a_repeat_from_another_dag_under_its_job(month, monkeypat
 
     assert listed("job", "job-copy") == {"job": [repeat.run, first.run]}
     assert listed("job") == {"job": [first.run]}
+    assert listed("job-copy") == {"job-copy": [repeat.run]}
+
+
+def test_a_run_is_not_shown_as_the_latest_once_another_dag_has_published_its_job(month):
+    own, other = (RunSummary.of(month.run(dag_id=dag_id)) for dag_id in ("job", "weekly"))
+
+    assert JobHistory("job", lines=[own], all_lines=[own, other]).latest == {other.run}
 
 
 def test_a_jobs_view_names_the_task_groups_that_have_run_it(month, monkeypatch):

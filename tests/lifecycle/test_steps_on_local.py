@@ -105,13 +105,19 @@ def test_a_resumed_run_keeps_what_has_succeeded_unless_its_input_has_changed(tmp
 def test_a_resumed_trial_with_no_training_left_is_judged_by_what_it_had_logged(tmp_path):
     script = (
         'cd $MAYFLY_CHECKPOINT_DIR; [ -e model.pt ] || { echo "{\\"loss\\": $LOSS}" > metrics.jsonl\n'
-        'echo $LOSS > model.tmp; mv model.tmp model.pt; }; [ "$LOSS" != "$EXPORT_FAILS" ]'
+        "echo $LOSS > model.tmp; mv model.tmp model.pt; }\n"
+        '[ "$LOSS" != 0.125 ] || { date +%N > model.tmp; mv model.tmp model.pt; }\n'
+        'case " $EXPORT_FAILS " in *" $LOSS "*) false; esac'
     )
-    keys = {"run": script, "matrix": {"LOSS": ["0.5", "0.25", "NaN"]}, "best": {"min": "loss"}}
-    with BareSteps(tmp_path, envs={"EXPORT_FAILS": 0.25}, **keys) as first:
+    keys = {"run": script, "matrix": {"LOSS": ["0.5", "0.25", "NaN", "0.125"]}, "best": {"min": "loss"}}
+    with BareSteps(tmp_path, envs={"EXPORT_FAILS": "0.25 0.125"}, **keys) as first:
         assert first.finish()["steps"][0]["best_trial"] == 0
 
     with BareSteps(tmp_path, resumes=first.name, envs={"EXPORT_FAILS": "no"}, **keys) as second:
         [sweep] = second.finish()["steps"]
 
-    assert (sweep["best_trial"], [x["outcome"] for x in sweep["trials"]]) == (1, ["success", "success", "failed"])
+    assert (sweep["best_trial"], [x["outcome"] for x in sweep["trials"]]) == (
+        1,
+        ["success", "success", "failed", "success"],
+    )
+    assert sweep["trials"][3]["metrics"] == {}  # it has trained on, so its old loss says nothing

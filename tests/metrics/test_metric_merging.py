@@ -175,21 +175,26 @@ def test_another_runs_numbers_are_drawn_and_never_judged(tmp_path, pattern, then
 
 @every_format
 @pytest.mark.parametrize(
-    ("resumes", "trains_on", "judged"),
-    [("step", False, ["accuracy", "loss"]), ("run", False, ["loss"]), (None, False, []), ("step", True, ["loss"])],
+    ("resumed", "then", "judged"),
+    [
+        ({"loss": math.nan, "accuracy": 0.97}, "", ["accuracy", "loss"]),
+        ({"loss": math.nan, "accuracy": 0.5}, "", ["loss"]),
+        ({}, "", []),
+        ({"accuracy": 0.97}, "trains on", ["loss"]),
+        ({"accuracy": 0.97}, "logs nonsense", []),
+    ],
 )
-def test_what_was_resumed_and_logs_nothing_new_keeps_its_nan_and_a_step_all_values(
-    tmp_path, pattern, resumes, trains_on, judged
-):
+def test_the_resumed_runs_own_last_values_count_if_nothing_new_is_logged(tmp_path, pattern, resumed, then, judged):
     diverged = {20: {"loss": math.nan, "accuracy": 0.97}}
     rank = Rank(tmp_path, restored=dict([file_of(pattern, diverged)]))
-    if trains_on:
+    if then == "trains on":
         rank.write(*file_of(pattern, diverged | {30: {"loss": 1}}))
+    elif then:
+        rank.write("artifacts/metrics.jsonl", "{'step': 30, 'accuracy': 0.1}\n")
 
-    last = rank.metrics("accuracy", may_inherit=True, resumes=resumes).last
+    last = rank.metrics("accuracy", may_inherit=True, resumed=resumed).last
 
     assert sorted(last.keys() & {"accuracy", "loss"}) == judged
-    assert math.isnan(last.get("loss", 0)) == bool(resumes and not trains_on)
 
 
 @every_format

@@ -69,5 +69,5 @@ class Rank:
         scanner.look(is_final=True)
         return Digest.parse(scanner.digest(is_final=True).to_json(), "final")
 
-    def metrics(self, *wanted, others=(), may_inherit=False, resumes=None):
-        return Metrics.of([*others, self.final()], self.attempt, wanted, may_inherit, resumes)
+    def metrics(self, *wanted, others=(), may_inherit=False, resumed=None):
+        return Metrics.of([*others, self.final()], self.attempt, wanted, may_inherit, resumed)

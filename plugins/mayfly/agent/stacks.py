@@ -24,7 +24,7 @@ from mayfly.agent.status_store import StatusStore
 from mayfly.agent.upload import DIAGNOSTICS
 
 _SECONDS_FOR_AN_ANSWER = 20
-_SECONDS_FOR_THE_FLIGHT_RECORDER = 5  # it looks at its pipe once a second
+_SECONDS_FOR_THE_FLIGHT_RECORDER = 30  # it looks at its pipe once a second, and a real one has taken over 5 s
 _FRAME = re.compile(r'^  File "(.*)", line (\d+|\?\?\?) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 # Processes that only wait for others: launchers, multiprocessing's servers, and a DataLoader's workers without work.
@@ -39,20 +39,25 @@ _ONLY_WAITS = re.compile(
 def parse(dump: str) -> list[ProcessStack]:
     """Returns the main thread's stack of each process that does the script's work, from the answer of probes.sh."""
     stacks = list(_stacks_in(dump))
-    return [each for each in stacks if not _ONLY_WAITS.search(_outline(each))] or stacks
+    return list(_with_children_named([each for each in stacks if not _ONLY_WAITS.search(_outline(each))] or stacks))
+
+
+def _with_children_named(stacks: list[ProcessStack]) -> Iterator[ProcessStack]:
+    """Tells a worker from its children, which come after it and inherit its RANK."""
+    seen: set[str] = set()
+    for stack in stacks:
+        yield ProcessStack([f"a child of {name}" if name in seen else name for name in stack.names], stack.frames)
+        seen.update(stack.names)
 
 
 def _stacks_in(dump: str) -> Iterator[ProcessStack]:
     parts = re.split(r"^Process (\d+) ?(\d*)\n", dump, flags=re.MULTILINE)[1:]
-    seen: set[str] = set()  # a worker comes before its children, which inherit its RANK
     for pid, worker, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         frames = [
             Frame(_unescaped(function), _unescaped(file), int(line) if line.isdecimal() else 0)
             for file, line, function in _FRAME.findall(text)
         ]
-        name = "a child of " * (worker in seen) + f"worker {worker}" if worker else f"process {pid}"
-        seen.add(worker)
-        yield ProcessStack([name], frames)
+        yield ProcessStack([f"worker {worker}" if worker else f"process {pid}"], frames)
 
 
 def _unescaped(text: str) -> str:

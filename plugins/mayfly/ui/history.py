@@ -57,6 +57,7 @@ class RunSummary(NamedTuple):
     reason: str | None = None  # the code of the main cause
     publishes: bool = True
     job: str = ""
+    storage: str = ""
     gate_waived: bool = False
     like: str | None = None  # the run that it repeats
 
@@ -99,6 +100,7 @@ class RunSummary(NamedTuple):
             reason=lease.reason,
             publishes=lease.job.publish,
             job=lease.job.name,
+            storage=lease.job.storage,
             gate_waived=lease.origin.gate_waived,
             like=lease.origin.like,
         )

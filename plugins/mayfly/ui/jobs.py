@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -78,6 +78,7 @@ class JobHistory:
     schedule: Schedule | None = None  # None: Airflow does not serve it any more
     lines: list[RunSummary] = field(default_factory=list)  # the newest first
     promotions: Sequence[Promotion] = ()  # of any job
+    all_lines: Collection[RunSummary] = ()  # of any job, since other DAGs may publish this one's too
 
     @property
     def title(self) -> str:
@@ -100,13 +101,19 @@ class JobHistory:
 
     @cached_property
     def _publications(self) -> list[Publication]:
-        published = (Publication(line.ended or 0, line.run) for line in self.lines if line.is_published)
-        return publications(published, self._by_run, self.promotions)
+        return self._publications_of(self.lines)
 
-    @property
-    def latest(self) -> str | None:
-        """The name of the run that was the last to be published or promoted."""
-        return self._publications[-1].run if self._publications else None
+    def _publications_of(self, lines: Sequence[RunSummary]) -> list[Publication]:
+        published = (Publication(line.ended or 0, line.run) for line in lines if line.is_published)
+        return publications(published, {line.run for line in lines}, self.promotions)
+
+    @cached_property
+    def latest(self) -> set[str]:
+        """The run that was the last to be published or promoted, for each storage that the job has had."""
+        by_place: dict[tuple[str, str], list[RunSummary]] = {(x.storage, x.job): [] for x in self.lines if x.run}
+        for line in self.all_lines:
+            by_place.get((line.storage, line.job), []).append(line)
+        return {each.run for lines in by_place.values() for each in self._publications_of(lines)[-1:]}
 
     @cached_property
     def promoted(self) -> dict[str, float]:
@@ -179,12 +186,16 @@ class Overview:
         lines = {line.run: line for line in (*map(RunSummary.of, leases), *self.past.lines)}
         by_job: dict[tuple[str, str], list[RunSummary]] = defaultdict(list)
         for line in lines.values():
-            may_move = line.like and line.key.dag_id != only and viewer.may_see(line.key.dag_id)
-            key = _first_of_the_repeated(line, lines).key if may_move else line.key
+            key = _first_of_the_repeated(line, lines).key
+            if key != line.key and (
+                line.key.dag_id == only or not all(viewer.may_see(x.dag_id) for x in (key, line.key))
+            ):
+                key = line.key
             by_job[key.dag_id, key.group].append(line)
+        repeats = [line for line in lines.values() if line.like]
         for refusal in dag_runs.refusals(only):
             of_its_job = by_job[refusal.key.dag_id, refusal.key.group]
-            if not any(_is_the_lease_of(each, refusal) for each in of_its_job):
+            if not any(_is_the_lease_of(each, refusal) for each in (*of_its_job, *repeats)):
                 of_its_job.append(refusal)
         with_groups = {dag_id for dag_id, group in by_job if group}
         schedules = dag_runs.schedules(with_groups)
@@ -197,6 +208,7 @@ class Overview:
                 schedules.get(dag_id),
                 sorted(by_job[dag_id, group], key=attrgetter("started"), reverse=True),
                 promotions,
+                lines.values(),
             )
             for dag_id, group in sorted({*without_runs, *by_job})
             if is_shown(dag_id)

@@ -26,14 +26,14 @@ def parse_duration(value: Any, *, years: int = 1) -> timedelta:
 
 def parse_age(value: Any) -> timedelta:
     """Parses the age at which files are deleted. It refuses `6m`, since that is often meant as months."""
-    if isinstance(value, str) and (count := re.fullmatch(r"\s*(\d{1,7})\s*(?:[mM]|mo(?:nths?)?)\s*", value)):
-        number = int(count[1])
-        raise ValueError(f"{value} is ambiguous. Write {30 * number}d for months, or {number}min for minutes.")
+    if isinstance(value, str) and (count := re.search(r"(?i)(\d*\.?\d+)\s*(?:m|mo|months?)(?![a-z])", value[:99])):
+        number = float(count[1])
+        raise ValueError(f"{value} is ambiguous. Write {30 * number:g}d for months, or {number:g}min for minutes.")
     return parse_duration(value, years=100)
 
 
 def age_text(span: timedelta) -> str:
-    return re.sub("m$", "min", duration_text(span)) if span.seconds else f"{span.days}d"
+    return duration_text(span).replace("m", "min") if span.seconds else f"{span.days}d"
 
 
 def duration_text(span: timedelta) -> str:

@@ -86,7 +86,7 @@ def test_a_spinning_kernel_is_stopped_with_its_stack_and_the_flight_recorders_du
     project.start("run", "spin").finish(1, SECONDS)
 
     record = project.record("spin")
-    assert (record["reason"], "wait_for_peer (spin.py:6)" in record["cause"]) == ("idle_gpus", True)
+    assert (record["reason"], "wait_for_peer (spin.py:5)" in record["cause"]) == ("idle_gpus", True)
     assert (project.run_folder("spin") / "logs/attempt-1/rank-0-flight-recorder-0").stat().st_size
 
 

@@ -37,7 +37,7 @@ def begin(key: StepKey, runtime: Runtime) -> None:
 
 def _begin(lease: StepLease, storage: RunStorage, runtime: Runtime) -> None:
     found, resumes = inputs.with_those_of_earlier_steps(lease, storage), None
-    for earlier in _in_resumed_runs(lease):
+    for earlier in in_resumed_runs(lease):
         if _sources_in_steps(earlier, earlier.inputs) != _sources_in_steps(lease, found):
             log.info("Its inputs are not those that it had in %s, so it starts from the beginning.", earlier.run)
             break
@@ -67,7 +67,7 @@ def resumed_runs(run: str | None) -> Iterator[Lease]:
         run = lease.origin.resumes
 
 
-def _in_resumed_runs(lease: StepLease) -> Iterator[StepLease]:
+def in_resumed_runs(lease: StepLease) -> Iterator[StepLease]:
     """Yields the same step or trial of the runs that this one resumes, newest first, wherever it had begun."""
     step, trial = lease.definition, lease.step_key.trial
     for run in resumed_runs(lease.whole.origin.resumes):

@@ -6,14 +6,17 @@ import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
+from mayfly.checkpoints.model import has_progressed
 from mayfly.errors import RecordError, StorageError
 from mayfly.lease import Lease
+from mayfly.lifecycle.pipeline.begin import in_resumed_runs
 from mayfly.metrics.curves import STEP_NAMES
 from mayfly.metrics.digest import Digest
 from mayfly.metrics.merging import Track, merge
 from mayfly.metrics.scanner import MAIN_FILE, Scanner
+from mayfly.state.leases import LeaseStore
+from mayfly.step_lease import StepLease
 from mayfly.storage.manifest import Manifest
 from mayfly.storage.run_storage import RunStorage
 from mayfly.transfer.layout import METRICS, RunLayout
@@ -24,8 +27,6 @@ MOST_METRICS = 100
 _MOST_WARNINGS = 20
 _SCRIPTS_OWN_FILES = (MAIN_FILE, f"checkpoints/{METRICS}")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-
-Resumed = Literal["run", "step"] | None
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Metrics:
         attempt: int,
         wanted: Collection[str],
         may_inherit: bool,
-        resumes: Resumed = None,
+        resumed: Mapping[str, float] | None = None,
     ) -> "Metrics":
         """
         Merges the digests that the ranks have stored.
@@ -53,8 +54,7 @@ class Metrics:
         :param attempt: The run's last attempt.
         :param wanted: The metrics that are kept however many there are, and that must end as numbers.
         :param may_inherit: Whether the run was given files, which can hold another run's metrics.
-        :param resumes: What the run continues, if anything. If it then logs nothing, it had no training left to do. So
-            a step keeps the values that it had, and a whole run keeps its NaNs.
+        :param resumed: The last values of the run that it resumes, which count again if this one logs nothing.
         """
         metrics = cls(curves=merge(digests, wanted))
         ended = [each for each in digests if each.attempt == attempt and each.is_final]
@@ -62,12 +62,12 @@ class Metrics:
         judged = merge(current, wanted)
         if may_inherit:
             earlier = [each for each in digests if each.attempt < attempt]
-            has_logged = any(source.written for each in digests for source in each.sources)
-            keeps_all, keeps_nans = resumes == "step" and not has_logged, resumes and not has_logged
+            has_logged = any(source.written or source.warnings for each in digests for source in each.sources)
+            kept = {} if has_logged else resumed or {}
             judged = {
                 name: each
                 for name, each in judged.items()
-                if keeps_all or (keeps_nans and math.isnan(each.last[1])) or _is_this_runs(name, each, earlier)
+                if repr(kept.get(name)) == repr(each.last[1]) or _is_this_runs(name, each, earlier)
             }
         metrics.warnings = list(
             dict.fromkeys(
@@ -145,10 +145,27 @@ def metrics_of(lease: Lease, storage: RunStorage, *, for_the_verdict: bool = Fal
         lacking = set(range(1, lease.step.attempt + 1)) - {each.attempt for each in digests}
         digests += _digests_of_live_copies(storage.rclone, storage.layout, lacking)
     gated, may_inherit = lease.job.judged_metrics, bool(lease.origin.resumes or lease.inputs)
-    resumes: Resumed = ("step" if lease.step_key.step else "run") if lease.origin.resumes else None
-    metrics = Metrics.of(digests, lease.step.attempt, gated, may_inherit, resumes)
+    metrics = Metrics.of(digests, lease.step.attempt, gated, may_inherit, _resumed_values(lease, storage))
     metrics.warnings += map(str, damaged.values())
     return metrics
+
+
+def _resumed_values(lease: Lease, storage: RunStorage) -> dict[str, float]:
+    """
+    Returns the last values of what the run resumes, as far as they may still be true.
+
+    That is any NaN, and all values of a step or trial that has stored no new checkpoint, and so had no training left.
+    """
+    if isinstance(lease, StepLease):
+        values = next((each.step.metrics for each in in_resumed_runs(lease) if each.run == lease.origin.resumes), {})
+        if values and lease.step.attempts:
+            stored = (name.removesuffix(".json") for name in storage.rclone.files(storage.layout.checkpoint_index))
+            if not has_progressed(lease.step.attempts[1].resume_from or (), stored):
+                return values
+    else:
+        earlier = LeaseStore().find(lease.origin.resumes) if lease.origin.resumes else None
+        values = earlier.step.metrics if earlier else {}
+    return {name: value for name, value in values.items() if math.isnan(value)}
 
 
 def last_values_in(rclone: Rclone, layout: RunLayout, wanted: Collection[str]) -> dict[str, float]:
