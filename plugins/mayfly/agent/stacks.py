@@ -24,7 +24,7 @@ from mayfly.agent.status_store import StatusStore
 from mayfly.agent.upload import DIAGNOSTICS
 
 _SECONDS_FOR_AN_ANSWER = 20
-_SECONDS_FOR_THE_FLIGHT_RECORDER = 30  # it looks at its pipe once a second, and a real one has taken over 5 s
+_SECONDS_FOR_THE_FLIGHT_RECORDER = 30  # its first dump imports torch._inductor, which can take many seconds
 _FRAME = re.compile(r'^  File "(.*)", line (\d+|\?\?\?) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 # Processes that only wait for others: launchers, multiprocessing's servers, and a DataLoader's workers without work.
