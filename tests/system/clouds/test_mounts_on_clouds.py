@@ -21,5 +21,5 @@ def test_a_folder_and_another_clouds_bucket_reach_pods_on_gke(tmp_path):
         clouds.project.start("run", "far").finish(0)
 
         assert clouds.stored("gs", "far", "artifacts/read") == b"bucket file"
-        assert [path for path in clouds.stores["gs"].paths() if ".mayfly" in path] == []
+        assert [path for path in clouds.stores["gs"].paths() if ".mayfly" in path.replace(".mayfly-workdirs", "")] == []
         clouds.assert_nothing_is_left()

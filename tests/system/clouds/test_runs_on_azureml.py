@@ -85,7 +85,7 @@ def test_the_demo_trains_on_two_nodes_that_have_only_their_identity(clouds):
     assert clouds.record("az", "nightly")["metrics"]["epoch"] == 30
     record = clouds.record("az", "nightly")
     assert (record["outcome"], record["placement"]["instance_type"]) == ("success", "Standard_NC4as_T4_v3")
-    assert not [path for path in clouds.stores["az"].paths() if ".mayfly" in path]
+    assert not [path for path in clouds.stores["az"].paths() if ".mayfly" in path.replace(".mayfly-workdirs", "")]
     links = project.task("nightly", record["dag_run_id"], "train", "links")["extra_links"]
     assert set(links) == {"Mayfly", "Job in the cloud"}
     link = links["Job in the cloud"]

@@ -23,6 +23,9 @@ from mayfly.lease import Lease
 from mayfly.lifecycle.run_record import RunRecord
 print(globals()[sys.argv[1]].parse(sys.stdin.read(), "today's record").to_json(), end="")
 """
+# What run.json says of how a run was started. The release passes over it, as it does over the lease's origin.version.
+OF_EVERY_NEW_RUN = {"cancelled", "published", "job_file", "envs", "overrides", "gate_waived"}
+OF_EVERY_NEW_RUN |= {"image_digests", "inputs", "mayfly_version"}
 
 
 def python(release, *arguments, text=None):
@@ -43,7 +46,9 @@ def test_a_record_that_uses_nothing_new_is_what_the_release_would_have_written(r
 
     rewritten = python(release, "-c", REWRITE, type(record).__name__, text=record.to_json())
 
-    assert json.loads(rewritten) == json.loads(record.to_json())
+    ours = json.loads(record.to_json())
+    ours.get("origin", {}).pop("version", None)
+    assert json.loads(rewritten) == {key: value for key, value in ours.items() if key not in OF_EVERY_NEW_RUN}
 
 
 def test_the_released_reaper_ends_a_lease_of_todays(release, mayfly):
