@@ -47,8 +47,11 @@ def test_a_record_that_uses_nothing_new_is_what_the_release_would_have_written(r
     rewritten = python(release, "-c", REWRITE, type(record).__name__, text=record.to_json())
 
     ours = json.loads(record.to_json())
-    ours.get("origin", {}).pop("version", None)
-    assert json.loads(rewritten) == {key: value for key, value in ours.items() if key not in OF_EVERY_NEW_RUN}
+    if isinstance(record, Lease):
+        del ours["origin"]["version"]
+    else:
+        ours = {key: value for key, value in ours.items() if key not in OF_EVERY_NEW_RUN}
+    assert json.loads(rewritten) == ours
 
 
 def test_the_released_reaper_ends_a_lease_of_todays(release, mayfly):
