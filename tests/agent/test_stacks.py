@@ -96,7 +96,7 @@ def test_a_hanging_nvidia_smi_does_not_use_up_the_stop_grace(tmp_path):
         wait_for(lambda: any(x.cmdline() == ["sleep", "1000"] for x in children_of_the_probe(rank)), "the hang")
         rank.stop(1000)
 
-        assert rank.finish(143) == "up\n"
+        assert rank.finish(143).removesuffix("Terminated\n") == "up\n"  # bash may see `sleep` end first
 
 
 def children_of_the_probe(rank):

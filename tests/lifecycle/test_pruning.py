@@ -143,6 +143,7 @@ def test_an_age_that_may_mean_months_is_refused(month, mayfly, age):
         month.start(retention=age)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("age", ["90d", "6min", "1h30min", "36h", "1min5s"])
 def test_a_retention_is_stored_and_planned_as_it_was_written(month, mayfly, age):
     month.start(retention=age, publish=False)
