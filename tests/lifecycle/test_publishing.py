@@ -106,13 +106,17 @@ def test_the_page_compares_a_run_with_the_one_that_it_replaced(month):
     assert replaced(bad) == after.run
 
 
+def give_the_page(monkeypatch, lines, dag_ids):
+    monkeypatch.setattr(jobs.history, "past", lambda: Past(lines, True, 0, None))
+    for name, answer in {"queued": [], "refusals": [], "schedules": dict.fromkeys(dag_ids)}.items():
+        monkeypatch.setattr(jobs.dag_runs, name, lambda *_, answer=answer: answer)
+
+
 def test_the_page_lists_a_repeat_from_another_dag_under_its_job(month, monkeypatch):
     first = month.run()
     repeat = month.run(like=first, dag_id="job-copy")
     lines = [RunSummary.of(each) for each in (first, repeat)]
-    monkeypatch.setattr(jobs.history, "past", lambda: Past(lines, True, 0, None))
-    for name, answer in {"queued": [], "refusals": [], "schedules": {"job": None, "job-copy": None}}.items():
-        monkeypatch.setattr(jobs.dag_runs, name, lambda *_, answer=answer: answer)
+    give_the_page(monkeypatch, lines, ["job", "job-copy"])
 
     def listed(*may_see):
         overview = jobs.Overview(SimpleNamespace(may_see=lambda dag_id: dag_id in may_see))
@@ -131,9 +135,7 @@ def test_a_run_is_not_shown_as_the_latest_once_another_dag_has_published_its_job
 
 def test_a_jobs_view_names_the_task_groups_that_have_run_it(month, monkeypatch):
     line = RunSummary.of(month.run())._replace(key=RunKey("weekly", "1", "finetune"))
-    monkeypatch.setattr(jobs.history, "past", lambda: Past([line], True, 0, None))
-    for name, answer in {"queued": [], "refusals": [], "schedules": {"job": None}}.items():
-        monkeypatch.setattr(jobs.dag_runs, name, lambda *_, answer=answer: answer)
+    give_the_page(monkeypatch, [line], ["job"])
 
     def groups(*may_see):
         overview = jobs.Overview(SimpleNamespace(may_see=lambda dag_id: dag_id in may_see), "job")

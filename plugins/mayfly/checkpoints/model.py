@@ -134,8 +134,12 @@ class Entry:
     def of(cls, values: dict[str, Any] | Self) -> Self:
         if not isinstance(values, dict):
             return values
-        shared = {"names": tuple(values.get("names", ())), "upload": sys.intern(values.get("upload", ""))}
-        return cls(**known_fields(cls, values | shared | {"save": _shared(values["save"])}))
+        shared = {
+            "names": tuple(values.get("names", ())),
+            "upload": sys.intern(values.get("upload", "")),
+            "save": _shared(values["save"]),
+        }
+        return cls(**known_fields(cls, values | shared))
 
     @property
     def position(self) -> Position:

@@ -156,6 +156,8 @@ def _resumed_values(lease: Lease, storage: RunStorage) -> dict[str, float]:
 
     That is any NaN, and all values of a step or trial that has stored no new checkpoint, and so had no training left.
     """
+    if not lease.origin.resumes:
+        return {}
     if isinstance(lease, StepLease):
         values = next((each.step.metrics for each in in_resumed_runs(lease) if each.run == lease.origin.resumes), {})
         if values and lease.step.attempts:
@@ -163,7 +165,7 @@ def _resumed_values(lease: Lease, storage: RunStorage) -> dict[str, float]:
             if not has_progressed(lease.step.attempts[1].resume_from or (), stored):
                 return values
     else:
-        earlier = LeaseStore().find(lease.origin.resumes) if lease.origin.resumes else None
+        earlier = LeaseStore().find(lease.origin.resumes)
         values = earlier.step.metrics if earlier else {}
     return {name: value for name, value in values.items() if math.isnan(value)}
 
