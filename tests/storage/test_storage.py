@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from mayfly.agent.protocol import RankStatus
-from mayfly.errors import NoRoomError, StorageError, UnreachableError
+from mayfly.errors import NoAnswerError, NoRoomError, StorageError, UnreachableError
 from mayfly.gang.kubernetes.status import PodRank
 from mayfly.gang.status import GangStatus
 from mayfly.lifecycle import phases
@@ -149,6 +149,26 @@ def test_a_run_that_cannot_become_latest_is_red_in_its_record_too(run):
     (run.folder.parent / "latest.json/in the way").mkdir(parents=True)
 
     assert run.decide().outcome == run.read("run.json")["outcome"] == "failed"
+
+
+def test_a_failed_run_asks_a_dead_storage_once_and_then_only_for_its_record(run, monkeypatch):
+    run.train()
+    run.collect()
+    with LeaseStore().edit(run.lease.run) as lease:
+        lease.clusters[0].state = "gone"
+    asked = []
+
+    def silent(what):
+        asked.append(what)
+        raise NoAnswerError(what, 60)
+
+    monkeypatch.setattr(Rclone, "on_a_folder", lambda _, what, *places: silent(what))
+    monkeypatch.setattr(Rclone, "_timed", lambda _, what, work: silent(what))
+
+    lease = run.decide(ALL_GREEN | {"train": "failed"})
+
+    assert (lease.outcome, lease.closed) == ("failed", True)
+    assert asked == [f"look at {run.folder}/run.json", f"copy to {run.folder}/run.json"]
 
 
 def test_clearing_tasks_of_an_ended_run_changes_nothing(run, tmp_path):

@@ -30,6 +30,7 @@ from mayfly.storage.manifest import Receipt
 from mayfly.storage.run_storage import layout_of
 from mayfly.targets.base import ListedCluster, Overhead, PlacementPlan, Program, Traits, this_host
 from mayfly.targets.common.kubernetes import ClusterAccess, PodTarget
+from mayfly.transfer.rclone import Stat
 from tests.support.model_processes import current, effect
 
 MINUTE, HOUR = 60, 3600
@@ -208,6 +209,9 @@ class Storage:
         if self._cloud.storage_is_down:
             raise StorageError("The storage is down.")
         return self._files.get(path)
+
+    def stat(self, path):
+        return None if (content := self.read(path)) is None else Stat(len(content), "", 0)
 
     def write(self, path, content):
         effect()

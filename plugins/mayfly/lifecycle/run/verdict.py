@@ -49,15 +49,18 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
     causes, ended = _known_causes(lease, task_states), now()
     try:
         storage = RunStorage(lease)
-        if lease.steps:
+        if causes and not _answers(storage):
+            judged = None
+        elif lease.steps:
             judged = _results_of_the_steps(lease, storage, has_failed=bool(causes))
             causes = causes or _missing_evidence(lease, storage)
+            lease.step.record_usage(usage.measure(lease))
         else:
             judged, causes = lease, causes or _missing_evidence(lease, storage)
             causes += _coded(Reason.STORAGE, finalize_files(lease, storage, has_failed=bool(causes)))
             with suppress(MayflyError) if causes else nullcontext():
                 lease.step.record_metrics(gate.last_metrics(lease, storage))
-        lease.step.record_usage(usage.measure(lease))
+            lease.step.record_usage(usage.measure(lease))
         with _one_at_a_time(lease):
             causes = causes or (_missed_gates(lease, judged) if judged else [])
             _publish(lease, causes, ended, storage)
@@ -73,6 +76,16 @@ def _decide(lease: Lease, task_states: Mapping[str, str | None] | None, may_retr
         stored.step.take_results_of(lease.step)
         stored.conclude(causes, ended)
         return stored
+
+
+def _answers(storage: RunStorage) -> bool:
+    """Asks the storage once, so that a failed run does not wait for a dead one again with each file and each trial."""
+    try:
+        storage.rclone.stat(storage.layout.record)
+    except StorageError as error:
+        log.warning("The files stay as they were uploaded, where `download` and `run --resume` find them: %s", error)
+        return False
+    return True
 
 
 def _results_of_the_steps(lease: Lease, storage: RunStorage, *, has_failed: bool) -> Lease | None:
