@@ -159,7 +159,7 @@ def test_each_mapped_group_has_its_own_run_and_one_that_is_cancelled_disturbs_no
 
 def test_a_group_that_never_starts_creates_nothing_and_fails_nothing(project, host):
     body = """
-    job = Job(name="unused", run="true")
+    job = Job(name="never-started", run="true")
     branch = task.branch(lambda: "other", task_id="branch")()
     branch >> [MayflyTaskGroup("skipped", job=job), echo.override(task_id="other")()]
     task.short_circuit(lambda: False, task_id="stop")() >> MayflyTaskGroup("stopped", job=job) >> echo()
@@ -171,7 +171,7 @@ def test_a_group_that_never_starts_creates_nothing_and_fails_nothing(project, ho
 
     assert run.ending() == "success", run.states
     assert [name for name, state in run.states.items() if state == "failed"] == ["fail"]
-    assert (run.states["unfed.output"], project.json("history", "unused")) == ("upstream_failed", [])
+    assert (run.states["unfed.output"], project.json("history", "never-started")) == ("upstream_failed", [])
 
 
 def test_a_bad_job_or_override_fails_only_its_groups_first_task(project, host):
