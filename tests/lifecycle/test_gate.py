@@ -89,6 +89,7 @@ def test_a_nan_counts_however_many_metrics_come_before_it(tmp_path):
 JSON = st.recursive(st.floats() | st.integers() | st.text(), lambda each: st.dictionaries(st.text(), each))
 
 
+@pytest.mark.slow
 @given(noise=st.binary(), value=JSON, loss=st.floats(allow_nan=False))
 def test_any_line_gives_numbers_or_is_broken(noise, value, loss):
     beside_a_loss = parse(json.dumps({"other": value, "train": {"loss": loss}}).encode())

@@ -60,6 +60,7 @@ def test_a_failed_step_skips_the_rest_and_the_cluster_goes(world):
     assert (len(world.launched()), world.cloud.ours, lease.reason) == (1, [], "script_failed")
 
 
+@pytest.mark.slow
 def test_a_failed_trial_is_reported_and_the_best_of_the_others_wins(world):
     lease = world.to_the_end(world.add_steps(), lambda key: "failed" if key.trial == 1 else "succeeded")
 
@@ -67,6 +68,7 @@ def test_a_failed_trial_is_reported_and_the_best_of_the_others_wins(world):
     assert outcomes(lease)["train"] == ["success", "failed", "success", "success"]
 
 
+@pytest.mark.slow
 def test_without_best_one_failed_trial_fails_the_sweep_after_all_have_run(world):
     lease = world.to_the_end(world.add_steps(WITHOUT_BEST), lambda key: "failed" if key.trial == 0 else "succeeded")
 
@@ -75,6 +77,7 @@ def test_without_best_one_failed_trial_fails_the_sweep_after_all_have_run(world)
     assert lease.cause.endswith("1 of 3 trials have failed: trial 0.")
 
 
+@pytest.mark.slow
 def test_a_best_metric_that_no_trial_reports_fails_the_run(world):
     lease = world.to_the_end(world.add_steps([STEPS[1] | {"best": {"min": "los"}}, STEPS[2]]))
 
@@ -88,6 +91,7 @@ def test_a_trial_that_misses_the_gate_cannot_be_the_best(world):
     assert (lease.outcome, lease.steps["train"].best, lease.step.metrics) == ("success", 3, {"loss": 0.4})
 
 
+@pytest.mark.slow
 def test_a_preempted_trial_waits_for_anothers_node_and_disturbs_nobody(world):
     run = world.add_steps(accounts=("east", "west"))
     into_the_sweep(world, run)
@@ -116,6 +120,7 @@ def test_a_failover_keeps_the_finished_steps_and_trials(world):
     assert moved == [("evaluate", None), ("train", 1), ("train", 2), ("train", 3)]
 
 
+@pytest.mark.slow
 def test_a_sweep_for_which_no_placement_has_nodes_fails_without_a_cluster_for_each_trial(world):
     world.cloud.capacity["east"] = 0
 
@@ -124,6 +129,7 @@ def test_a_sweep_for_which_no_placement_has_nodes_fails_without_a_cluster_for_ea
     assert (lease.reason, len(lease.clusters), world.launched(), world.cloud.ours) == ("no_cluster", 1, [], [])
 
 
+@pytest.mark.slow
 def test_a_trial_whose_task_is_gone_is_ended_by_one_that_waits(world):
     run = world.add_steps()
     into_the_sweep(world, run)
@@ -197,6 +203,7 @@ def test_trials_that_wait_for_anothers_node_cost_nothing(world):
     assert LeaseStore().get(run.name).ready_cluster.price_now == USD_PER_HOUR
 
 
+@pytest.mark.slow
 def test_a_trial_gets_the_money_that_the_others_have_left(world):
     run = world.add_steps([sweep(4)], max_cost=200)
     world.until(run, lambda: len(world.cloud.live()) == 4)

@@ -83,6 +83,7 @@ def test_starting_a_nightly_job_by_hand_starts_one_run(project):
     assert project.json("history", "nightly") == []
 
 
+@pytest.mark.slow
 def test_an_unpaused_job_runs_on_its_schedule(project):
     path = project.write_job("often", schedule="* * * * *", secrets=["UNSET_TOKEN"], run="true")
     assert project.wait_for_dag("often")["is_paused"]
