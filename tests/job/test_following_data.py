@@ -56,6 +56,24 @@ def test_a_job_follows_any_of_its_assets_and_declares_nobody_elses(load, tmp_pat
 
 
 @pytest.mark.parametrize(
+    ("first_follows", "warning"),
+    [
+        ("s3://lake/raw", None),
+        ("mayfly://third", "start each other until one fails: third -> first -> second -> third."),
+        ("mayfly://frist", "nothing in this project may update mayfly://frist."),
+    ],
+)
+def test_plan_warns_of_a_circle_of_jobs_and_of_a_missing_one(tmp_path, mayfly, first_follows, warning):
+    (jobs := tmp_path / "include/jobs").mkdir(parents=True)
+    for name, uri in {"first": first_follows, "second": "mayfly://first", "third": "mayfly://second"}.items():
+        (jobs / f"{name}.yaml").write_text(f"run: x\nschedule: {{assets: [{uri}]}}")
+
+    warnings = json.loads(mayfly("plan", "--json", "first" if "frist" in first_follows else "third"))["warnings"]
+
+    assert [warning in each for each in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(
     ("schedule", "said"),
     [
         ("{assets: []}", "write it as in"),

@@ -4,25 +4,27 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from mayfly import settings
 from mayfly.alerts.channels import channels_of
 from mayfly.cli import plan_data, plan_steps
-from mayfly.cli.project import find_job_file, request_from
+from mayfly.cli.project import JOBS, current_project, find_job_file, request_from
 from mayfly.cli.terminal import print_json, say
 from mayfly.costs.ledger import Ledger
 from mayfly.errors import BadInputError, MayflyError
 from mayfly.job import Job, Placement
 from mayfly.job.diagnostics.warnings import job_warnings
-from mayfly.job.schedule import AssetSchedule, next_runs
+from mayfly.job.schedule import next_runs
 from mayfly.job.steps import JobStep
 from mayfly.job.units import dollars
 from mayfly.lifecycle.run import inputs
+from mayfly.names import asset_uri
 from mayfly.planning import expiring_keys, limits, workdir_report
 from mayfly.planning.candidates import candidates_of, price_at
+from mayfly.planning.discovery import JobIndex
 from mayfly.planning.validation import load_job
 from mayfly.records import now
 from mayfly.targets.registry import plan_of
@@ -53,7 +55,7 @@ def show_plan(name: str, assignments: Sequence[str], target: str | None, as_json
     packed = {each.workdir: each for each in job.step_jobs if each.workdir}
     reports = {path: workdir_report.WorkdirReport.of(workdir_report.contents_of(each)) for path, each in packed.items()}
     shipped = reports.get(job.workdir) if job.workdir else None
-    warnings = job_warnings(job) + expiring_keys.warnings_about(job) + _unknown_producers(job)
+    warnings = job_warnings(job) + expiring_keys.warnings_about(job) + _unknown_producers(job) + _cycles(job)
     warnings += [warning for each in reports.values() for warning in each.warnings]
     if as_json:
         upcoming = [time.isoformat() for time in times]
@@ -160,13 +162,30 @@ def _order(job: Job, tried: Sequence[Placement], shown: Sequence[dict[str, Any]]
 def _unknown_producers(job: Job) -> list[str]:
     """Returns a warning for each job whose Asset this one follows, and which has no file in this project."""
     warnings = []
-    for uri in job.schedule.assets if isinstance(job.schedule, AssetSchedule) else ():
+    for name in job.followed_jobs:
         try:
-            if uri.startswith("mayfly://"):
-                find_job_file(unquote(uri.removeprefix("mayfly://").rstrip("/")))
+            find_job_file(name)
         except BadInputError as error:
-            warnings.append(f"schedule: nothing in this project may update {uri}. {error}")
+            warnings.append(f"schedule: nothing in this project may update {asset_uri(name)}. {error}")
     return warnings
+
+
+def _cycles(job: Job) -> list[str]:
+    """Returns a warning if the project's jobs follow each other in a circle that this job is in, or comes after."""
+    if not (job.followed_jobs and (project := current_project())):
+        return []
+    jobs = JobIndex.of(project / JOBS).jobs | {job.name: job}
+    follows, due = dict[str, list[str]](), [job.name]
+    while due:
+        if (name := due.pop()) not in follows and name in jobs:
+            follows[name] = jobs[name].followed_jobs
+            due += follows[name]
+    try:
+        TopologicalSorter(follows).prepare()
+    except CycleError as error:
+        circle = " -> ".join(error.args[1])
+        return [f"schedule: these jobs start each other until one fails: {circle}. Take one out of a `schedule`."]
+    return []
 
 
 def _budgets(job: Job) -> str:

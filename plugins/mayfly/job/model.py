@@ -2,6 +2,7 @@
 
 from datetime import date, datetime, timedelta
 from typing import Annotated, Any
+from urllib.parse import unquote
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
@@ -237,6 +238,12 @@ class Job(Strict):
     @property
     def cron(self) -> str | None:
         return self.schedule if isinstance(self.schedule, str) else None
+
+    @property
+    def followed_jobs(self) -> list[str]:
+        """The names of the jobs whose successful runs start this one."""
+        uris = self.schedule.assets if isinstance(self.schedule, AssetSchedule) else ()
+        return [unquote(each.removeprefix("mayfly://")) for each in uris if each.startswith("mayfly://")]
 
     def conn_id_of(self, mount: FileMount) -> str | None:
         """
