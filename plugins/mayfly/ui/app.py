@@ -170,14 +170,8 @@ for _path, _route in comparing.ROUTES.items():
 
 @app.get("/queued")
 def queued(viewer: CurrentViewer) -> list[dict[str, str]]:
-    shown = (each for each in dag_runs.queued() if viewer.may_see(each.key.dag_id) and not _is_live(each))
+    shown = (each for each in dag_runs.queued() if viewer.may_see(each.key.dag_id))
     return [{"run": each.run, "job": each.key.dag_id, "due": each.due.isoformat()} for each in shown]
-
-
-def _is_live(queued: dag_runs.QueuedRun) -> bool:
-    """Returns whether it has an open lease. A DAG run that was cleared is queued again, and has its earlier ones."""
-    lease, _ = LeaseStore().current_and_next_run(queued.key, queued.due)
-    return bool(lease and not lease.closed)
 
 
 def _named_run(run: Annotated[str, Body(embed=True)], x_mayfly: Annotated[str | None, Header()] = None) -> str:
@@ -206,7 +200,7 @@ def promote(viewer: CurrentViewer, run: NamedRun) -> dict[str, str]:
 @app.post("/cancel")
 def cancel(viewer: CurrentViewer, run: NamedRun) -> dict[str, str]:
     waiting = next((each for each in dag_runs.queued() if each.run == run and viewer.may_see(each.key.dag_id)), None)
-    if waiting and not _is_live(waiting):
+    if waiting:
         require(viewer.may_change(waiting.key.dag_id), "cancel this job's runs")
         if not dag_runs.cancel_queued(waiting.key):
             raise HTTPException(400, "It has just started. Cancel it again in a moment.")

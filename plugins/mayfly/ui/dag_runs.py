@@ -18,8 +18,10 @@ from airflow.utils.session import create_session
 from airflow.utils.state import DagRunState, State, TaskInstanceState
 from sqlalchemy import or_, select, update
 
+from mayfly.errors import RecordError
 from mayfly.names import BROKEN_JOB, CLOSING_TASKS, REFUSAL_XCOM, RunKey
 from mayfly.records import now
+from mayfly.state.leases import LeaseStore
 from mayfly.ui.history import RunSummary
 
 _REFUSALS_SHOWN = 500
@@ -34,14 +36,11 @@ class Schedule(NamedTuple):
 
 
 class QueuedRun(NamedTuple):
-    """A run of a job's own DAG that Airflow has not started."""
+    """A run of a job's own DAG that Airflow has not started, with the name that it will get."""
 
     key: RunKey
     due: datetime
-
-    @property
-    def run(self) -> str:
-        return self.key.run_name(self.due)
+    run: str
 
 
 class AirflowRun(NamedTuple):
@@ -84,7 +83,15 @@ def queued() -> list[QueuedRun]:
     query = select(DagRun.dag_id, DagRun.run_id, DagRun.run_after).where(DagRun.state == DagRunState.QUEUED)
     query = query.where(DagRun.dag_id.in_(jobs)).order_by(DagRun.run_after).limit(_REFUSALS_SHOWN)
     with create_session() as session:
-        return [QueuedRun(RunKey(dag_id, run_id), due) for dag_id, run_id, due in session.execute(query)]
+        rows = [(RunKey(dag_id, run_id), due) for dag_id, run_id, due in session.execute(query)]
+    waiting = []
+    for key, due in rows:
+        # A DAG run that was cleared is queued again, and has its earlier leases. An unreadable one is shown elsewhere.
+        with suppress(RecordError):
+            lease, run = LeaseStore().current_and_next_run(key, due)
+            if not lease or lease.closed:
+                waiting.append(QueuedRun(key, due, run))
+    return waiting
 
 
 def cancel_queued(key: RunKey) -> bool:

@@ -176,7 +176,6 @@ class Overview:
         self._open = LeaseStore().open(unreadable.append)
         leases = [each for each in self._open if is_shown(each.owner.dag_id)]
         self.queued = [each for each in dag_runs.queued() if is_shown(each.key.dag_id)]
-        self.queued = [each for each in self.queued if each.key not in {lease.owner.key for lease in leases}]
         promotions = Promotion.all()
         beats = heartbeats.of_all_runs() if leases else {}
         silent = {run for run, beat in beats.items() if beat and beat.until < now()}

@@ -149,6 +149,22 @@ def test_a_queued_run_and_one_of_a_paused_dag_are_cancelled_and_compared_with_no
     expect(tab.locator("#job-model")).not_to_contain_text("accuracy 0.3")
 
 
+def test_a_cleared_run_waits_under_its_new_name_and_is_cancelled_by_that(service):
+    service.serve_job("again", run="true")
+    service.api.trigger("again", "one", {})
+    assert service.wait_for_run("again", "one") == "success"
+    record = service.record("again")
+    login = {"MAYFLY_AIRFLOW_USER": "admin", "MAYFLY_AIRFLOW_PASSWORD": service.secret("admin")}
+
+    service.api.set_paused("again", True)
+    service.api.call("POST", "dags", "again", "dagRuns", "one", "clear", body={"dry_run": False})
+
+    assert [each["run"] for each in service.api.queued_runs()] == [f"{record['run']}-r2"]
+    said = service.start("cancel", f"{record['run']}-r2", MAYFLY_AIRFLOW_URL=service.url, **login).finish(0)
+    assert "had created nothing" in said
+    assert (service.wait_for_run("again", "one"), service.record("again")) == ("failed", record)
+
+
 def test_an_unknown_accelerator_is_warned_of_with_the_nearest_name(service, log_in):
     service.write_job("typo", run="true", placements=[{"target": "local"}])
     service.wait_for_dag("typo")
