@@ -52,6 +52,16 @@ def test_steps_run_in_order_on_one_cluster_and_the_best_trial_stands_for_the_swe
     assert (sweep.best_trial, sweep.metrics, [each.rank for each in sweep.trials]) == (1, {"loss": 0.2}, [3, 1, 4, 2])
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 1, 0)])
+def test_the_lowest_trials_get_the_first_turns_whichever_task_is_quickest(world, order):
+    run = world.add_steps([sweep(3, max_parallel=2)])
+    run.groups[0] = [run.groups[0][each] for each in order]
+
+    world.until(run, lambda: len(world.cloud.live()) == 2)
+
+    assert sorted(key.trial for key, _ in world.cloud.live()) == [0, 1]
+
+
 def test_a_failed_step_skips_the_rest_and_the_cluster_goes(world):
     lease = world.to_the_end(world.add_steps(), lambda key: "failed")
 

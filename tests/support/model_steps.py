@@ -218,6 +218,9 @@ class SteppedRun(Run):
         def abandoned(trials):
             return [each for each in trials if key._replace(trial=each) in self.inner]
 
+        def starting(trials):
+            return [each for each in trials if each not in abandoned(trials)]
+
         def follow(gang, runtime):
             def has_an_orphan():
                 return abandoned(range(len(LOSSES))) and abandoned(LeaseStore().get(key.run).steps[key.step].running)
@@ -225,7 +228,7 @@ class SteppedRun(Run):
             return poll(gang.watch(), runtime, has_an_orphan)
 
         clock, may_retry = ModelClock(self._cloud.scheduler), self.inner_tries.get(key, 0) < phases.RETRIES["train"]
-        task = Task(follow=follow, may_retry=may_retry, abandoned=abandoned)
+        task = Task(follow=follow, may_retry=may_retry, abandoned=abandoned, starting=starting)
         while isinstance(state := advance(key, Runtime(clock=clock, patience=8), task), Queued | Waiting):
             if isinstance(state, Queued):
                 waiting.wait(key, Runtime(clock=clock, is_only_watching=True), lambda running: bool(abandoned(running)))

@@ -101,9 +101,10 @@ def _wait_for_its_turn(lease: StepLease, runtime: Runtime, task: Task) -> None:
     """Returns once fewer than `max_parallel` trials are ahead. Raises MustWait if somebody else is to wait for that."""
     key, leases = lease.step_key, LeaseStore()
     # The first tasks start together, and the turns are for the lowest numbers, not for the quickest.
-    ahead = () if lease.state.started else task.starting(range(min(lease.number, lease.definition.concurrency)))
+    lowest = [trial for trial in range(lease.definition.concurrency) if trial != lease.number]
+    first = [] if lease.state.started else sorted([*task.starting(lowest), lease.number])
     with leases.edit(key.run) as whole:
-        for trial in () if whole.steps[key.step].started else ahead:
+        for trial in () if whole.steps[key.step].started else first:
             whole.join_the_queue(key._replace(trial=trial), runtime.clock.now())
         whole.join_the_queue(key, runtime.clock.now())
     while lease.number in (state := whole.steps[key.step]).queued:

@@ -41,7 +41,7 @@ def collect(run: str, raise_if_stopped: Callable[[], None], clock: Clock = SYSTE
     with locks.lock(f"{run}.files", raise_if_stopped):
         lease = LeaseStore().get(run)
         if lease.closed or (lease.taken_over and lease.completed("collect")):
-            log.info("The run has ended, and there is nothing more to collect.")
+            log.info("%s has ended, and there is nothing more to collect.", lease.step_key.title)
         elif lease.steps:
             from mayfly.lifecycle.pipeline.conclude import collect_steps  # which calls this function for each
 
