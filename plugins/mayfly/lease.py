@@ -219,6 +219,11 @@ class Lease(Record):
         return next(unfinished, next(reversed(self.steps), None))
 
     @property
+    def has_steps_to_go(self) -> bool:
+        """Whether the run has got a cluster for its named steps, and has neither finished them nor been stopped."""
+        return bool(self.steps) and self.completed("provision") and not (self.is_stopping or self.has_ended("train"))
+
+    @property
     def latest_step(self) -> str:
         """The last named step that has started, or else the first. The job must have steps."""
         return next((name for name, state in reversed(self.steps.items()) if state.started), next(iter(self.steps)))

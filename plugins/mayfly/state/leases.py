@@ -60,14 +60,17 @@ class LeaseStore:
 
         Clearing the `lease` task starts a rerun under a new name, so that it never overwrites what the last one stored.
         """
-        first = key.run_name(due)
-        current, run, number = None, first, 1
-        while lease := self.find(run):
-            number += 1
-            current, run = lease, f"{first}-r{number}"
+        runs = self.runs_of(key, due)
+        return runs[-1] if runs else None, _rerun_name(key.run_name(due), len(runs))
+
+    def runs_of(self, key: RunKey, due: datetime) -> list[Lease]:
+        """Returns the first lease of a DAG run or of one of its groups, and then those of its reruns."""
+        runs: list[Lease] = []
+        while lease := self.find(_rerun_name(key.run_name(due), len(runs))):
+            runs.append(lease)
             if not (lease.closed or lease.taken_over):  # a rerun ends the earlier lease before it begins
                 break
-        return current, run
+        return runs
 
     def get(self, run: str) -> Lease:
         if (lease := self.find(run)) is None:
@@ -203,3 +206,7 @@ def _path_of_step(key: StepKey) -> str:
 
 def path_of(folder: str, run: str) -> str:
     return f"leases/{folder}/{run}.json"
+
+
+def _rerun_name(first: str, earlier_runs: int) -> str:
+    return f"{first}-r{earlier_runs + 1}" if earlier_runs else first

@@ -90,6 +90,47 @@ def test_a_run_raises_max_parallel_no_trial_holds_a_worker_and_a_failed_one_fail
     project.assert_nothing_is_left()
 
 
+def test_clearing_a_step_or_a_trial_runs_it_again_and_keeps_what_was_not_cleared(project):
+    signs = "echo $MAYFLY_RUN_ID >> $MAYFLY_OUTPUT_DIR/by"
+    sweep = {"matrix": {"N": [1, 2]}, "max_parallel": 2, "best": {"min": "loss"}}
+    steps = [
+        {"name": "prepare", "run": signs},
+        {"name": "train", "run": f"{signs}; {reports(loss='$N')}", **sweep},
+        {
+            "name": "check",
+            "run": f"cat /in/by > $MAYFLY_OUTPUT_DIR/by; {signs}",
+            "file_mounts": {"/in": "step://train"},
+        },
+    ]
+    project.write_job("again", steps=steps)
+    project.wait_for_dag("again")
+    project.api.trigger("again", "one", {})
+    assert project.wait_for_run("again", "one") == "success"
+    first = project.record("again")["run"]
+
+    def clear(task, *, downstream):
+        body = {"dry_run": False, "only_failed": False, "dag_run_id": "one", "include_downstream": downstream}
+        project.api.call("POST", "dags", "again", "clearTaskInstances", body=body | {"task_ids": [task]})
+        return project.wait_for_run("again", "one")
+
+    def signed():
+        places = ["steps/prepare", "steps/train/0", "steps/train/1", "."]
+        texts = [(project.run_folder("again") / each / "artifacts/by").read_text() for each in places]
+        return [text.replace(first, "first").split() for text in texts]
+
+    assert clear(["train", 1], downstream=False) == "failed"
+    assert [each["run"] for each in project.json("history", "again")] == [first]
+
+    assert clear(["train", 1], downstream=True) == "success"
+    assert signed() == [["first"], ["first"], ["first-r2"], ["first", "first-r2"]]
+
+    assert clear("check", downstream=True) == "success"
+    assert signed() == [["first"], ["first"], ["first-r2"], ["first", "first-r3"]]
+    prepare, train, _ = project.record("again")["steps"]
+    assert (prepare["kept_from"], train["best_trial"], train["outcome"]) == (first, 0, "success")
+    project.assert_nothing_is_left()
+
+
 def test_a_failed_step_skips_the_rest_and_a_resumed_run_does_not_repeat_the_first(project):
     steps = [
         {"name": "prepare", "run": "echo $MAYFLY_RUN_ID > $MAYFLY_OUTPUT_DIR/by"},

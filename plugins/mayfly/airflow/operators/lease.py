@@ -75,15 +75,23 @@ class LeaseOperator(ClusterOperator):
             self._template_error = str(redact(f"{type(error).__name__}: {error}"))
 
     def operate(self, context: Context) -> str:
+        from mayfly.airflow import clearing
         from mayfly.job.diagnostics.warnings import job_warnings
+        from mayfly.lifecycle.pipeline import rerun
         from mayfly.lifecycle.run import repeat, resume, start
         from mayfly.planning import expiring_keys
         from mayfly.planning.validation import check_secrets
 
         with with_connections(context), no_retry_on_known_errors(), _publishing_refusal(context):
             earlier, run = current_and_next_run(context)
+            tasks = clearing.tasks_of(self.steps, context) if earlier else []
             if earlier and not earlier.closed:
+                # Airflow clears this task with any step's, and the other steps and trials must not suffer from that.
+                if earlier.has_steps_to_go and not all(each.is_cleared for each in tasks):
+                    log.info("Only some of its tasks were cleared, so %s goes on.", earlier.run)
+                    return earlier.run
                 self._end_cleared_run(earlier.run)
+            kept = clearing.kept_steps(tasks)
             dag_run, requested = context["dag_run"], self._request(context)
             load, origin = self._job_and_origin(requested)
             job = self._within_the_dags_timeout(load, requested.overrides, context)
@@ -106,7 +114,8 @@ class LeaseOperator(ClusterOperator):
                 triggers=_triggering_runs(context),
             )
             resume.check_resumable(lease.job, origin.resumes)
-            start.open_run(lease)
+            so_far = LeaseStore().runs_of(run_key(context), dag_run.run_after) if kept else []
+            start.open_run(lease, partial(rerun.keep, run, kept, rerun.sources_of(kept, lease.job, so_far)))
             if origin.like:
                 warnings += repeat.differences(lease, LeaseStore().get(origin.like))
             for warning in (*warnings, *alerts.config_problems(job.alerts)):

@@ -15,6 +15,7 @@ from mayfly.airflow.operators.train import TrainOperator
 from mayfly.airflow.task_context import no_retry_on_known_errors, with_connections, working_on_the_run
 from mayfly.lifecycle import phases
 from mayfly.lifecycle.runtime import Runtime
+from mayfly.state.leases import LeaseStore
 
 _GOT_SIGTERM = "the task got SIGTERM."
 
@@ -44,6 +45,8 @@ class ProvisionOperator(StoppableOperator):
             self._runtime.build_pod = partial(train.build_pod, context)
         with working_on_the_run(context) as run:
             RunLink().show_now(context)
+            if not self.train_task_id and LeaseStore().get(run).has_steps_to_go:  # it was cleared along with a step
+                return
             with with_connections(context), no_retry_on_known_errors(), phases.recorded(run, "provision"):
                 self.raise_if_stopped()
                 provision(run, self._runtime)

@@ -106,8 +106,12 @@ def _git_state(job: Job, origin: Origin) -> GitState | None:
     return None
 
 
-def open_run(lease: Lease) -> None:
-    """Stores the lease, and then puts the workdir, the inputs and any checkpoint to resume from in storage."""
+def open_run(lease: Lease, keep_steps: Callable[[], None] = lambda: None) -> None:
+    """
+    Stores the lease, and then puts the workdir, the inputs and any checkpoint to resume from in storage.
+
+    :param keep_steps: Copies the results of the named steps that do not run again.
+    """
     access.check_placements(lease)
     if lease.origin.like:  # its inputs were not looked up, and a refusal should come before there is a run to fail
         _check_that_nothing_was_pruned(lease, RunStorage(lease))
@@ -122,6 +126,7 @@ def open_run(lease: Lease) -> None:
             RetentionRule.note(lease)
         if lease.steps:
             _freeze_for_the_steps(lease, storage)
+            keep_steps()
             return
         if lease.job.workdir:
             checksum = _upload_workdir(lease, None, storage, lambda _: storage.layout.workdir)
