@@ -219,9 +219,9 @@ class Lease(Record):
         return next(unfinished, next(reversed(self.steps), None))
 
     @property
-    def has_steps_to_go(self) -> bool:
-        """Whether the run has got a cluster for its named steps, and has neither finished them nor been stopped."""
-        return bool(self.steps) and self.completed("provision") and not (self.is_stopping or self.has_ended("train"))
+    def is_training(self) -> bool:
+        """Whether the run has got its cluster, and has neither finished its training nor been stopped."""
+        return self.completed("provision") and not (self.closed or self.is_stopping or self.has_ended("train"))
 
     @property
     def latest_step(self) -> str:

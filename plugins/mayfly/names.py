@@ -128,6 +128,11 @@ def step_task(step: str) -> str:
     return f"{step}__step" if step in ("lease", "provision", *CLOSING_TASKS) else step
 
 
+def trial_list_task(step: str) -> str:
+    """Returns the name of the task that lists a sweep's trials."""
+    return f"{step}__trials"
+
+
 def last_task_of(step: str, *, is_a_sweep: bool) -> str:
     """Returns the name of the task whose state is a step's outcome."""
     return f"{step}__results" if is_a_sweep else step_task(step)

@@ -1,5 +1,7 @@
 """What is kept when some tasks of the steps `prepare`, `train` (a sweep of three) and `check` were cleared."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from mayfly.airflow.clearing import StepTask, kept_steps
@@ -8,7 +10,8 @@ from mayfly.errors import BadInputError
 pytestmark = pytest.mark.unit
 
 STATES = {"+": "success", "x": "failed", "u": "upstream_failed", "-": None, "r": "restarting"}
-PREPARE = ("prepare", [None], True)
+STATES |= {"d": "deferred", "s": "skipped"}
+PREPARE = ("prepare", {None: True}, True)
 
 
 def tasks(text):
@@ -21,35 +24,46 @@ def tasks(text):
     ]
 
 
-@pytest.mark.parametrize(
-    ("states", "kept"),
-    [
-        ("r --- - -", []),
-        ("+ --- - -", [PREPARE]),
-        ("+ +-x - -", [PREPARE, ("train", [0], False)]),
-        ("+ +x+ - -", [PREPARE, ("train", [0, 2], False)]),
-        ("+ +x+ + -", [PREPARE, ("train", [0, 2], True)]),
-    ],
-)
-def test_what_has_succeeded_before_the_first_cleared_task_is_kept(states, kept):
-    assert kept_steps(tasks(states)) == kept
+ENDED = SimpleNamespace(closed=True, is_training=False)
+TRAINING = SimpleNamespace(closed=False, is_training=True)
+CLEANING_UP = SimpleNamespace(closed=False, is_training=False)
 
 
 @pytest.mark.parametrize(
-    ("states", "said"),
+    ("earlier", "states", "kept"),
     [
-        ("+ +++ + +", "No step was cleared"),
-        ("- uuu u u", "`train` has to run again"),
-        ("+ +-+ + -", "`train__results` has to run again"),
-        ("+ +++ - +", "`check` has to run again"),
-        ("x --- - -", "`prepare` has to run again"),
-        ("+ xxx x -", "`train__results` has to run again"),
+        (TRAINING, "r --- - -", []),
+        (ENDED, "+ --- - -", [PREPARE]),
+        (CLEANING_UP, "+ --- - -", [PREPARE]),
+        (ENDED, "+ +-x - -", [PREPARE, ("train", {0: True, 2: False}, False)]),
+        (ENDED, "+ +x+ - -", [PREPARE, ("train", {0: True, 1: False, 2: True}, False)]),
+        (ENDED, "+ +x+ + -", [PREPARE, ("train", {0: True, 1: False, 2: True}, True)]),
     ],
 )
-def test_a_clearing_after_which_the_run_could_not_succeed_is_refused(states, said):
-    with pytest.raises(BadInputError, match=said):
-        kept_steps(tasks(states))
+def test_what_has_ended_before_the_first_cleared_task_is_kept(earlier, states, kept):
+    assert kept_steps(earlier, tasks(states)) == kept
 
 
-def test_a_job_without_steps_keeps_nothing():
-    assert kept_steps([]) == []
+@pytest.mark.parametrize(
+    ("earlier", "states"),
+    [(ENDED, "+ +++ + +"), (ENDED, "x uuu u u"), (TRAINING, "+ d-d - -"), (CLEANING_UP, "- +++ + +")],
+)
+def test_no_new_run_begins_for_another_index_of_a_mapped_group_or_a_part_of_a_live_run(earlier, states):
+    assert kept_steps(earlier, tasks(states)) is None
+
+
+@pytest.mark.parametrize(
+    ("states", "stale"),
+    [
+        ("- uuu u u", "train"),
+        ("+ +-+ + -", "train__results"),
+        ("+ +++ - +", "check"),
+        ("x --- - -", "prepare"),
+        ("+ xxx x -", "train__results"),
+        ("+ +u+ + -", "train"),
+        ("+ +-s - -", "train"),
+    ],
+)
+def test_a_clearing_after_which_the_run_could_not_succeed_is_refused(states, stale):
+    with pytest.raises(BadInputError, match=f"`{stale}` has to run again"):
+        kept_steps(ENDED, tasks(states))

@@ -115,7 +115,7 @@ class RunTaskGroup(TaskGroup):
         if not step.is_a_sweep or next(self.iter_mapped_task_groups(), None):
             before >> (single := TrainOperator(has_a_console=has_a_console, **own))
             return single
-        labels = TrialListOperator(step=step.name, **arguments(f"{step.name}__trials"))
+        labels = TrialListOperator(step=step.name, **arguments(names.trial_list_task(step.name)))
         each = {"max_active_tis_per_dagrun": step.most_live_tasks, "map_index_template": "{{ task.trial }}"}
         trials = TrialOperator.partial(**own, **each).expand(trial=labels.output)
         sweep = SweepOperator(

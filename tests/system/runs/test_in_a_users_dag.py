@@ -156,6 +156,17 @@ def test_each_mapped_group_has_its_own_run_and_one_that_is_cancelled_disturbs_no
     wait_for(lambda: all(f"/runs/{each}" in run.page() for each in (first, second)), "the list of both")
     project.assert_nothing_is_left()
 
+    # Airflow clears `lease` and `provision` of the other index too, but not its `destroy`.
+    body = {"dry_run": False, "only_failed": False, "include_downstream": True, "dag_run_id": "one"}
+    body |= {"task_ids": [["trial.inner.train.train", 0]]}
+    project.api.call("POST", "dags", "trials", "clearTaskInstances", body=body)
+    wait_for(project.gates, "the script", 300)
+    project.open_gate(0)
+
+    assert run.ending() == "success"
+    assert {each["run"] for each in project.json("history", "trial")} == {first, f"{first}-r2", second}
+    project.assert_nothing_is_left()
+
 
 def test_a_group_that_never_starts_creates_nothing_and_fails_nothing(project, host):
     body = """

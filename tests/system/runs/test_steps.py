@@ -92,10 +92,10 @@ def test_a_run_raises_max_parallel_no_trial_holds_a_worker_and_a_failed_one_fail
 
 def test_clearing_a_step_or_a_trial_runs_it_again_and_keeps_what_was_not_cleared(project):
     signs = "echo $MAYFLY_RUN_ID >> $MAYFLY_OUTPUT_DIR/by"
-    sweep = {"matrix": {"N": [1, 2]}, "max_parallel": 2, "best": {"min": "loss"}}
+    sweep = {"matrix": {"N": [1, 2, 3]}, "max_parallel": 3, "best": {"min": "loss"}}
     steps = [
         {"name": "prepare", "run": signs},
-        {"name": "train", "run": f"{signs}; {reports(loss='$N')}", **sweep},
+        {"name": "train", "run": f"{signs}; {reports(loss='$N')}; [ $N != 3 ]", **sweep},
         {
             "name": "check",
             "run": f"cat /in/by > $MAYFLY_OUTPUT_DIR/by; {signs}",
@@ -128,6 +128,7 @@ def test_clearing_a_step_or_a_trial_runs_it_again_and_keeps_what_was_not_cleared
     assert signed() == [["first"], ["first"], ["first-r2"], ["first", "first-r3"]]
     prepare, train, _ = project.record("again")["steps"]
     assert (prepare["kept_from"], train["best_trial"], train["outcome"]) == (first, 0, "success")
+    assert "exited with code 1" in train["trials"][2]["cause"]
     project.assert_nothing_is_left()
 
 

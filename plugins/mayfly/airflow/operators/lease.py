@@ -84,18 +84,20 @@ class LeaseOperator(ClusterOperator):
 
         with with_connections(context), no_retry_on_known_errors(), _publishing_refusal(context):
             earlier, run = current_and_next_run(context)
-            tasks = clearing.tasks_of(self.steps, context) if earlier else []
-            if earlier and not earlier.closed:
-                # Airflow clears this task with any step's, and the other steps and trials must not suffer from that.
-                if earlier.has_steps_to_go and not all(each.is_cleared for each in tasks):
-                    log.info("Only some of its tasks were cleared, so %s goes on.", earlier.run)
+            kept: list[rerun.KeptStep] = []
+            if earlier:
+                if (found := clearing.kept_steps(earlier, clearing.tasks_of(self.steps, context))) is None:
+                    log.info("Its training was not cleared, or only a part of it, so %s stays as it is.", earlier.run)
                     return earlier.run
-                self._end_cleared_run(earlier.run)
-            kept = clearing.kept_steps(tasks)
+                kept = found
+                if not earlier.closed:
+                    self._end_cleared_run(earlier.run)
+            clearing.check_the_clean_up(context)
             dag_run, requested = context["dag_run"], self._request(context)
             load, origin = self._job_and_origin(requested)
             job = self._within_the_dags_timeout(load, requested.overrides, context)
             self._check_the_tasks(job, context)
+            clearing.check_the_trials(job, context)
             check_secrets(job, resolve_secrets(job.all_secrets, context))
             warnings = [*([] if origin.like else job_warnings(job)), *expiring_keys.warnings_about(job)]
             about = {
@@ -112,6 +114,7 @@ class LeaseOperator(ClusterOperator):
                 airflow_url=airflow_url(),
                 due=dag_run.logical_date or dag_run.run_after,
                 triggers=_triggering_runs(context),
+                continues=earlier if kept else None,
             )
             resume.check_resumable(lease.job, origin.resumes)
             so_far = LeaseStore().runs_of(run_key(context), dag_run.run_after) if kept else []

@@ -45,7 +45,7 @@ class ProvisionOperator(StoppableOperator):
             self._runtime.build_pod = partial(train.build_pod, context)
         with working_on_the_run(context) as run:
             RunLink().show_now(context)
-            if not self.train_task_id and LeaseStore().get(run).has_steps_to_go:  # it was cleared along with a step
+            if LeaseStore().get(run).completed("provision"):  # it was cleared along with another task
                 return
             with with_connections(context), no_retry_on_known_errors(), phases.recorded(run, "provision"):
                 self.raise_if_stopped()

@@ -16,6 +16,7 @@ from mayfly.airflow.links import RunLink
 from mayfly.airflow.operators.base import StoppableOperator
 from mayfly.airflow.task_context import current_lease, with_connections, working_on_the_run
 from mayfly.job.matrix import variables_text
+from mayfly.job.steps import JobStep
 from mayfly.lifecycle.runtime import Runtime
 from mayfly.state import heartbeats
 from mayfly.state.leases import LeaseStore
@@ -24,6 +25,12 @@ from mayfly.util.text import without_controls
 log = logging.getLogger(__name__)
 
 _LONGEST_LABEL = 200  # Airflow stores 250 characters
+
+
+def labels_of(step: JobStep) -> list[str]:
+    """Returns the name under which Airflow shows each trial."""
+    labels = (f"{trial}: {variables_text(step.variables(trial))}" for trial in range(step.trial_count or 1))
+    return [without_controls(" ".join(each.split()))[:_LONGEST_LABEL] for each in labels]
 
 
 class _OfASweep(StoppableOperator):
@@ -39,9 +46,7 @@ class TrialListOperator(_OfASweep):
         lease = current_lease(context)
         if self.step not in lease.steps:  # it was added to the job's file after this run had begun
             return ["none"]
-        step = lease.job.step_named(self.step)
-        labels = (f"{trial}: {variables_text(step.variables(trial))}" for trial in range(step.trial_count or 1))
-        return [without_controls(" ".join(each.split()))[:_LONGEST_LABEL] for each in labels]
+        return labels_of(lease.job.step_named(self.step))
 
 
 class SweepOperator(_OfASweep):

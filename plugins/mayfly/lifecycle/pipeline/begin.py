@@ -38,7 +38,7 @@ def begin(key: StepKey, runtime: Runtime) -> None:
 def _begin(lease: StepLease, storage: RunStorage, runtime: Runtime) -> None:
     found, resumes = inputs.with_those_of_earlier_steps(lease, storage), None
     for earlier in in_resumed_runs(lease):
-        if _sources_in_steps(earlier, earlier.inputs) != _sources_in_steps(lease, found):
+        if not has_the_same_inputs(earlier, lease, found):
             log.info("Its inputs are not those that it had in %s, so it starts from the beginning.", earlier.run)
             break
         if earlier.outcome == "success" and _has_copied_the_results(earlier, lease, storage):
@@ -84,6 +84,16 @@ def in_resumed_runs(lease: StepLease) -> Iterator[StepLease]:
                 yield earlier
 
 
+def has_the_same_inputs(earlier: StepLease, lease: StepLease, found: inputs.Inputs) -> bool:
+    """Returns whether the step:// inputs that were `found` for a step are those that it had in an earlier run."""
+    return _sources_in_steps(earlier, earlier.inputs) == _sources_in_steps(lease, found)
+
+
+def changed_keys(earlier: StepLease, lease: StepLease) -> str:
+    """Names the keys that decide a step's results and have changed since an earlier run. It is empty if none has."""
+    return " and ".join(f"`{x}`" for x in _KEYS_OF_THE_RESULTS if getattr(earlier.job, x) != getattr(lease.job, x))
+
+
 def _sources_in_steps(lease: Lease, found: inputs.Inputs) -> dict[str, str | None]:
     return {path: found[path].manifest_sha256 for path, mount in lease.job.file_mounts.items() if mount.step}
 
@@ -98,6 +108,6 @@ def _has_copied_the_results(earlier: StepLease, lease: StepLease, storage: RunSt
         return False
     copying.copy_logs_and_checkpoints(storage.rclone, layout_of(earlier), storage.layout)
     log.info("It has succeeded in %s, so its results are copied from there.", earlier.run)
-    if changed := [f"`{key}`" for key in _KEYS_OF_THE_RESULTS if getattr(earlier.job, key) != getattr(lease.job, key)]:
-        log.warning("Its %s changed since. To run it again, start a run that resumes none.", " and ".join(changed))
+    if changed := changed_keys(earlier, lease):
+        log.warning("Its %s changed since. To run it again, start a run that resumes none.", changed)
     return True

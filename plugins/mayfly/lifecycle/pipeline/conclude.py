@@ -24,7 +24,7 @@ from mayfly.util.clock import Clock
 
 log = logging.getLogger(__name__)
 
-_OF_A_STOP = {Reason.CANCELLED, Reason.REAPED, Reason.TASK_KILLED}
+OF_A_STOP = {Reason.CANCELLED, Reason.REAPED, Reason.TASK_KILLED}
 _KILLED = Cause(reason=Reason.TASK_KILLED, text="its task was killed, or marked by hand, before it could finish.")
 
 
@@ -86,7 +86,7 @@ def collect_steps(whole: Lease, raise_if_stopped: Callable[[], None], clock: Clo
     trials = leases.trials_of(leases.get(whole.run), step)
     causes, best = (trials[0].causes, None) if trials[0].step_key.trial is None else ranking.outcome_of(trials)
     # The best of some trials is not the sweep's best.
-    was_cut_short = any(not each.record.ended or each.reason in _OF_A_STOP for each in trials)
+    was_cut_short = any(not each.record.ended or each.reason in OF_A_STOP for each in trials)
     if was_cut_short and (not causes or whole.cancellation):
         causes = [whole.cancellation or _KILLED]
     with leases.edit(whole.run) as stored:

@@ -44,6 +44,7 @@ def new_lease(
     airflow_url: str | None = None,
     due: datetime | None = None,
     triggers: Mapping[str, str] | None = None,
+    continues: Lease | None = None,
 ) -> Lease:
     """
     Builds a run's lease, without storing it. Raises BadInputError for a missing extra, connection or source.
@@ -51,6 +52,7 @@ def new_lease(
     :param found: The inputs, if the caller has looked them up already.
     :param due: The moment that gives the run its date, if not now. A run that resumes another takes that one's date.
     :param triggers: The runs that have triggered this one, by their job.
+    :param continues: The cleared run from which it keeps some steps.
     """
     access.check_offline(job)
     access.check_registry(job)
@@ -58,7 +60,7 @@ def new_lease(
     origin = origin or Origin()
     resumed = LeaseStore().find(origin.resumes) if origin.resumes else None
     earlier = LeaseStore().find(origin.like) if origin.like else None
-    resumed = earlier or resumed  # whose date and run:// inputs it takes
+    resumed = continues or earlier or resumed  # whose date and run:// inputs it takes
     day = resumed.date if resumed else job.date_at(due or now())
     job = job.on(day)
     of_steps = inputs.look_up_steps(job, resumed=resumed, triggers=triggers)
