@@ -219,11 +219,6 @@ class Lease(Record):
         return next(unfinished, next(reversed(self.steps), None))
 
     @property
-    def is_training(self) -> bool:
-        """Whether the run has got its cluster, and has neither finished its training nor been stopped."""
-        return self.completed("provision") and not (self.closed or self.is_stopping or self.has_ended("train"))
-
-    @property
     def latest_step(self) -> str:
         """The last named step that has started, or else the first. The job must have steps."""
         return next((name for name, state in reversed(self.steps.items()) if state.started), next(iter(self.steps)))

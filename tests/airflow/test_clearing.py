@@ -24,17 +24,15 @@ def tasks(text):
     ]
 
 
-ENDED = SimpleNamespace(closed=True, is_training=False)
-TRAINING = SimpleNamespace(closed=False, is_training=True)
-CLEANING_UP = SimpleNamespace(closed=False, is_training=False)
+ENDED, LIVE = SimpleNamespace(closed=True), SimpleNamespace(closed=False)
 
 
 @pytest.mark.parametrize(
     ("earlier", "states", "kept"),
     [
-        (TRAINING, "r --- - -", []),
+        (LIVE, "r --- - -", []),
         (ENDED, "+ --- - -", [PREPARE]),
-        (CLEANING_UP, "+ --- - -", [PREPARE]),
+        (LIVE, "+ r-- - -", [PREPARE]),
         (ENDED, "+ +-x - -", [PREPARE, ("train", {0: True, 2: False}, False)]),
         (ENDED, "+ +x+ - -", [PREPARE, ("train", {0: True, 1: False, 2: True}, False)]),
         (ENDED, "+ +x+ + -", [PREPARE, ("train", {0: True, 1: False, 2: True}, True)]),
@@ -46,7 +44,7 @@ def test_what_has_ended_before_the_first_cleared_task_is_kept(earlier, states, k
 
 @pytest.mark.parametrize(
     ("earlier", "states"),
-    [(ENDED, "+ +++ + +"), (ENDED, "x uuu u u"), (TRAINING, "+ d-d - -"), (CLEANING_UP, "- +++ + +")],
+    [(ENDED, "+ +++ + +"), (ENDED, "x uuu u u"), (LIVE, "+ d-d - -"), (LIVE, "- +++ + +")],
 )
 def test_no_new_run_begins_for_another_index_of_a_mapped_group_or_a_part_of_a_live_run(earlier, states):
     assert kept_steps(earlier, tasks(states)) is None

@@ -35,10 +35,6 @@ class StepTask(NamedTuple):
     def is_partly_cleared(self) -> bool:
         return not self.states or any(state in _OF_A_CLEARED_TASK for state in self.states.values())
 
-    @property
-    def is_cleared(self) -> bool:
-        return all(state in _OF_A_CLEARED_TASK for state in self.states.values())
-
 
 def tasks_of(steps: Sequence[StepOutline], context: Context) -> list[StepTask]:
     """Returns the tasks that train and rank, in their order."""
@@ -71,10 +67,10 @@ def kept_steps(earlier: Lease, tasks: Sequence[StepTask]) -> list[KeptStep] | No
     Raises BadInputError if the earlier run has ended, and a new one could not succeed unless more is cleared.
     """
     first = next((index for index, task in enumerate(tasks) if task.is_partly_cleared), None)
-    if first is None or (earlier.is_training and not all(task.is_cleared for task in tasks)):
+    if first is None:
         return None
     if stale := next((each for index, each in enumerate(tasks) if _has_to_run_again(each, index > first)), None):
-        if not earlier.closed:
+        if not earlier.closed:  # as when other trials still train
             return None
         raise BadInputError(
             f"The task `{stale.name}` has to run again, and was not cleared. "
