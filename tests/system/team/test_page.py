@@ -67,7 +67,7 @@ def test_the_morning_view_tells_how_the_night_went_in_light_and_dark(nights, in_
         )
         expect(page.locator("#alive")).to_contain_text(alive)
         expect(page.locator(".tiles")).to_contain_text("$23.60 an hour")
-        expect(page.locator(".spark")).to_have_count(2)
+        expect(page.locator("#job-vision .spark, #job-ranker .spark")).to_have_count(2)
         assert background_of(tab) == "light"
         picture(tab, "overview-light")
 
