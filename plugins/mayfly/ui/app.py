@@ -152,13 +152,13 @@ def log(viewer: CurrentViewer, lease: ChosenLease, attempt: int = 1, rank: int =
 
 @app.get("/runs/{run}/artifacts")
 def artifacts(viewer: CurrentViewer, lease: ChosenLease, path: str | None = None) -> Response:
+    # They are fetched with Airflow's credentials, so seeing a job's runs is not enough.
+    require(path is None or viewer.may_change(lease.owner.dag_id), "download this job's artifacts")
     with _connections_of(lease):
         require_files(lease)
         listed = stored.artifacts_of(lease) if lease.step.manifest_sha256 else None
         if path is None:
             return render("artifacts", viewer=viewer, lease=lease, files=listed, layout=layout_of(lease))
-        # They are fetched with Airflow's credentials, so seeing a job's runs is not enough.
-        require(viewer.may_change(lease.owner.dag_id), "download this job's artifacts")
         if not (artifact := next((each for each in listed or () if each.path == path), None)):
             raise HTTPException(404, f"{lease.step_key.title} has no artifact {path}.")
         return _download(stored.content_of(lease, artifact), path.rpartition("/")[2], artifact.size)
