@@ -166,16 +166,16 @@ def test_a_cleared_run_waits_under_its_new_name_and_is_cancelled_by_that(service
 
 
 def test_an_unknown_accelerator_is_warned_of_with_the_nearest_name(service, log_in):
-    service.write_job("typo", run="true", placements=[{"target": "local"}])
-    service.wait_for_dag("typo")
-    service.api.trigger("typo", "one", {"accelerators": "A1000:8"})
-    wait_for(lambda: service.task("typo", "one", "lease")["state"] == "success", "its lease")
+    service.write_job("misspelt", run="true", placements=[{"target": "local"}])
+    service.wait_for_dag("misspelt")
+    service.api.trigger("misspelt", "one", {"accelerators": "A1000:8"})
+    wait_for(lambda: service.task("misspelt", "one", "lease")["state"] == "success", "its lease")
     tab = log_in()
 
-    tab.goto("/mayfly/jobs/typo/runs/one")
+    tab.goto("/mayfly/jobs/misspelt/runs/one")
 
     expect(tab.locator(".banner")).to_contain_text("Mayfly knows no A1000. Did you mean `A100`?")
-    service.wait_for_run("typo", "one")
+    service.wait_for_run("misspelt", "one")
 
 
 def test_files_that_were_moved_away_cannot_be_read(service, night, log_in, tmp_path):
