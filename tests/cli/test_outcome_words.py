@@ -44,7 +44,7 @@ def pills_of(template, **values):
 @pytest.fixture
 def overview(monkeypatch):
     monkeypatch.setattr(dag_runs, "schedules", dict)
-    monkeypatch.setattr(dag_runs, "queued", list)
+    monkeypatch.setattr(dag_runs, "queued", lambda _: [])
     monkeypatch.setattr(dag_runs, "refusals", lambda _: [])
     return lambda: wait_for(lambda: history.past().is_current, "the history") and Overview(ADMIN)
 

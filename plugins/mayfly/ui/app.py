@@ -170,7 +170,7 @@ for _path, _route in comparing.ROUTES.items():
 
 @app.get("/queued")
 def queued(viewer: CurrentViewer) -> list[dict[str, str]]:
-    shown = (each for each in dag_runs.queued() if viewer.may_see(each.key.dag_id))
+    shown = dag_runs.queued(viewer.may_see)
     return [{"run": each.run, "job": each.key.dag_id, "due": each.due.isoformat()} for each in shown]
 
 
@@ -199,7 +199,7 @@ def promote(viewer: CurrentViewer, run: NamedRun) -> dict[str, str]:
 
 @app.post("/cancel")
 def cancel(viewer: CurrentViewer, run: NamedRun) -> dict[str, str]:
-    waiting = next((each for each in dag_runs.queued() if each.run == run and viewer.may_see(each.key.dag_id)), None)
+    waiting = next((each for each in dag_runs.queued(viewer.may_see) if each.run == run), None)
     if waiting:
         require(viewer.may_change(waiting.key.dag_id), "cancel this job's runs")
         if not dag_runs.cancel_queued(waiting.key):

@@ -1,7 +1,7 @@
 """The page's queries of Airflow's database, and its changes there: failing a run, and emitting an event."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -77,7 +77,7 @@ def _problem_in(description: str) -> str | None:
     )
 
 
-def queued() -> list[QueuedRun]:
+def queued(is_shown: Callable[[str], bool]) -> list[QueuedRun]:
     """Returns the jobs' runs that wait for their turn, or for their DAG to be unpaused, the oldest first."""
     jobs = select(DagTag.dag_id).where(DagTag.name == "mayfly")
     query = select(DagRun.dag_id, DagRun.run_id, DagRun.run_after).where(DagRun.state == DagRunState.QUEUED)
@@ -86,6 +86,8 @@ def queued() -> list[QueuedRun]:
         rows = [(RunKey(dag_id, run_id), due) for dag_id, run_id, due in session.execute(query)]
     waiting = []
     for key, due in rows:
+        if not is_shown(key.dag_id):
+            continue
         # A DAG run that was cleared is queued again, and has its earlier leases. An unreadable one is shown elsewhere.
         with suppress(RecordError):
             lease, run = LeaseStore().current_and_next_run(key, due)

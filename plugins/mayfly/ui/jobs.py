@@ -175,7 +175,7 @@ class Overview:
         # Read the open leases first, so that one that closes meanwhile is not missed.
         self._open = LeaseStore().open(unreadable.append)
         leases = [each for each in self._open if is_shown(each.owner.dag_id)]
-        self.queued = [each for each in dag_runs.queued() if is_shown(each.key.dag_id)]
+        self.queued = dag_runs.queued(is_shown)
         promotions = Promotion.all()
         beats = heartbeats.of_all_runs() if leases else {}
         silent = {run for run, beat in beats.items() if beat and beat.until < now()}
