@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from typer.testing import CliRunner
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -57,6 +58,21 @@ def mayfly(tmp_path):
         answer = subprocess.run(command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True)
         assert answer.returncode == code, answer.stdout + answer.stderr
         return answer.stdout if "--json" in arguments and not code else answer.stdout + answer.stderr
+
+    return run
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """`mayfly plan` within this process, which spares a unit test the second that a new one takes."""
+    from mayfly.cli.main import app
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        answer = CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
+        assert answer.exit_code == 0, answer.output
+        return answer.stdout if "--json" in arguments else answer.output
 
     return run
 

@@ -29,12 +29,14 @@ def tree_of(path):
     return ast.parse(path.read_text())
 
 
+@cache
 def imports_of(path):
-    for node in ast.walk(tree_of(path)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    statements = (node for node in ast.walk(tree_of(path)) if isinstance(node, ast.Import | ast.ImportFrom))
+    return [
+        f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+        for node in statements
+        for alias in node.names
+    ]
 
 
 def layers_in_the_architecture_page():

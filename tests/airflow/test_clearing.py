@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from mayfly.airflow.clearing import StepTask, kept_steps
+from mayfly.airflow.clearing import StepTask, check_the_clean_up, check_the_trials, kept_steps
 from mayfly.errors import BadInputError
+from mayfly.job import Job
 
 pytestmark = pytest.mark.unit
 
@@ -65,3 +66,31 @@ def test_no_new_run_begins_for_another_index_of_a_mapped_group_or_a_part_of_a_li
 def test_a_clearing_after_which_the_run_could_not_succeed_is_refused(states, stale):
     with pytest.raises(BadInputError, match=f"`{stale}` has to run again"):
         kept_steps(ENDED, tasks(states))
+
+
+def context_with(states, xcoms=None):
+    """The context of the task `lease`, beside tasks that have these states and results."""
+
+    def get_task_states(dag_id, run_ids, task_ids, map_index):
+        return {"one": {each: states[each] for each in task_ids}}
+
+    ti = SimpleNamespace(dag_id="job", run_id="one", task_id="lease", map_index=-1, get_task_states=get_task_states)
+    ti.xcom_pull = lambda task_ids: xcoms[task_ids]
+    return {"ti": ti}
+
+
+@pytest.mark.parametrize("state", ["success", "failed", "skipped", "upstream_failed"])
+def test_no_cluster_is_made_that_no_task_would_destroy(state):
+    check_the_clean_up(context_with({"destroy": None}))
+
+    with pytest.raises(BadInputError, match="`destroy` has ended already"):
+        check_the_clean_up(context_with({"destroy": state}))
+
+
+def test_a_list_of_trials_that_was_not_cleared_must_be_todays():
+    job, task = Job(name="job", run="true", steps=[{"name": "tune", "matrix": {"N": ["1", "2"]}}]), "tune__trials"
+    check_the_trials(job, context_with({task: "success"}, {task: ["0: N=1", "1: N=2"]}))
+    check_the_trials(job, context_with({task: None}))
+
+    with pytest.raises(BadInputError, match="`tune__trials` has not listed today's trials"):
+        check_the_trials(job, context_with({task: "success"}, {task: ["0: N=1", "1: N=3"]}))

@@ -172,12 +172,15 @@ def test_the_trigger_does_not_fire_before_the_worker_has_reported_the_deferral(m
     assert waits == [pytest.approx(3600, abs=60)]
 
 
-def test_parsing_imports_neither_pulumi_nor_a_cloud_sdk():
+def test_parsing_imports_neither_pulumi_nor_a_cloud_sdk_and_a_group_none_of_its_tasks_work():
     script = (
-        "import runpy, sys, mayfly.airflow.operators\n"
+        "import runpy, sys\n"
+        "assert 'digits.train' in runpy.run_path('dags/mayfly_pipeline.py')['dag'].task_ids\n"
+        "work = ('targets', 'planning', 'agent', 'lifecycle.run.', 'lifecycle.step', 'lifecycle.cluster')\n"
+        "print('work:', [name for name in sys.modules if name.startswith(tuple('mayfly.' + each for each in work))])\n"
+        "import mayfly.airflow.operators\n"
         "assert 'job demo' in runpy.run_path('dags/mayfly_jobs.py')\n"
         "runpy.run_path('dags/mayfly_bad_job_files.py')\n"
-        "assert 'digits.train' in runpy.run_path('dags/mayfly_pipeline.py')['dag'].task_ids\n"
         "from mayfly.targets.registry import target_named, target_names; [*map(target_named, target_names())]\n"
         "heavy = ('pulumi', 'azure', 'google.cloud', 'boto', 'rattler')\n"
         "print('heavy:', [name for name in sys.modules if name.startswith(heavy)])"
@@ -185,20 +188,8 @@ def test_parsing_imports_neither_pulumi_nor_a_cloud_sdk():
 
     parse = subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, capture_output=True, text=True)
 
-    assert "heavy: []" in parse.stdout, parse.stderr
-
-
-def test_parsing_a_task_group_imports_none_of_its_tasks_work():
-    script = (
-        "import runpy, sys\n"
-        "assert 'digits.train' in runpy.run_path('dags/mayfly_pipeline.py')['dag'].task_ids\n"
-        "work = ('targets', 'planning', 'agent', 'lifecycle.run.', 'lifecycle.step', 'lifecycle.cluster')\n"
-        "print('work:', [name for name in sys.modules if name.startswith(tuple('mayfly.' + each for each in work))])"
-    )
-
-    parse = subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, capture_output=True, text=True)
-
     assert "work: []" in parse.stdout, parse.stderr
+    assert "heavy: []" in parse.stdout, parse.stderr
 
 
 def test_the_operators_example_in_the_docs_is_a_valid_dag():

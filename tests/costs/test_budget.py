@@ -145,6 +145,7 @@ def test_the_commands(mayfly):
     mayfly("budget", "set", "5000", "--label", "team=vision")
 
     assert [(x["label"], x["left_usd"]) for x in json.loads(mayfly("budget", "--json"))] == [("team=vision", 5000)]
+    assert "for one label" in mayfly("budget", "set", "5", "--label", "a=b", "--label", "c=d", code=2)
     assert "no budget for all jobs" in mayfly("budget", "unset", code=2)
     assert "Removed" in mayfly("budget", "unset", "--label", "team=vision")
 
@@ -168,18 +169,15 @@ def test_a_budget_that_refuses_runs_before_it_is_spent_says_what_is_left():
     assert "needs more than $15.00" in alert.cause
 
 
-def test_plan_shows_the_budgets_of_the_job(mayfly, tmp_path):
+def test_plan_shows_the_budgets_of_the_job(plan, tmp_path):
     (tmp_path / "job.yaml").write_text("run: 'true'\nlabels: {team: vision}\n")
-    for usd, label in (("100", "team=vision"), ("7", "team=speech")):
-        mayfly("budget", "set", usd, "--label", label)
+    set_budget("100", "team=vision")
+    set_budget("7", "team=speech")
 
-    plan = mayfly("plan", "job.yaml", COLUMNS="200")
+    said = plan("job.yaml")
 
-    assert ("$100.00 is left of the budget of $100.00 a month for team=vision" in plan, "speech" in plan) == (
-        True,
-        False,
-    )
-    assert "for one label" in mayfly("budget", "set", "5", "--label", "a=b", "--label", "c=d", code=2)
+    assert "$100.00 is left of the budget of $100.00 a month for team=vision" in said
+    assert "speech" not in said
 
 
 def test_a_run_whose_labels_are_overridden_out_of_a_budget_says_so(caplog):

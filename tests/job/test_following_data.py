@@ -39,7 +39,7 @@ def load(tmp_path):
     return load
 
 
-def test_a_job_follows_any_of_its_assets_and_declares_nobody_elses(load, tmp_path, mayfly):
+def test_a_job_follows_any_of_its_assets_and_declares_nobody_elses(load, tmp_path, plan):
     job = load("run: x\nschedule: {assets: [S3://lake/raw/, mayfly://größe/]}")
 
     [dag] = job_dags(tmp_path).values()
@@ -50,7 +50,7 @@ def test_a_job_follows_any_of_its_assets_and_declares_nobody_elses(load, tmp_pat
         ("asset_ref", Asset("s3://lake/raw/").uri),
         ("asset", Asset("mayfly://gr%C3%B6%C3%9Fe").uri),
     ]
-    assert "whenever S3://lake/raw/ or" in mayfly("plan", "job.yaml")
+    assert "whenever S3://lake/raw/ or" in plan("job.yaml")
     stored = new_lease(job, "run", RunKey("job", "one")).to_json()
     assert (json.loads(stored)["job"]["schedule"], Lease.parse(stored, "the store").job) == (None, job)
 
@@ -63,12 +63,12 @@ def test_a_job_follows_any_of_its_assets_and_declares_nobody_elses(load, tmp_pat
         ("mayfly://frist", "nothing in this project may update mayfly://frist."),
     ],
 )
-def test_plan_warns_of_a_circle_of_jobs_and_of_a_missing_one(tmp_path, mayfly, first_follows, warning):
+def test_plan_warns_of_a_circle_of_jobs_and_of_a_missing_one(tmp_path, plan, first_follows, warning):
     (jobs := tmp_path / "include/jobs").mkdir(parents=True)
     for name, uri in {"first": first_follows, "second": "mayfly://first", "third": "mayfly://second"}.items():
         (jobs / f"{name}.yaml").write_text(f"run: x\nschedule: {{assets: [{uri}]}}")
 
-    warnings = json.loads(mayfly("plan", "--json", "first" if "frist" in first_follows else "third"))["warnings"]
+    warnings = json.loads(plan("--json", "first" if "frist" in first_follows else "third"))["warnings"]
 
     assert [warning in each for each in warnings] == ([True] if warning else [])
 
@@ -104,10 +104,10 @@ def test_the_date_is_that_of_the_jobs_time_zone_and_a_resume_keeps_it(load, tmp_
         assert lease.inputs["/data"].location == str(tmp_path / "2026-03-02/part")
 
 
-def test_a_day_without_data_fails_its_run_and_not_the_job(load, tmp_path, mayfly):
+def test_a_day_without_data_fails_its_run_and_not_the_job(load, tmp_path, plan):
     job = load(DATED)
 
-    assert "${MAYFLY_DATE}/part" in "".join(mayfly("plan", "job.yaml").split())
+    assert "${MAYFLY_DATE}/part" in "".join(plan("job.yaml").split())
     with pytest.raises(BadInputError, match=r"there is no folder or file \S+/2026-03-02/part"):
         new_lease(job, "run", RunKey("job", "one"), due=EVENING_IN_UTC)
 

@@ -107,11 +107,11 @@ def test_the_default_image_still_deserves_that_warning():
     assert default_image(job).startswith("pytorch/pytorch:2.11.")
 
 
-def test_plan_looks_into_the_script_that_run_names(tmp_path, mayfly):
+def test_plan_looks_into_the_script_that_run_names(tmp_path, plan):
     (tmp_path / "job.yaml").write_text("num_nodes: 2\nworkdir: .\nrun: bash missing.sh; bash ./train.sh")
     (tmp_path / "train.sh").write_bytes(b"#!/bin/bash\r\n# caf\xe9\r\ndeepspeed train.py\r\n")
 
-    [warning] = json.loads(mayfly("plan", "job.yaml", "--json"))["warnings"]
+    [warning] = json.loads(plan("job.yaml", "--json"))["warnings"]
 
     assert DEEPSPEED_FLAGS in warning
 

@@ -104,7 +104,7 @@ def test_a_step_is_warned_of_just_if_its_runs_are_not_that_far_apart(form, unit,
         assert bool(cron_warnings(form.format(step))) == (gaps != {step * unit}), step
 
 
-def test_plan_warns_of_a_step_and_does_not_refuse(tmp_path, mayfly):
+def test_plan_warns_of_a_step_and_does_not_refuse(tmp_path, plan):
     (tmp_path / "job.yaml").write_text('schedule: "0 */48 * * *"\nrun: echo hello')
 
-    assert "warning    schedule: `*/48` does not mean every 48 hours" in mayfly("plan", "job.yaml")
+    assert "warning    schedule: `*/48` does not mean every 48 hours" in plan("job.yaml")

@@ -73,10 +73,10 @@ def test_a_local_run_is_free_and_may_be_as_short_as_two_minutes(job_file):
         ("max_cost: 50\nmax_duration: 1h", "max_duration", 1, "max_duration (1h) comes first."),
     ],
 )
-def test_plan_shows_the_hours_that_the_cap_buys(job_file, mayfly, keys, limited_by, hours, shown):
+def test_plan_shows_the_hours_that_the_cap_buys(job_file, plan, keys, limited_by, hours, shown):
     path = job_file(CLOUD + keys)
 
-    [placement], text = json.loads(mayfly("plan", path, "--json"))["placements"], mayfly("plan", path)
+    [placement], text = json.loads(plan(path, "--json"))["placements"], plan(path)
 
     assert (placement["limited_by"], placement["hours_within_the_cap"]) == (limited_by, hours)
     assert "max_cost ($50.00) buys 5.00 hours here." in text

@@ -99,10 +99,10 @@ def test_a_run_that_is_narrowed_down_needs_only_one_of_the_choices(load):
         load(text, {"accelerators": "L4, TPU"}, "aks")
 
 
-def test_plan_shows_the_list_and_what_is_left_out_of_it(mayfly, load, tmp_path):
+def test_plan_shows_the_list_and_what_is_left_out_of_it(plan, load, tmp_path):
     load(BOTH + "accelerators: [H100:8, A100-80GB:8, L4:8]\norder: cheapest")
 
-    said = mayfly("plan", "job.yaml", COLUMNS="200")
+    said = plan("job.yaml")
 
     assert re.findall(r"\d\. 1 x (\S+) on (\w+).* an hour(, on the same cluster)?", said) == [
         ("L4:8", "gke", ""),
@@ -265,10 +265,10 @@ def test_a_choice_that_misses_a_minimum_or_repeats_a_machine_is_left_out_with_it
     assert same.passed_over[0].startswith("T4:1 on gke: it would get the same nodes")
 
 
-def test_plan_shows_the_network_and_shares_no_cluster_under_a_reservation(mayfly, load):
+def test_plan_shows_the_network_and_shares_no_cluster_under_a_reservation(plan, load):
     load(f"{GKE}  reservation: ours\n  authorized_networks: [1.2.3.4, 5.6.7.0/24]\naccelerators: [L4, T4]")
 
-    first, second = json.loads(mayfly("plan", "job.yaml", "--json"))["placements"]
+    first, second = json.loads(plan("job.yaml", "--json"))["placements"]
 
     assert "  authorized_networks: 1.2.3.4/32, 5.6.7.0/24" in first["resources"]
     assert not second["shares_a_cluster"]

@@ -45,16 +45,16 @@ def price_of(instance_type):
     return next(each.usd_per_hour for each in catalog.machines("gke") if each.instance_type == instance_type)
 
 
-def test_plan_shows_the_trials_and_the_price_of_the_widest_moment(write, mayfly):
+def test_plan_shows_the_trials_and_the_price_of_the_widest_moment(write, plan):
     base = 0.10 + price_of("e2-standard-4")
 
-    shown = json.loads(mayfly("plan", write(), "--json"))
+    shown = json.loads(plan(write(), "--json"))
 
     [placement] = shown["placements"]
     assert (shown["trials"], [each["nodes"] for each in placement["steps"]]) == (6, [1, 4, 1, 1])
     assert placement["usd_per_hour"] == pytest.approx(base + 4 * price_of("a2-highgpu-8g"), abs=1e-3)
     assert placement["usd_per_hour_between_steps"] == pytest.approx(base, abs=1e-3)
-    text = mayfly("plan", write())
+    text = plan(write())
     assert "6 over LR, WARMUP, 2 at a time" in text
     assert f"${placement['usd_per_hour']:,.2f} an hour at the widest moment" in text
 

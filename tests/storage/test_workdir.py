@@ -291,7 +291,7 @@ def test_a_git_that_hangs_refuses_the_run(repo, monkeypatch):
         Contents.of(repo)
 
 
-def test_plan_says_what_goes_and_what_stays(tmp_path, mayfly):
+def test_plan_says_what_goes_and_what_stays(tmp_path, plan):
     files = {
         ".gitignore": "data/\n*.pt\n",
         "venv/pyvenv.cfg": "",
@@ -302,15 +302,15 @@ def test_plan_says_what_goes_and_what_stays(tmp_path, mayfly):
     write(tmp_path / "code", files | {f"{size}.pt": "x" * size for size in (1, 2, 3, 4, 500)})
     write(tmp_path, {"job.yaml": "run: x\nworkdir: code"})
 
-    said, plan = mayfly("plan", "job.yaml"), json.loads(mayfly("plan", "job.yaml", "--json"))
+    said, shown = plan("job.yaml"), json.loads(plan("job.yaml", "--json"))
 
     assert "4 files to upload, 2.0 KB in all." in said
     assert "data/ (4.0 KB), 500.pt (500 bytes), .venv/ (100 bytes), 4.pt (4 bytes), 3.pt (3 bytes) and 2 more." in said
-    assert [each.partition(" is uploaded")[0] for each in plan["warnings"]] == [
+    assert [each.partition(" is uploaded")[0] for each in shown["warnings"]] == [
         "The virtual environment conda/ (0 bytes)",
         "The virtual environment venv/ (2.0 KB)",
     ]
-    assert (plan["workdir"]["files"], plan["workdir"]["bytes"], plan["workdir"]["left_out"]) == (4, 2059, 7)
+    assert (shown["workdir"]["files"], shown["workdir"]["bytes"], shown["workdir"]["left_out"]) == (4, 2059, 7)
 
 
 def test_a_large_workdir_names_its_largest_parts_and_an_empty_one_is_warned_of(tmp_path):
