@@ -17,10 +17,12 @@ from mayfly.errors import MayflyError
 from tests.support import wait_for
 from tests.support.project import Project
 
-SECONDS_OF_A_SCRIPT = 10  # longer than the shortest deferral, as any real script is
 # A file's time is finer than BusyBox's `date`.
-SCRIPT = f"touch $MAYFLY_OUTPUT_DIR/began; sleep {SECONDS_OF_A_SCRIPT}; touch $MAYFLY_OUTPUT_DIR/ended"
-ROUNDS = 3
+SCRIPT = "touch $MAYFLY_OUTPUT_DIR/began; sleep $LENGTH; touch $MAYFLY_OUTPUT_DIR/ended"
+ROUNDS = 5
+# Longer than the shortest deferral, as any real script is. With whole seconds, every script would end at the same
+# point between two polls.
+LENGTHS = [f"{10 + number / ROUNDS}" for number in range(ROUNDS + 1)]
 SIZES = [int(each) for each in os.environ.get("TRIALS", "10 100").split()]
 
 
@@ -29,7 +31,8 @@ def moment(folder: Path, name: str) -> float:
 
 
 def between_steps(project: Project) -> float:
-    project.write_job("steps", run=SCRIPT, steps=[{"name": f"step{number}"} for number in range(ROUNDS + 1)])
+    declared = [{"name": f"step{number}", "envs": {"LENGTH": each}} for number, each in enumerate(LENGTHS)]
+    project.write_job("steps", run=SCRIPT, steps=declared)
     project.start("run", "steps").finish(0, 900)
     steps = [project.run_folder("steps") / f"steps/step{number}" for number in range(ROUNDS + 1)]
     return statistics.median(
@@ -39,10 +42,10 @@ def between_steps(project: Project) -> float:
 
 def a_separate_run(project: Project) -> float:
     """From one script's end to the next one's start, with each in a run of its own that is queued behind the last."""
-    project.write_job("alone", run=SCRIPT)
+    project.write_job("alone", run=SCRIPT, envs={"LENGTH": LENGTHS[0]})
     project.wait_for_dag("alone")
-    for number in range(ROUNDS + 1):
-        project.api.trigger("alone", f"run-{number}", {})
+    for number, length in enumerate(LENGTHS):
+        project.api.trigger("alone", f"run-{number}", {"envs.LENGTH": length})
     for number in range(ROUNDS + 1):
         assert project.wait_for_run("alone", f"run-{number}") == "success"
     runs = [Path(each["location"]) for each in reversed(project.json("history", "alone"))]
