@@ -30,6 +30,7 @@ SERVICES = {
     "triggerer": ["triggerer", "--skip-serve-logs"],
 }
 _RESTARTS = 5
+_SECONDS_FOR_THE_DISK = 600
 _PR_SET_PDEATHSIG = 1
 
 
@@ -80,10 +81,14 @@ def _fail_stale_jobs() -> None:
 
 def _supervise(running: dict[int, str], clients: TextIO) -> None:
     """Restarts the services that exit, until Airflow is idle."""
-    restarts = 0
+    restarts, had_room_at = 0, time.monotonic()
     while not _is_idle(clients):
         time.sleep(0.2)
         pauses.restore()
+        if files.has_room(instance.folder()):
+            had_room_at = time.monotonic()
+        elif time.monotonic() < had_room_at + _SECONDS_FOR_THE_DISK:
+            continue  # no service can start on a full or read-only disk, and trying would use up the restarts
         pid, _ = os.waitpid(-1, os.WNOHANG)
         if name := running.pop(pid, None):
             log_tail = files.last_lines(instance.service_log(name))

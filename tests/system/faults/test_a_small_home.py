@@ -3,9 +3,11 @@
 import json
 import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 
+from mayfly.util.processes import recorded
 from tests.support import needs_local_clusters, processes_of, wait_for
 from tests.support.disks import disks
 from tests.support.project import MAYFLY, WAIT_FOR_GATE, Project
@@ -75,9 +77,14 @@ def test_a_home_that_takes_nothing_is_named_and_down_works_and_no_process_stays(
     project.write_job("long", run="echo training; sleep 1000", storage=str(tmp_path / "storage"))
     run = project.start("run", "long")
     run.wait_to_print("| training")  # which the trigger passes on, and it cannot start on such a disk
+    supervisor = recorded(project.home / "airflow/supervisor.pid")
+    [dag_processor] = [
+        x for x in supervisor.children() if Path(f"/proc/{x.pid}/fd/1").resolve().stem == "dag-processor"
+    ]
 
     with machine.fault(fault, tmp_path / "home"):
         run.wait_to_print(f"The disk of {tmp_path}/home is {word}")
+        dag_processor.kill()  # such a disk does that sooner or later, and Airflow must go on once it is repaired
         said = project.start("down", "long").finish(int(word == "read-only"))
         assert word == "full" or "has ended, but" in said
         assert processes_of(tmp_path / "home/clusters") == []
