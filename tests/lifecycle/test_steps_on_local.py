@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from mayfly.errors import BadInputError
+from mayfly.errors import BadInputError, MayflyError
+from mayfly.lifecycle.pipeline import rerun
 from mayfly.lifecycle.step.lookup import current_gang
 from mayfly.targets.local.cluster import host
 from tests.support import needs_local_clusters
@@ -100,6 +101,14 @@ def test_a_resumed_run_keeps_what_has_succeeded_unless_its_input_has_changed(tmp
     assert second.stored("steps/train/1/checkpoints/runs") == f"{first.name}\n"
     with pytest.raises(BadInputError, match="nothing carries over"):
         BareSteps(tmp_path, resumes=first.name, run="true")
+
+    # Nor is a step that was not cleared kept beside a new result of the step that it reads.
+    cleared = BareSteps(tmp_path, overrides=reordered, steps=steps, envs={"FAILS": 0.25})
+    tasks = {"prepare": [None], "train": [0, 1], "copy": [None]}
+    kept = [rerun.KeptStep(name, dict.fromkeys(trials, True), is_whole=True) for name, trials in tasks.items()]
+    sources = [second.step("prepare"), second.step("train", 0), second.step("train", 1), first.step("copy")]
+    with pytest.raises(MayflyError, match="step:// inputs of `copy` are not those"):
+        rerun.keep(cleared.name, kept, sources)
 
 
 def test_a_resumed_trial_with_no_training_left_is_judged_by_what_it_had_logged(tmp_path):
