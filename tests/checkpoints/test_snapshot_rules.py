@@ -157,6 +157,32 @@ def test_removing_a_folder_removes_every_ranks_part_of_it(pair):
     assert restored(pair) == {"main/shard-0": "main", "main/shard-1": "main", "main/DONE": ""}
 
 
+@pytest.mark.parametrize("before", ["nothing", "a restart", "a clearing"])
+@pytest.mark.parametrize("ending", [None, "well", "failed"])
+def test_a_save_that_one_rank_soon_deletes_leaves_no_part_of_another_rank(pair, before, ending):
+    def save_together(step):
+        pair.ranks[1].write({f"checkpoint-{step}/rng_state_1.pth": str(step)})
+        pair.first.write({f"checkpoint-{step}/rng_state_0.pth": str(step)} | trainers(step))
+
+    save_together(20)
+    pair.upload(QUIET)
+    pair = pair.restart() if before == "a restart" else pair
+    if before == "a clearing":
+        (pair.first.folder / "checkpoint-25").mkdir()
+        shutil.rmtree(pair.first.folder / "checkpoint-25")
+        pair.wait(0.1)
+    save_together(25)
+    pair.upload()
+    assert pair.stored() == ["checkpoint-20", "checkpoint-25"]
+    save_together(30)
+    pair.wait(0.1)
+    shutil.rmtree(pair.first.folder / "checkpoint-25")
+    pair.wait()
+    pair.end(ending) if ending else pair.upload(QUIET)
+
+    assert {path.partition("/")[0] for path in pair.publish()} == {"checkpoint-20", "checkpoint-30"}
+
+
 def test_an_overwrite_on_one_rank_applies_to_all(pair):
     save(pair, {"best.pt": "of rank 0"})
     pair.upload(QUIET)

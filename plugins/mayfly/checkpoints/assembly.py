@@ -145,12 +145,10 @@ class _Disk:
         for rank, own in removals.items():
             for removal in own:
                 self._removals.setdefault(removal.path, []).append((rank, removal))
-        self._rewritten = {
-            (entry.rank, path)
-            for entry in written
-            for path in names.lineage(entry.path)
-            if any(rank == entry.rank and entry.at >= each.at for rank, each in self._removals.get(path, ()))
-        }
+        self._last_writes: dict[tuple[int, str], float] = {}  # by rank and removed path
+        for entry in written:
+            for path in filter(self._removals.__contains__, names.lineage(entry.path)):
+                self._last_writes[entry.rank, path] = max(entry.at, self._last_writes.get((entry.rank, path), 0))
 
     def is_gone(self, entry: Entry, pruned: set[str]) -> bool:
         return self.after_removals(entry) is None or not pruned.isdisjoint(names.lineage(entry.path))
@@ -181,7 +179,7 @@ class _Disk:
         if rank == entry.rank:
             return entry.at < removal.at
         # Ranks need not be in step: each may clear a folder before it writes its own part, or delete an old save early.
-        if (rank, removal.path) in self._rewritten:
+        if self._last_writes.get((rank, removal.path), 0) >= removal.at:
             return entry.at < removal.at - SECONDS_OF_ONE_SAVE
         if removal.moved_to:
             return entry.at < removal.at + 1
