@@ -1,5 +1,6 @@
 """The routes of Mayfly's page. The whole app requires Airflow's login, so no route can be added without it."""
 
+import gc
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -239,6 +240,8 @@ def _run_page(viewer: Viewer, lease: Lease) -> Response:
 def prepare() -> None:
     """Does what the first request would otherwise wait for, and starts to read the history."""
     compile_templates()
+    # Reading the history sets off full garbage collections, and each would stall an answer to walk Airflow's modules.
+    gc.freeze()
     history.past()
 
 
