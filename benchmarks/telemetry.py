@@ -5,8 +5,11 @@ import socket
 import statistics
 import tempfile
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+
+import psutil
 
 from benchmarks.recovery import family
 from mayfly import settings
@@ -49,8 +52,12 @@ def of_a_rank(folder: Path, *, has_gpus: bool, state: str = "busy", seconds: int
 def cpu_seconds() -> float:
     """That of the sidecar and the entrypoint, with the children that they have waited for."""
     [pid_file] = settings.home().glob("clusters/*/cluster.pid")
-    own = (each for each in family(pid_file) if "".join(each.cmdline()).endswith(("agent.sidecar", "entrypoint.sh")))
-    return float(sum(sum(each.cpu_times()[:4]) for each in own))
+    total = 0.0
+    for process in family(pid_file):
+        with suppress(psutil.NoSuchProcess):  # a brief one, such as the entrypoint's `sleep`
+            if "".join(process.cmdline()).endswith(("agent.sidecar", "entrypoint.sh")):
+                total += sum(process.cpu_times()[:4])
+    return total
 
 
 def of_a_day(folder: Path) -> tuple[float, int]:
