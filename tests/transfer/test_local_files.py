@@ -1,5 +1,8 @@
 """Copies within folder storage, which need no rclone."""
 
+import threading
+from types import SimpleNamespace
+
 import pytest
 
 from mayfly.errors import StorageError
@@ -45,3 +48,27 @@ def test_a_destination_that_cannot_be_written_is_an_error(rclone, tmp_path):
 
     with pytest.raises(StorageError, match=f"could not copy to {tmp_path}/to/a: Not a directory"):
         rclone.fetch_files(f"{tmp_path}/from", ["a"], tmp_path / "to")
+
+
+@pytest.mark.parametrize(
+    ("count", "seconds_each", "at_once"), [(1002, 0.0002, 1), (1002, 0.005, 4), (101, 10, 4), (4, 10, 4)]
+)
+def test_each_file_is_copied_once_and_only_many_quick_copies_run_in_turn(
+    tmp_path, monkeypatch, seconds_each, at_once, count
+):
+    copied, threads, all_have_begun = [], set(), threading.Barrier(4)
+
+    def copy_one(source, *_, **__):
+        if (thread := threading.current_thread()) is not threading.main_thread() and thread not in threads:
+            threads.add(thread)
+            all_have_begun.wait(30)
+        copied.append(source)
+
+    monkeypatch.setattr(local_files, "copy_one", copy_one)
+    monkeypatch.setattr(local_files, "time", SimpleNamespace(monotonic=lambda: len(copied) * seconds_each))
+    paths = [str(number) for number in range(count)]
+
+    local_files.copy(tmp_path, paths, "to", False, lambda: False)
+
+    assert sorted(copied) == sorted(f"{tmp_path}/{path}" for path in paths)
+    assert (len(threads) or 1) == at_once

@@ -4,6 +4,7 @@ import math
 import os
 import secrets
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,9 @@ Content = TypeVar("Content")
 
 _ANEW = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _AT_ONCE = 4  # with more, they mostly wait for Python's lock
+_QUICK_COPY_SECONDS = 0.001  # threads would spend more on passing that lock than they save
+_FEW = 100  # too few to gain from copying in turn, and the first may be large
+_GRACE_SECONDS = 0.05  # for a hitch among the first copies
 
 
 def copy(folder: Path, paths: Sequence[str], remote: str, is_shared: bool, must_stop: Callable[[], bool]) -> None:
@@ -41,16 +45,20 @@ def copy_existing(pairs: Sequence[tuple[str, str]], must_stop: Callable[[], bool
 
 
 def _for_each(items: Sequence[Content], copy_item: Callable[[Content], None], must_stop: Callable[[], bool]) -> None:
-    """Runs several copies at once, since on a network share each waits for round trips."""
+    """Runs several copies at once, since on a network share each waits for round trips. Many quick ones run in turn."""
 
-    def copy_some(start: int) -> None:
-        for item in items[start : start + step]:
+    def copy_in_turn(some: Sequence[Content]) -> None:
+        for item in some:
             if must_stop():
                 raise StorageError("could not copy the files: it was interrupted")
             copy_item(item)
 
-    step = math.ceil(len(items) / _AT_ONCE) or 1
-    parallel_map(copy_some, range(0, len(items), step))
+    done, began = 0, time.monotonic()
+    while max(done, _FEW) < len(items) and time.monotonic() - began < _GRACE_SECONDS + done * _QUICK_COPY_SECONDS:
+        copy_in_turn([items[done]])
+        done += 1
+    step = math.ceil((len(items) - done) / _AT_ONCE) or 1
+    parallel_map(copy_in_turn, (items[start : start + step] for start in range(done, len(items), step)))
 
 
 def copy_one(source: str, destination: str, *, is_shared: bool) -> None:
