@@ -47,6 +47,12 @@ def fill(folder: Path, count: int, size: int) -> None:
                 file.write(os.urandom(min(10**7, size - start)))
 
 
+def cache(folder: Path) -> None:
+    """Reads the files into the page cache, where a script leaves them. Each `rclone copy` evicts them."""
+    for path in folder.rglob("*.bin"):
+        path.read_bytes()
+
+
 def bare(source: Path, options: dict[str, str], root: str) -> None:
     env = {f"RCLONE_CONFIG_STORE_{name.upper()}": value for name, value in options.items()}
     subprocess.run([RCLONE.path(), "--config=", "copy", source, root.replace("s3://", "store:")], env=env, check=True)
@@ -74,6 +80,7 @@ def compare(label: str, rclone: Rclone, options: dict[str, str], results: Path, 
             "checkpoint": as_a_checkpoint(rclone, results),
         }
         for name, way in ways.items():
+            cache(results / "artifacts")
             os.sync()
             start = time.perf_counter()
             way(root)
