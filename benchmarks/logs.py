@@ -3,13 +3,11 @@
 import statistics
 import tempfile
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 import httpx
-import psutil
 
-from benchmarks.recovery import family
+from benchmarks.recovery import cpu_seconds, family
 from benchmarks.s3 import remote_for, s3_server
 from mayfly.agent.live_upload import LiveUpload
 from mayfly.agent.upload import LOG, save_rank
@@ -46,14 +44,6 @@ def bytes_uploaded() -> None:
         live_share = network.bytes_up / LOG_SIZE
         save_rank(rclone, results, layout, 1, 0)
         print(f"a log of 1 GB uploads {network.bytes_up / LOG_SIZE:.2f}x its size, {live_share:.2f}x while it grows")
-
-
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    total = 0.0
-    for each in processes:
-        with suppress(psutil.Error):
-            total += sum(each.cpu_times()[:4])
-    return total
 
 
 def time_a_refresh(project: Project, run: str) -> None:

@@ -62,6 +62,15 @@ def family(pid_file: Path) -> list[psutil.Process]:
     return []
 
 
+def cpu_seconds(running: list[psutil.Process]) -> float:
+    """Returns the processes' CPU time, with that of the children that they have waited for."""
+    total = 0.0
+    for each in running:
+        with suppress(psutil.Error):
+            total += sum(each.cpu_times()[:4])
+    return total
+
+
 def cluster_of(project: Project) -> list[psutil.Process]:
     return [each for pid_file in project.home.glob("clusters/*/cluster.pid") for each in family(pid_file)]
 

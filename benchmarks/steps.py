@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.arena import api_of
 from benchmarks.gangs import calls_so_far
-from benchmarks.recovery import cluster_of, family
+from benchmarks.recovery import cluster_of, cpu_seconds, family
 from mayfly.errors import MayflyError
 from tests.support import wait_for
 from tests.support.project import Project
@@ -59,14 +59,6 @@ def airflow_of(project: Project) -> list[psutil.Process]:
     return [each for each in family(project.home / "airflow/supervisor.pid") if each not in of_the_cluster]
 
 
-def cpu_seconds(project: Project) -> float:
-    total = 0.0
-    for process in airflow_of(project):
-        with suppress(psutil.Error):
-            total += sum(process.cpu_times()[:4])  # with the children that have ended
-    return total
-
-
 def of_a_sweep(project: Project, count: int) -> dict[str, float]:
     """Measures from the first trial's task to the last one's end."""
     job = f"sweep-{count}"
@@ -74,7 +66,8 @@ def of_a_sweep(project: Project, count: int) -> dict[str, float]:
     project.wait_for_dag(job)
     project.api.trigger(job, "one", {})
     wait_for(lambda: (project.task(job, "one", "provision") or {}).get("state") == "success", "the cluster", 300)
-    api, began, cpu = api_of(next(project.home.glob("clusters/*"))), time.perf_counter(), cpu_seconds(project)
+    api = api_of(next(project.home.glob("clusters/*")))
+    began, cpu = time.perf_counter(), cpu_seconds(airflow_of(project))
     first = calls = calls_so_far(api)
     memory = 0.0
     while project.task(job, "one", "train__results")["state"] != "success":
@@ -84,7 +77,7 @@ def of_a_sweep(project: Project, count: int) -> dict[str, float]:
         time.sleep(2)
     figures = {
         "seconds a trial": (time.perf_counter() - began) / count,
-        "Airflow's CPU seconds a trial": (cpu_seconds(project) - cpu) / count,
+        "Airflow's CPU seconds a trial": (cpu_seconds(airflow_of(project)) - cpu) / count,
         "Kubernetes API calls a trial": (calls - first) / count,
         "Airflow's peak MB a trial": memory / count,
         "Airflow's peak MB": memory,

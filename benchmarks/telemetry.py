@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.recovery import family
+from benchmarks.recovery import cpu_seconds, family
 from mayfly import settings
 from mayfly.lifecycle.step.telemetry import digests_of
 from mayfly.lifecycle.usage import usage_of
@@ -40,24 +40,23 @@ def of_a_rank(folder: Path, *, has_gpus: bool, state: str = "busy", seconds: int
         share = 0.0
         if seconds:
             time.sleep(15)  # the first samples come sooner
-            before = cpu_seconds()
+            before = cpu_seconds(sidecar_and_entrypoint())
             time.sleep(seconds)
-            share = (cpu_seconds() - before) / seconds
+            share = (cpu_seconds(sidecar_and_entrypoint()) - before) / seconds
         assert run.finish() is None
     [digest] = digests_of(run.lease)
     size = len(run.stored("logs/attempt-1/rank-0-samples.csv")) / max(1, sum(digest.counts))
     return (digest.run_began or 0) - digest.up, share, size
 
 
-def cpu_seconds() -> float:
-    """That of the sidecar and the entrypoint, with the children that they have waited for."""
+def sidecar_and_entrypoint() -> list[psutil.Process]:
     [pid_file] = settings.home().glob("clusters/*/cluster.pid")
-    total = 0.0
+    found = []
     for process in family(pid_file):
         with suppress(psutil.NoSuchProcess):  # a brief one, such as the entrypoint's `sleep`
             if "".join(process.cmdline()).endswith(("agent.sidecar", "entrypoint.sh")):
-                total += sum(process.cpu_times()[:4])
-    return total
+                found.append(process)
+    return found
 
 
 def of_a_day(folder: Path) -> tuple[float, int]:
