@@ -26,6 +26,7 @@ from mayfly.airflow.links import ConsoleLink, RunLink
 from mayfly.airflow.task_context import (
     ENDED_STATES,
     alert_on_refused_login,
+    current_and_next_run,
     current_lease,
     resolve_secrets,
     states_of_trials,
@@ -118,15 +119,33 @@ class TrainOperator(KubernetesPodOperator):
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
         from mayfly.airflow.trigger import result_in
 
+        files.ensure_a_temporary_folder()
+        if not self._is_own_event(event, context):
+            log.info("Airflow resumed this task with another trigger's event, which it ignores.")
+            self.execute(context)
+            return
         run, self.page = event["run"], event.get("page")
         result = None if event.get("waited") else result_in(event)
-        files.ensure_a_temporary_folder()
         try:
             with session.on(run), alert_on_refused_login(run), heartbeats.beating(run):
                 self._reconcile(run, context, result, event.get("unreachable"))
         except StateError:
             self._wait_if_the_state_is_down(run, was_queued=bool(event.get("waited")))
             raise
+
+    def _is_own_event(self, event: object, context: Context) -> bool:
+        """
+        Returns whether a trigger's event is about this task's work.
+
+        SQLite gives a deleted trigger's id to the next one, whose task then gets the first one's event if that is late.
+        """
+        if not isinstance(event, dict) or "run" not in event:
+            return False
+        try:
+            lease = current_and_next_run(context)[0]
+        except StateError:  # the task goes on to wait for the state, and checks the next event
+            return True
+        return lease is None or str(self._key_in(lease, context)) == str(event["run"])
 
     def _key_in(self, lease: Lease, context: Context) -> StepKey | None:
         """Returns the key of this task's work, or None if the run has no such step."""
