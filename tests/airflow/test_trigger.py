@@ -5,7 +5,6 @@ import errno
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -19,14 +18,12 @@ from mayfly.errors import Reason, StateError
 from mayfly.gang.kubernetes.api import ClusterApiError
 from mayfly.gang.watch import AttemptResult, GangWatch
 from mayfly.lifecycle.runtime import Runtime
-from mayfly.names import StepKey
 from mayfly.state.leases import LeaseStore
 from tests.support import make_lease, wait_for
 
 pytestmark = pytest.mark.unit
 
 FORBIDDEN = ClusterApiError(403, "pods is forbidden")
-DUE = datetime(2026, 1, 2, tzinfo=UTC)
 
 
 class Watch(GangWatch):
@@ -53,12 +50,6 @@ def gang_with(answers):
     return SimpleNamespace(page=None, spec=SimpleNamespace(step_key="run"), watch=lambda *_: Watch(answers))
 
 
-def context_of(task, map_index=-1):
-    """Of a task in the DAG run that `make_lease` is for."""
-    ti = SimpleNamespace(dag_id="job", run_id="manual", task_id=task.task_id, map_index=map_index)
-    return {"task": task, "ti": ti, "dag_run": SimpleNamespace(run_after=DUE)}
-
-
 def event_after(monkeypatch, answers):
     monkeypatch.setattr(trigger, "SECONDS_FOR_A_FIRST_ANSWER", -1)
     monkeypatch.setattr(trigger, "current_gang", lambda _: gang_with(answers))
@@ -77,55 +68,51 @@ def test_so_does_one_that_cannot_read_the_state_and_a_worker_that_cannot_either_
     event = trigger.watch_to_the_end("run", threading.Event())
 
     assert "Mount it" in event["unreachable"]
-    task = train.TrainOperator(task_id="train")
     with pytest.raises(TaskDeferred):
-        task.trigger_reentry(context_of(task), event)
+        train.TrainOperator(task_id="train").trigger_reentry(
+            {"ti": SimpleNamespace(dag_id="a", run_id="b", task_id="train", map_index=-1)}, event
+        )
 
 
-@pytest.fixture
-def reconciled(monkeypatch):
-    """Collects the run and the result that a resumed task goes on with."""
-    calls = []
-    monkeypatch.setattr(train.RunLink, "show_now", lambda *_: None)
-    monkeypatch.setattr(
-        train.TrainOperator, "_reconcile", lambda _, run, context, result=None, *__: calls.append((run, result))
-    )
-    return calls
+def resume_with(event, run, monkeypatch):
+    """Defers a task for the run, and resumes it as Airflow does. Returns the run and result that it goes on with."""
+    task, calls = train.TrainOperator(task_id="train"), []
+    monkeypatch.setattr(task, "_reconcile", lambda run, _, result, __: calls.append((run, result)))
+    with pytest.raises(TaskDeferred) as deferral:
+        task._defer(run, trigger.GangTrigger(run))
+    task.resume_execution(deferral.value.method_name, deferral.value.kwargs | {"event": event}, {})
+    [call] = calls
+    return call
 
 
-@pytest.mark.parametrize("cause", [None, "rank 0 failed."])
-def test_a_cleared_task_ignores_the_late_event_of_the_run_before(reconciled, cause):
-    first, task = make_lease(), train.TrainOperator(task_id="train")
-    rerun = first.model_copy(update={"run": f"{first.run}-r2"}, deep=True)
-    first.conclude([], DUE)
-    for lease in (first, rerun):
-        LeaseStore().add(lease)
-
-    for lease in (first, rerun):
-        task.trigger_reentry(context_of(task), {"run": lease.run, "cause": cause})
-
-    assert reconciled == [(rerun.run, None), (rerun.run, AttemptResult(cause))]
-
-
-@pytest.mark.parametrize("event", [{"run": "another-run", "cause": None}, {"status": "success"}, DUE, None])
-def test_a_task_ignores_the_event_of_another_run_or_another_kind_of_trigger(reconciled, event):
-    LeaseStore().add(lease := make_lease())
-    task = train.TrainOperator(task_id="train")
-
-    task.trigger_reentry(context_of(task), event)
-
-    assert reconciled == [(lease.run, None)]
+@pytest.mark.parametrize(
+    ("run", "event"),
+    [
+        ("run-r2", {"run": "run", "cause": None}),
+        ("run-r2", {"run": "run", "cause": "rank 0 failed."}),
+        ("run~tune~1", {"run": "run~tune~0", "cause": None}),
+        ("run", {"run": "another", "cause": "403", "unreachable": "403"}),
+        ("run", {"status": "success"}),
+        ("run", "2026-01-02"),
+        ("run", None),
+    ],
+)
+def test_a_task_takes_no_result_from_another_triggers_event(monkeypatch, run, event):
+    assert resume_with(event, run, monkeypatch) == (run, None)
 
 
-def test_a_trial_ignores_the_event_of_another_trial(reconciled):
-    LeaseStore().add(lease := make_lease(steps=[{"name": "tune", "matrix": {"N": ["1", "2"]}}]))
-    task = train.TrialOperator(task_id="tune", step="tune", trial="N=2")
-    other, own = (str(StepKey(lease.run, "tune", trial)) for trial in (0, 1))
+def test_it_takes_the_result_of_its_own(monkeypatch):
+    assert resume_with({"run": "run", "cause": None}, "run", monkeypatch) == ("run", AttemptResult(None))
 
-    for key in (other, own):
-        task.trigger_reentry(context_of(task, map_index=1), {"run": key, "cause": None})
 
-    assert reconciled == [(own, None), (own, AttemptResult(None))]
+def test_while_the_state_is_down_it_waits_for_its_own_run_and_not_for_the_events(monkeypatch, tmp_path):
+    monkeypatch.setenv("MAYFLY_STATE", str(tmp_path / "not mounted"))
+    context = {"ti": SimpleNamespace(dag_id="a", run_id="b", task_id="train", map_index=-1)}
+
+    with pytest.raises(TaskDeferred) as deferral:
+        train.TrainOperator(task_id="train").trigger_reentry(context, {"run": "another", "cause": None}, "run")
+
+    assert (deferral.value.trigger.run_name, deferral.value.kwargs) == ("run", {"run": "run"})
 
 
 def test_a_trigger_that_has_reached_it_sits_out_an_outage(monkeypatch):

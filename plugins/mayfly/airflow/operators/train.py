@@ -26,7 +26,6 @@ from mayfly.airflow.links import ConsoleLink, RunLink
 from mayfly.airflow.task_context import (
     ENDED_STATES,
     alert_on_refused_login,
-    current_and_next_run,
     current_lease,
     resolve_secrets,
     states_of_trials,
@@ -116,36 +115,24 @@ class TrainOperator(KubernetesPodOperator):
                 phases.begin(run, "train")
             self._reconcile(run, context)
 
-    def trigger_reentry(self, context: Context, event: dict[str, Any]) -> None:
+    def trigger_reentry(self, context: Context, event: Any, run: str | None = None) -> None:
+        """Goes on after a deferral. `run` is what the task waited for, which an earlier release did not store."""
         from mayfly.airflow.trigger import result_in
 
-        files.ensure_a_temporary_folder()
-        if not self._is_own_event(event, context):
-            log.info("Airflow resumed this task with another trigger's event, which it ignores.")
-            self.execute(context)
-            return
-        run, self.page = event["run"], event.get("page")
+        run = run or event["run"]
+        if not isinstance(event, dict) or event.get("run") != run:
+            # SQLite gives a deleted trigger's id to the next one, whose task then gets the first one's late event.
+            log.info("Airflow has resumed this task with another trigger's event, so it looks for itself.")
+            event = {"waited": True}
+        self.page = event.get("page")
         result = None if event.get("waited") else result_in(event)
+        files.ensure_a_temporary_folder()
         try:
             with session.on(run), alert_on_refused_login(run), heartbeats.beating(run):
                 self._reconcile(run, context, result, event.get("unreachable"))
         except StateError:
-            self._wait_if_the_state_is_down(run, was_queued=bool(event.get("waited")))
+            self._wait_if_the_state_is_down(run, was_queued=bool(event.get("waited") and StepKey.parse(run).step))
             raise
-
-    def _is_own_event(self, event: object, context: Context) -> bool:
-        """
-        Returns whether a trigger's event is about this task's work.
-
-        SQLite gives a deleted trigger's id to the next one, whose task then gets the first one's event if that is late.
-        """
-        if not isinstance(event, dict) or "run" not in event:
-            return False
-        try:
-            lease = current_and_next_run(context)[0]
-        except StateError:  # the task goes on to wait for the state, and checks the next event
-            return True
-        return lease is None or str(self._key_in(lease, context)) == str(event["run"])
 
     def _key_in(self, lease: Lease, context: Context) -> StepKey | None:
         """Returns the key of this task's work, or None if the run has no such step."""
@@ -182,9 +169,9 @@ class TrainOperator(KubernetesPodOperator):
             else:
                 state = reconcile(run, runtime, result, follow)
             if isinstance(state, Queued):
-                self._defer(self._step_trigger(key, context))
+                self._defer(run, self._step_trigger(key, context))
         if isinstance(state, Waiting):
-            self._defer(GangTrigger(run))
+            self._defer(run, GangTrigger(run))
         elif isinstance(state, Failed):
             raise AirflowFailException(state.message) from (
                 None if isinstance(state.error, MayflyError) else state.error
@@ -249,12 +236,12 @@ class TrainOperator(KubernetesPodOperator):
             LeaseStore().get(run)
         except StateError as error:
             log.warning("%s\nThe run waits for it.", error)
-            self._defer(StepTrigger(run) if was_queued else GangTrigger(run))
+            self._defer(run, StepTrigger(run) if was_queued else GangTrigger(run))
 
-    def _defer(self, trigger: BaseTrigger) -> None:
+    def _defer(self, run: str, trigger: BaseTrigger) -> None:
         if self._runtime:
             self._runtime.raise_if_stopped()
-        self.defer(trigger=trigger, method_name="trigger_reentry")
+        self.defer(trigger=trigger, method_name="trigger_reentry", kwargs={"run": run})
 
 
 class TrialOperator(TrainOperator):
