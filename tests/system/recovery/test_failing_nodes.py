@@ -168,10 +168,14 @@ def test_a_script_ignores_no_signal_though_mayfly_runs_under_nohup(tmp_path):
     before = {each: signal.signal(each, signal.SIG_IGN) for each in (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1)}
     try:
         with BareRun(tmp_path, run="grep SigIgn /proc/self/status") as run:
-            assert (run.finish(), run.log()) == (None, f"SigIgn:\t{0:016}\n")
+            assert run.finish() is None
+            ignored = int(run.log().removeprefix("SigIgn:"), 16)
     finally:
         for each, handler in before.items():
             signal.signal(each, handler)
+
+    # These leave out the two that glibc reserves, which are ignored in whatever `make` starts.
+    assert [each for each in signal.valid_signals() if ignored & 1 << (each - 1)] == []
 
 
 def test_a_whole_run_that_fills_its_disk_is_red_and_keeps_its_output(project):
