@@ -7,6 +7,7 @@ import re
 import shutil
 import tarfile
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -241,6 +242,30 @@ def test_files_that_only_the_pods_have_outlast_an_outage_of_the_clusters_api(tmp
     run.collect()
 
     assert (gang.fetched, gang.released) == ([1, 0], True)
+    assert [entry["path"] for entry in run.read("manifest.json")["files"]] == ["model.pt"]
+
+
+def test_a_store_that_is_down_costs_one_probe_for_all_ranks_and_no_upload(tmp_path, monkeypatch, home):
+    run, calls = Run(tmp_path), []
+    monkeypatch.setattr(rescue, "gang_of", lambda *_: HoldingGang(run, breaks=0))
+    monkeypatch.setattr(collect, "_SECONDS_OF_AN_OUTAGE", 0)
+    phases.end(run.lease.run, "train")
+
+    def refuse(call, *_):
+        calls.append(call)
+        raise StorageError("503")
+
+    with monkeypatch.context() as outage:
+        outage.setattr(rescue.RunStorage, "probe", partial(refuse, "probe"))
+        outage.setattr(rescue, "save_rank", partial(refuse, "upload"))
+        with pytest.raises(StorageError) as failure:
+            run.collect()
+
+    assert calls == ["probe"]
+    assert re.findall("safe in (.*)", str(failure.value)) == [
+        f"{home}/rescue/{run.lease.run}/rank-{rank}" for rank in (0, 1)
+    ]
+    run.collect()
     assert [entry["path"] for entry in run.read("manifest.json")["files"]] == ["model.pt"]
 
 

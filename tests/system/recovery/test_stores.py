@@ -95,7 +95,7 @@ def test_what_the_pod_cannot_store_is_fetched_before_the_destroy(project, tmp_pa
         if comes_back:
             command.wait_to_print("Fetching them from its pod")
             outage.hits = lambda *_: False
-        output = command.finish(0 if comes_back else 1)
+        output = command.finish(0 if comes_back else 1, seconds=600)  # past the cap, a reaper may try the store too
         files = files_of(project, job, store)
 
     rescue = project.home / "rescue" / project.json("history", job)[0]["run"] / "rank-0"

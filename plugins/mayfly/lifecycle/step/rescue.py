@@ -106,13 +106,14 @@ def store_what_was_fetched(lease: Lease, seconds: float, raise_if_stopped: Calla
     This is the only time that a run's results pass through Airflow.
     """
     failures, deadline = [], time.monotonic() + seconds
-    no_answer: NoAnswerError | None = None
+    outage: StorageError | None = None
     for folder in fetch.fetched(lease):
         rank = _rank_of(folder)
         try:
-            if no_answer:  # each rank would wait as long again
-                raise no_answer
             storage = RunStorage(lease)
+            outage = outage or _wait_for_the_store(storage, deadline - time.monotonic(), raise_if_stopped)
+            if outage:  # each rank would wait as long again
+                raise outage
             number = int(folder.name.removeprefix("rank-"))
             checkpoints = partial(checkpoints_of(lease, storage).store_fetched, folder, number)
             save = partial(save_rank, storage.rclone, folder, storage.layout, lease.step.attempt, number, checkpoints)
@@ -122,7 +123,7 @@ def store_what_was_fetched(lease: Lease, seconds: float, raise_if_stopped: Calla
             log.warning("The files and the log of %s are safe in %s", rank, folder)
             raise
         except MayflyError as error:
-            no_answer = error if isinstance(error, NoAnswerError) else None
+            outage = error if isinstance(error, NoAnswerError) else outage
             reason = fetch.why_it_was_fetched(folder) or error
             failures.append(f"the final upload of {rank} failed: {reason}\nIts files and its log are safe in {folder}")
         else:
@@ -135,6 +136,21 @@ def store_what_was_fetched(lease: Lease, seconds: float, raise_if_stopped: Calla
                 folder.parent.rmdir()
     if failures:
         raise StorageError("\n".join(failures))
+
+
+def _wait_for_the_store(
+    storage: RunStorage, seconds: float, raise_if_stopped: Callable[[], None]
+) -> StorageError | None:
+    """
+    Probes the store until it takes a write, and returns the last error if it has not within `seconds`.
+
+    A whole upload takes minutes to fail, since the store's client retries each of its requests, and the cluster bills.
+    """
+    try:
+        retry_storage(storage.probe, seconds, raise_if_stopped, tell=partial(log.warning, "%s"))
+    except StorageError as error:
+        return error
+    return None
 
 
 def store_is_up(storage: RunStorage) -> bool:
