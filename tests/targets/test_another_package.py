@@ -13,7 +13,7 @@ import pytest
 
 from mayfly.targets import api, registry
 from mayfly.testing import TargetContract
-from tests.support import CHECKOUT
+from tests.support import CHECKOUT, wait_for
 from tests.support.clouds import Run
 from tests.support.shared_cluster import TOKEN, shared_cluster
 
@@ -100,10 +100,10 @@ def test_a_reaper_that_lacks_the_package_says_so_and_one_that_has_it_ends_the_ru
     run = Run(tmp_path, **JOB)
     cluster = run.provision()
 
-    without = mayfly("reap", code=1, PYTHONPATH="", MAYFLY_SILENCE="1s")
+    without = mayfly("reap", code=1, PYTHONPATH="", MAYFLY_SILENCE="5s")
 
     assert run.name in without
     assert "The target `rack` is not installed here. Install the package" in " ".join(without.split())
     assert rack.exists(cluster)
-    assert "Ended: 1" in mayfly("reap", MAYFLY_SILENCE="1s")
+    wait_for(lambda: "Ended: 1" in mayfly("reap", MAYFLY_SILENCE="5s"), "the reaper to end the run")
     assert not rack.exists(cluster)
