@@ -1,6 +1,5 @@
 """The routes of Mayfly's page. The whole app requires Airflow's login, so no route can be added without it."""
 
-import gc
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -29,10 +28,10 @@ from mayfly.names import RunKey
 from mayfly.state import programs
 from mayfly.state.leases import LeaseStore
 from mayfly.storage.run_storage import RunStorage, layout_of
-from mayfly.ui import comparing, dag_runs, history, steps, stored
+from mayfly.ui import comparing, dag_runs, steps, stored
 from mayfly.ui.charts import Plot
 from mayfly.ui.jobs import LiveRun, Overview
-from mayfly.ui.rendering import HEADERS, compile_templates, render
+from mayfly.ui.rendering import HEADERS, render
 from mayfly.ui.steps import ChosenLease
 from mayfly.ui.telemetry import Charts
 from mayfly.ui.timeline import timeline
@@ -235,14 +234,6 @@ def _run_page(viewer: Viewer, lease: Lease) -> Response:
     alive, rank = LiveRun.of(lease), lease.failed_rank
     own: dict[str, Any] = {"steps": summaries_of(lease), "spans": timeline(lease), "first_rank": rank}
     return render("run", viewer=viewer, lease=lease, alive=alive, **own)
-
-
-def prepare() -> None:
-    """Does what the first request would otherwise wait for, and starts to read the history."""
-    compile_templates()
-    # Reading the history sets off full garbage collections, and each would stall an answer to walk Airflow's modules.
-    gc.freeze()
-    history.past()
 
 
 def _cancel(lease: Lease, why: str) -> str:

@@ -20,12 +20,12 @@ async def _page(scope: Any, receive: Any, send: Any) -> None:
 
 
 def _prepare_the_page(server: Any) -> Any:
-    """A middleware that adds nothing. Only a starting API server builds it, so the page's first answer is quick."""
+    """Builds a middleware. Only a starting API server does so, which is the moment to prepare the page."""
     if conf.getboolean("scheduler", "use_job_schedule"):  # else it only serves `mayfly run`, which must start soon
         try:
-            from mayfly.ui.app import prepare
+            from mayfly.ui.startup import prepare
 
-            prepare()
+            return prepare(server)
         except Exception:  # the first request shows it again, and Airflow itself must start
             logging.getLogger(__name__).exception("Mayfly's page could not be prepared.")
     return server
